@@ -1,0 +1,85 @@
+"""Every environment variable that a user may set. Each is read when it is needed, not at import."""
+
+import math
+import os
+
+
+def _seconds(name: str, default: float) -> float:
+    text = os.environ.get(name, "").strip()
+    try:
+        value = float(text) if text else default
+    except ValueError:
+        value = math.nan
+    if not value >= 0:
+        raise ValueError(f"{name}={text!r} is not a time. Give a number of seconds, 0 or more.")
+    return value
+
+
+def _choice(name: str, *choices: str) -> str:
+    value = os.environ.get(name, "").strip().lower() or choices[0]
+    if value not in choices:
+        raise ValueError(f"{name}={value!r} is not known. Use one of: {', '.join(choices)}.")
+    return value
+
+
+def _switch(name: str) -> bool:
+    return _choice(name, "0", "1", "false", "true") in ("1", "true")
+
+
+def transport() -> str:
+    """`auto` picks; `shm` insists on shared memory within hosts; `gloo` uses nothing else; `mpi` insists
+    on MPI between hosts."""
+    return _choice("RONDEL_TRANSPORT", "auto", "shm", "gloo", "mpi")
+
+
+def kernels() -> str:
+    """The widest vector instructions that reductions may use."""
+    return _choice("RONDEL_KERNELS", "avx512", "avx2", "portable")
+
+
+def interfaces() -> list[str]:
+    """Network interfaces that the user has named; empty to choose by probing."""
+    names = os.environ.get("HOROVOD_GLOO_IFACE") or os.environ.get("GLOO_SOCKET_IFNAME", "")
+    return names.replace(",", " ").split()
+
+
+def start_timeout() -> float:
+    return _seconds("HOROVOD_START_TIMEOUT", 300)
+
+
+def heartbeat_timeout() -> float:
+    """How long a host may stay silent before it counts as lost."""
+    return _seconds("RONDEL_HEARTBEAT_SECONDS", 30)
+
+
+def stall_warning_time() -> float:
+    if _switch("HOROVOD_STALL_CHECK_DISABLE"):
+        return math.inf
+    return _seconds("HOROVOD_STALL_CHECK_TIME_SECONDS", 60)
+
+
+def stall_shutdown_time() -> float:
+    limit = _seconds("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", 0)
+    return limit if limit and limit >= stall_warning_time() else math.inf
+
+
+def timeline() -> str | None:
+    path = os.environ.get("HOROVOD_TIMELINE")
+    return None if path in ("", "DYNAMIC") else path
+
+
+def elastic() -> bool:
+    return _switch("HOROVOD_ELASTIC")
+
+
+def checkpoint_dir() -> str | None:
+    return os.environ.get("RONDEL_CHECKPOINT_DIR") or None
+
+
+def checkpoints_kept() -> int:
+    return int(_choice("RONDEL_CHECKPOINTS_KEPT", "3", *map(str, range(2, 10))))
+
+
+def grace_time() -> float:
+    """How long ranks have to save after SIGTERM."""
+    return _seconds("RONDEL_GRACE_SECONDS", 25)
