@@ -1,0 +1,15 @@
+"""The `horovodrun` command."""
+
+import sys
+
+from rondel.cli.run import main
+
+__all__ = ["run_commandline"]
+
+
+def run_commandline() -> None:
+    sys.exit(main(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    run_commandline()

@@ -1,0 +1,3 @@
+from rondel.cli import main
+
+raise SystemExit(main())

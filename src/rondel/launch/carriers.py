@@ -1,0 +1,52 @@
+"""The command lines that start an agent: here, through ssh, or through srun."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import rondel
+
+
+def python(module: str) -> list[str]:
+    """Runs `main` of one of the launcher's modules, whatever the directory and PYTHONPATH hold."""
+    home = str(Path(rondel.__file__).parents[1])
+    code = f"import sys; sys.path.append(sys.argv.pop(1)); from rondel.launch.{module} import main; main()"
+    return [sys.executable, "-I", "-c", code, home]
+
+
+def ssh_options(port: int | None, identity_file: str | None) -> list[str]:
+    options = ["-o", "BatchMode=yes"]
+    options += ["-p", str(port)] if port else []
+    options += ["-i", identity_file] if identity_file else []
+    return options
+
+
+def host_key_options(host: str, options: list[str]) -> list[str]:
+    """Nobody can answer ssh's question about a new host, so say yes, unless the user has a rule."""
+    told = subprocess.run(["ssh", "-G", *options, "--", host], capture_output=True, stdin=subprocess.DEVNULL)
+    return ["-o", "StrictHostKeyChecking=accept-new"] if b"stricthostkeychecking ask" in told.stdout else []
+
+
+def ssh(host: str, options: list[str]) -> list[str]:
+    # An interpreter from `module load` does not start without these. All else travels on stdin.
+    needed = [f"{name}={os.environ[name]}" for name in ("LD_LIBRARY_PATH",) if name in os.environ]
+    remote = shlex.join(["exec", "env", *needed, *python("agent")])
+    return ["ssh", "-T", *options, *host_key_options(host, options), "--", host, remote]
+
+
+def srun(host: str) -> list[str]:
+    """One task with all that the allocation has on the node. The agent divides it."""
+    step = ["--nodes=1", "--ntasks=1", f"--nodelist={host}", "--overlap", "--whole", "--cpu-bind=none"]
+    return ["srun", *step, "--mpi=none", "--export=ALL", "--chdir=/", "--job-name=rondel", *python("agent")]
+
+
+def srun_environment() -> dict[str, str]:
+    """srun reads sbatch's per-task requests as its own, and would give the agent just one task's part."""
+    kept = ("SLURM_JOB_ID", "SLURM_CONF", "SLURM_JWT", "SLURM_CLUSTER", "SLURM_SPANK", "SLURM_NETWORK")
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(kept) or not name.startswith(("SLURM_", "SRUN_"))
+    }

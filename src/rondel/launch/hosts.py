@@ -1,0 +1,136 @@
+"""Host lists and host files, and which rank runs where."""
+
+import codecs
+import ipaddress
+import re
+import socket
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+MAX_RANKS = 1 << 17
+MAX_FILE_BYTES = 1 << 24
+
+_ITEM = re.compile(
+    r"(?P<user>\w[\w.-]*@)?(?:\[(?P<ipv6>[^]]+)\]|(?P<name>\w[\w.-]*))(?::(?P<slots>.*))?", re.A
+)
+_FORMS = "Write NAME:SLOTS, such as node1:4, 10.0.0.2:4 or [fd00::2]:4."
+
+
+class Host(NamedTuple):
+    name: str
+    slots: int
+
+
+class Slot(NamedTuple):
+    """A rank's place. Each field is also a variable: HOROVOD_ and its name in capitals."""
+
+    hostname: str
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    cross_rank: int
+    cross_size: int
+
+
+def _is_ipv6(text: str) -> bool:
+    try:
+        return bool(re.fullmatch(r"[\w:.%-]+", text, re.A) and ipaddress.IPv6Address(text))
+    except ValueError:
+        return False
+
+
+def _host(item: str, slots: str | None, default: int) -> Host:
+    match = _ITEM.fullmatch(f"[{item}]" if slots and _is_ipv6(item) else item)
+    if not match or (match["ipv6"] and not _is_ipv6(match["ipv6"])) or (slots and match["slots"]):
+        raise ValueError(f"{item!r} is not a host. {_FORMS}")
+    if match["name"] and match["name"].isdigit():
+        raise ValueError(f"{item!r} is a number, not a host. {_FORMS}")
+    count = next(text for text in (slots, match["slots"], str(default)) if text is not None)
+    if not re.fullmatch(r"[0-9]{1,9}", count) or int(count) > MAX_RANKS:
+        raise ValueError(f"{item!r} has {count!r} slots. Give a whole number, at most {MAX_RANKS}.")
+    return Host((match["user"] or "") + (match["ipv6"] or match["name"]), int(count))
+
+
+def parse_list(text: str, default_slots: int = 1) -> list[Host]:
+    """Items are parted by commas, semicolons or white space."""
+    items = re.findall(r"(?:\[[^]\s]*\]|[^\s,;])+", re.sub(r"(?<!:)[ \t]*:[ \t]*(?!:)", ":", text))
+    return [_host(item, None, default_slots) for item in items]
+
+
+def parse_file(text: str, default_slots: int = 1) -> list[Host]:
+    """Each line is `name slots=N`, `name N`, or a host list; `#` starts a comment."""
+    hosts = []
+    for number, whole in enumerate(text.splitlines(), 1):
+        line = re.sub(r"\bmax[-_]slots\s*=\s*\d+", "", whole.partition("#")[0]).strip(" \t\xa0\x1a,;")
+        try:
+            if match := re.fullmatch(r"([^\s,;]+)[\s,;]+(?:slots\s*=\s*(\S+)|(\d+))", line, re.I):
+                hosts.append(_host(match[1], match[2] or match[3], default_slots))
+            elif re.search(r"\sslots\b", line, re.I):
+                raise ValueError(f"{line!r} is not a host. Write NAME slots=N, one host a line.")
+            else:
+                hosts += parse_list(line, default_slots)
+        except ValueError as error:
+            raise ValueError(f"line {number}: {error}") from None
+    return hosts
+
+
+def read_text(path: str) -> str:
+    """A text file as editors save it."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot be read: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"is over the limit of {MAX_FILE_BYTES >> 20} MiB.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", "replace")
+
+
+def fill(hosts: Sequence[Host], size: int | None) -> list[str]:
+    """The host of each rank: `size` of them, or one for every slot."""
+    slots = sum(host.slots for host in hosts)
+    size = slots if size is None else size
+    if not 0 < size <= MAX_RANKS:
+        raise ValueError(f"a job has from 1 to {MAX_RANKS} ranks, not {size}.")
+    if size > slots:
+        raise ValueError(f"{size} ranks need more than the {slots} slots given. Add some, as NAME:SLOTS.")
+    names: list[str] = []
+    for host in hosts:
+        names += [host.name] * min(host.slots, size - len(names))
+    return names
+
+
+def place(names: Sequence[str]) -> list[Slot]:
+    """The place of each rank, given its host."""
+    local_sizes = Counter(names)
+    cross_sizes = Counter(local for count in local_sizes.values() for local in range(count))
+    on_host: Counter[str] = Counter()
+    across: Counter[int] = Counter()
+    slots = []
+    for rank, name in enumerate(names):
+        local = on_host[name]
+        slots.append(
+            Slot(name, rank, len(names), local, local_sizes[name], across[local], cross_sizes[local])
+        )
+        on_host[name] += 1
+        across[local] += 1
+    return slots
+
+
+def is_local(name: str) -> bool:
+    """Whether `name` leads to this machine. No packet is sent to it."""
+    if name.lower() in ("localhost", socket.gethostname().lower()):
+        return True
+    try:
+        for family, kind, _, _, address in socket.getaddrinfo(name, 9, type=socket.SOCK_DGRAM):
+            with socket.socket(family, kind) as probe:
+                if not probe.connect_ex(address):
+                    source = probe.getsockname()[0]
+                    if source == address[0] or ipaddress.ip_address(source).is_loopback:
+                        return True
+    except (OSError, UnicodeError):  # perhaps an alias that only ssh knows
+        pass
+    return False

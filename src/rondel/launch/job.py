@@ -1,0 +1,72 @@
+"""What to run and where, and the environment that each rank gets."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rondel.launch.hosts import Slot
+from rondel.machine import Share
+
+_NEVER_PASSED = re.compile(r"OLDPWD|BASH_FUNC_.*|TORCHELASTIC_.*", re.S)
+_OF_ONE_HOST = re.compile(
+    r"(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|HOSTNAME|SSH_(AUTH_SOCK|CLIENT|CONNECTION|TTY)"
+    r"|SLURMD_NODENAME|SLURM_(NODEID|CPUS_ON_NODE|GPUS_ON_NODE)"
+)
+
+
+class LaunchError(RuntimeError):
+    """The job could not be started."""
+
+
+@dataclass(frozen=True)
+class Job:
+    command: Sequence[str]
+    hosts: Sequence[str]  # by rank
+    variables: Mapping[str, str] = field(default_factory=dict)  # beyond the launcher's own
+    through_srun: bool = False
+    ssh_port: int | None = None
+    ssh_identity_file: str | None = None
+    start_timeout: float = 30
+    bind: bool = True
+    output_directory: str | None = None
+    timestamps: bool = False
+    verbose: bool = False
+    wraps_launcher: bool = False  # the one process is mpirun, which names and binds the ranks itself
+
+
+def portable(text: str) -> str:
+    """The bytes that the system would see, as the Latin-1 text that agents expect."""
+    return os.fsencode(text).decode("latin-1")
+
+
+def passed_on(job: Job, remote: bool) -> dict[str, str]:
+    """What all ranks of a host get."""
+    ours = {
+        name: value
+        for name, value in os.environ.items()
+        if not _NEVER_PASSED.fullmatch(name) and not (remote and _OF_ONE_HOST.fullmatch(name))
+    }
+    return {"PYTHONFAULTHANDLER": "1", **ours, "PYTHONUNBUFFERED": "1", **job.variables}
+
+
+def identity(slot: Slot) -> dict[str, str]:
+    values = {f"HOROVOD_{name.upper()}": value for name, value in slot._asdict().items()}
+    values |= {"HOROVOD_CONTROLLER": "gloo", "HOROVOD_CPU_OPERATIONS": "gloo"}
+    values |= {"RANK": slot.rank, "WORLD_SIZE": slot.size}
+    values |= {"LOCAL_RANK": slot.local_rank, "LOCAL_WORLD_SIZE": slot.local_size}
+    return {name: str(value) for name, value in values.items()}
+
+
+def cores(job: Job, share: Share, environment: Mapping[str, str]) -> tuple[list[int] | None, dict[str, str]]:
+    """The CPUs that a rank is bound to, and its thread setting. Whatever the user has chosen stands."""
+    asked = environment.get("OMP_NUM_THREADS") or environment.get("MKL_NUM_THREADS")
+    threads = re.match(r"\s*(\d+)", asked or "")
+    places_itself = (
+        any(os.path.basename(word) in ("numactl", "taskset", "hwloc-bind") for word in job.command[:1])
+        or environment.get("GOMP_CPU_AFFINITY")
+        or "{" in environment.get("OMP_PLACES", "")
+        or "proclist" in environment.get("KMP_AFFINITY", "")
+    )
+    bind = job.bind and not places_itself and not (threads and int(threads[1]) > len(share.cpus))
+    return share.cpus if bind else None, {} if asked else {"OMP_NUM_THREADS": str(share.threads)}

@@ -1,0 +1,219 @@
+"""The ranks' output: whole lines with a prefix, copies in files, and the last words of a failed rank."""
+
+import contextlib
+import os
+import re
+import select
+import sys
+import threading
+import time
+from collections import deque
+from pathlib import Path
+from typing import TextIO
+
+from rondel.launch.job import Job, LaunchError
+from rondel.launch.screen import MAX_LINE, Pane, Screen
+
+_STREAMS = ("stdout", "stderr")
+_LINE = re.compile(rb"([^\r\n]*)(\r*\n|\r)")
+_TRACEBACK = re.compile(rb"Traceback \(most recent call last\)|Fatal Python error")
+_CHAINED = re.compile(rb"During handling of the above exception|The above exception was the direct cause")
+_RECENT_SECONDS = 30
+
+
+def _write(file: TextIO, data: bytes) -> None:
+    if file not in (sys.__stdout__, sys.__stderr__):  # a notebook, or a redirection inside Python
+        file.write(data.decode(errors="replace"))
+        file.flush()
+        return
+    view = memoryview(data)
+    while view:
+        try:
+            view = view[os.write(file.fileno(), view) :]
+        except BlockingIOError:  # another program has made the terminal non-blocking
+            select.select([], [file], [])
+
+
+class _Stream:
+    """One rank's stdout or stderr."""
+
+    def __init__(self) -> None:
+        self.pane = Pane()
+        self.path: Path | None = None
+        self.tail: deque[tuple[float, bytes]] = deque(maxlen=500)
+        self._rest = b""
+        self._bar = b""
+
+    def cut(self, data: bytes) -> list[bytes]:
+        """The lines that `data` finishes, each with its end. A carriage return ends a line too."""
+        data = self._rest + data
+        if len(data) > MAX_LINE and b"\n" not in data:
+            data += b"\n"
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        self._rest = data[end:]
+        lines = []
+        for text, ending in _LINE.findall(data[:end]):
+            if ending != b"\r":
+                lines.append((text or self._bar) + b"\n")
+                self._bar = b""
+            elif text:
+                lines.append(text + b"\r")
+                self._bar = text
+        return lines
+
+    def unfinished(self) -> bool:
+        return bool(self._rest or self._bar)
+
+
+class Output:
+    """Any thread may call. `broken` is set when nobody reads the launcher's output any more."""
+
+    def __init__(self, job: Job) -> None:
+        self.broken = False
+        self._job = job
+        self._turn = threading.RLock()
+        self._files = {"stdout": sys.stdout, "stderr": sys.stderr}
+        self._terminal = [
+            name
+            for name, file in self._files.items()
+            if file in (sys.__stdout__, sys.__stderr__) and file.isatty() and os.environ.get("TERM") != "dumb"
+        ]
+        self._screen = Screen(lambda data: self._put(self._terminal[0], data))
+        self._streams = {(rank, name): _Stream() for rank in range(len(job.hosts)) for name in _STREAMS}
+        self._active: set[tuple[int, str]] = set()  # streams whose pane holds something
+        self._on_bar: tuple[int, str] | None = None  # whose line, ended by a carriage return, came last
+        if job.output_directory:
+            self._create_files(Path(job.output_directory))
+
+    def _create_files(self, directory: Path) -> None:
+        width = len(str(len(self._job.hosts) - 1))
+        try:
+            for (rank, name), stream in self._streams.items():
+                stream.path = directory.absolute() / f"rank.{rank:0{width}}" / name
+                stream.path.parent.mkdir(parents=True, exist_ok=True)
+                stream.path.write_bytes(b"")
+        except OSError as error:
+            raise LaunchError(f"cannot write output to {error.filename}: {error.strerror}.") from None
+
+    def _prefix(self, rank: int, name: str) -> bytes:
+        stamp = time.asctime() if self._job.timestamps else ""
+        return b"" if self._job.wraps_launcher else f"{stamp}[{rank}]<{name}>:".encode()
+
+    def _put(self, name: str, data: bytes) -> None:
+        try:
+            _write(self._files[name], data)
+        except OSError as error:
+            # After a hang-up or on a full disk the training is still worth more than its log.
+            self.broken |= isinstance(error, BrokenPipeError)
+
+    def _size(self) -> os.terminal_size:
+        with contextlib.suppress(OSError):
+            size = os.get_terminal_size(self._files[self._terminal[0]].fileno())
+            if size.columns and size.lines:
+                return size
+        return os.terminal_size((80, 24))
+
+    def variables(self) -> dict[str, str]:
+        """Tells progress bars how much room the prefix leaves them."""
+        if not self._terminal:
+            return {}
+        room = self._size().columns - len(self._prefix(len(self._job.hosts) - 1, "stderr"))
+        return {"COLUMNS": str(max(room, 20)), "LINES": str(self._size().lines)}
+
+    def _label(self, key: tuple[int, str], lines: list[bytes], end: bytes = b"\n") -> bytes:
+        prefix = self._prefix(*key)
+        return b"".join(prefix + line + end for line in lines)
+
+    def _draw(self, finished: bytes) -> None:
+        live = [
+            self._prefix(*key) + row for key in sorted(self._active) for row in self._streams[key].pane.live()
+        ]
+        self._screen.draw(finished, live[: self._size().lines - 1])
+
+    def feed(self, rank: int, name: str, data: bytes) -> None:
+        key = rank, name
+        with self._turn:
+            self._log(key, data)
+            if name in self._terminal:
+                self._active.add(key)
+                if done := self._streams[key].pane.feed(data):
+                    other = rank, _STREAMS[name == "stdout"]  # its finished bar came before these lines
+                    pane = self._streams[other].pane
+                    self._draw(self._label(other, pane.release(pane.cursor)) + self._label(key, done))
+
+    def _log(self, key: tuple[int, str], data: bytes) -> None:
+        """Pass whole lines to all that is not a terminal."""
+        stream = self._streams[key]
+        if lines := stream.cut(data):
+            if key[1] == "stderr":
+                now = time.monotonic()
+                stream.tail.extend((now, line) for line in lines if line.endswith(b"\n"))
+            text = self._label(key, lines, b"")
+            if stream.path:
+                self._copy(stream, stream.path, text)
+            if key[1] not in self._terminal:
+                self._plain(key, text)
+
+    def _plain(self, key: tuple[int, str], text: bytes) -> None:
+        if self._on_bar and self._on_bar != key:
+            self._put(self._on_bar[1], b"\n")
+        self._put(key[1], text)
+        self._on_bar = key if text.endswith(b"\r") else None
+
+    def _copy(self, stream: _Stream, path: Path, text: bytes) -> None:
+        try:
+            with path.open("ab") as file:  # not kept open: a large job has more ranks than descriptors
+                file.write(text)
+        except OSError as error:
+            stream.path = None
+            self.say(f"no more output goes to {path}: {error.strerror}.")
+
+    def refresh(self) -> None:
+        """Redraw the progress bars. Call several times a second."""
+        if self._active and self._turn.acquire(blocking=False):
+            try:
+                panes = {key: self._streams[key].pane for key in sorted(self._active)}
+                finished = b"".join(self._label(key, pane.settle()) for key, pane in panes.items())
+                self._active = {key for key, pane in panes.items() if pane.cursor or pane.live()}
+                self._draw(finished)
+            finally:
+                self._turn.release()
+
+    def end(self, rank: int) -> None:
+        """Finish the lines that a rank has left open."""
+        with self._turn:
+            for name in _STREAMS:
+                stream = self._streams[rank, name]
+                if stream.unfinished():
+                    self._log((rank, name), b"\n")
+                if left := stream.pane.live():
+                    stream.pane = Pane()
+                    self._draw(self._label((rank, name), left))
+
+    def say(self, text: str, last_words_of: int | None = None) -> None:
+        data = f"rondel: {text}\n".encode(errors="backslashreplace")
+        with self._turn:
+            if last_words_of is not None and (lines := self._last_words(last_words_of)[1]):
+                data += self._label((last_words_of, "stderr"), lines, b"")
+            if "stderr" in self._terminal:
+                self._draw(data)
+            else:
+                self._plain((-1, "stderr"), data)
+
+    def _last_words(self, rank: int) -> tuple[float | None, list[bytes]]:
+        """When the rank's last traceback began, and its lines. Without one, the last few lines."""
+        tail = list(self._streams[rank, "stderr"].tail)
+        tail = [(at, line) for at, line in tail if at > time.monotonic() - _RECENT_SECONDS]
+        lines = [line for _, line in tail]
+        starts = [at for at, line in enumerate(lines) if _TRACEBACK.search(line)]
+        if not starts:
+            return None, lines[-5:]
+        start = starts.pop()
+        while starts and _CHAINED.search(b"".join(lines[max(0, start - 3) : start])):
+            start = starts.pop()
+        return tail[start][0], lines[start:]
+
+    def raised(self) -> dict[int, float]:
+        """For each rank that has just printed a traceback, when."""
+        times = {rank: self._last_words(rank)[0] for rank in range(len(self._job.hosts))}
+        return {rank: time for rank, time in times.items() if time is not None}
