@@ -39,12 +39,19 @@ def kernels() -> str:
 
 def interfaces() -> list[str]:
     """Network interfaces that the user has named; empty to choose by probing."""
-    names = os.environ.get("HOROVOD_GLOO_IFACE") or os.environ.get("GLOO_SOCKET_IFNAME", "")
+    gloo = os.environ.get("GLOO_SOCKET_IFNAME", "")
+    guessed = gloo == os.environ.get("RONDEL_GUESSED_IFNAME")  # by the launcher, for torch's own Gloo
+    names = os.environ.get("HOROVOD_GLOO_IFACE") or ("" if guessed else gloo)
     return names.replace(",", " ").split()
 
 
 def start_timeout() -> float:
     return _seconds("HOROVOD_START_TIMEOUT", 300)
+
+
+def launch_timeout() -> float:
+    """How long the launcher tries to reach its hosts."""
+    return _seconds("HOROVOD_START_TIMEOUT", 30) or 30
 
 
 def heartbeat_timeout() -> float:

@@ -1,0 +1,3 @@
+from rondel.launch.function import run
+
+__all__ = ["run"]

@@ -3,7 +3,7 @@
 It talks to the supervisor on stdin and stdout, one JSON list a line, so that a pipe, ssh and srun can all
 carry it. The first item is a verb: a public method of `Agent` one way, and the other way one of
 
-    ready FACTS     reply VALUE     output RANK STREAM DATA     exit RANK CODE NOTE     store ID REQUEST     beat
+    ready FACTS, reply VALUE, output RANK STREAM DATA, exit RANK CODE NOTE, store ID REQUEST, beat
 
 Bytes travel as Latin-1 text, so the hosts' locales do not matter. The agent ends when stdin does.
 """
@@ -29,7 +29,7 @@ from typing import Any
 
 import rondel
 from rondel import machine, wire
-from rondel.launch import keeper
+from rondel.launch import keeper, master
 
 BEAT_SECONDS = 0.5
 _OOM_MEMORY_SECONDS = 15
@@ -125,12 +125,21 @@ class Agent:
         self._environment = {**os.environb, **{_raw(name): _raw(value) for name, value in variables.items()}}
         self._send("reply", None)
 
-    def free_port(self) -> None:
-        both = socket.has_dualstack_ipv6()
-        with socket.socket(socket.AF_INET6 if both else socket.AF_INET) as probe:
-            probe.bind(("", 0))
-            port = probe.getsockname()[1]
-        self._send("reply", port)
+    def offer(self, interfaces: list[str], to_others: bool) -> None:
+        """Replies with a free port for rank 0, and with the port at which each address can be probed."""
+        self._offered = master.offer(self._secret, interfaces) if to_others else {}
+        ports = {address: listener.port for address, listener in self._offered.items()}
+        self._send("reply", (master.free_port(), ports))
+
+    def withdraw(self) -> None:
+        while self._offered:
+            self._offered.popitem()[1].close()
+
+    def probe(self, ports: dict[str, int]) -> None:
+        in_thread(lambda: self._send("reply", master.probe(self._secret, ports)))
+
+    def gloo_interface(self, address: str) -> None:
+        in_thread(lambda: self._send("reply", master.gloo_interface(address)))
 
     def _relay(self, channel: wire.Channel) -> None:
         number = next(self._requests)
@@ -192,7 +201,7 @@ class Agent:
         note = ""
         if ours or (anywhere and code == -signal.SIGKILL):
             where = "in this job's control group" if ours else "on that host"
-            note = f"Out of memory: the kernel has just killed a process {where}. Use less memory, or ask for more."
+            note = f"Out of memory: the kernel has just killed a process {where}. Use less, or ask for more."
         self._send("exit", rank, code, note)
 
 

@@ -1,19 +1,19 @@
 """The command lines that start an agent: here, through ssh, or through srun."""
 
+import importlib.util
 import os
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
-import rondel
-
 
 def python(module: str) -> list[str]:
     """Runs `main` of one of the launcher's modules, whatever the directory and PYTHONPATH hold."""
-    home = str(Path(rondel.__file__).parents[1])
-    code = f"import sys; sys.path.append(sys.argv.pop(1)); from rondel.launch.{module} import main; main()"
-    return [sys.executable, "-I", "-c", code, home]
+    specs = filter(None, map(importlib.util.find_spec, ("rondel", "psutil")))
+    homes = ":".join(dict.fromkeys(str(Path(spec.origin or "").parents[1]) for spec in specs))
+    path = "import os, sys; sys.path += sys.argv.pop(1).split(os.pathsep)"
+    return [sys.executable, "-I", "-c", f"{path}; from rondel.launch.{module} import main; main()", homes]
 
 
 def ssh_options(port: int | None, identity_file: str | None) -> list[str]:

@@ -32,7 +32,7 @@ class Job:
     output_directory: str | None = None
     timestamps: bool = False
     verbose: bool = False
-    wraps_launcher: bool = False  # the one process is mpirun, which names and binds the ranks itself
+    mpi_ranks: int = 0  # if set, the one process is mpirun, which starts and labels this many ranks
 
 
 def portable(text: str) -> str:

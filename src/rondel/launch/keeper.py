@@ -9,6 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 
 PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+ORPHANED = signal.SIGALRM  # tells a keeper to kill its child
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
 
@@ -68,9 +69,10 @@ def fork_under_keeper() -> None:
         return
     for number in PASSED_ON:
         signal.signal(number, lambda number, _: os.kill(child, number))
+    signal.signal(ORPHANED, lambda *_: os.kill(child, signal.SIGKILL))
     while (ended := os.wait())[0] != child:
         pass
-    for number in PASSED_ON:
+    for number in (*PASSED_ON, ORPHANED):
         signal.signal(number, signal.SIG_IGN)
     _sweep()
     os._exit(shell_status(os.waitstatus_to_exitcode(ended[1])))

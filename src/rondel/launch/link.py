@@ -5,7 +5,10 @@ import json
 import math
 import os
 import queue
+import shlex
+import signal
 import subprocess
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -46,16 +49,22 @@ class Link:
         if self._process and not self.local:
             with contextlib.suppress(ProcessLookupError):
                 if self._process.poll() is None:
-                    os.killpg(self._process.pid, 9)
+                    os.killpg(self._process.pid, signal.SIGKILL)
 
     def said(self) -> str:
         """What ssh, srun or a login script printed."""
         return "\n".join(list(self._said))
 
+    def tried(self) -> str:
+        """The command, short enough to try by hand."""
+        if self.command[0] == "ssh":
+            return shlex.join([*self.command[:-1], sys.executable])
+        return shlex.join(self.command[: self.command.index(sys.executable) + 1])
+
     def _spawn(self, job: Job) -> subprocess.Popen[bytes]:
         pipe = subprocess.PIPE
         # A session of its own: a signal to the launcher's whole group must leave somebody to clean up.
-        start = partial(subprocess.Popen, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
+        start: Any = partial(subprocess.Popen, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
         if job.through_srun:
             self.command = carriers.srun(self.host)
             return start(self.command, env=carriers.srun_environment())

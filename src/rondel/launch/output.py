@@ -1,6 +1,7 @@
 """The ranks' output: whole lines with a prefix, copies in files, and the last words of a failed rank."""
 
 import contextlib
+import itertools
 import os
 import re
 import select
@@ -18,11 +19,17 @@ _STREAMS = ("stdout", "stderr")
 _LINE = re.compile(rb"([^\r\n]*)(\r*\n|\r)")
 _TRACEBACK = re.compile(rb"Traceback \(most recent call last\)|Fatal Python error")
 _CHAINED = re.compile(rb"During handling of the above exception|The above exception was the direct cause")
+_MPI_TAG = re.compile(rb"\[(?:[^]]*,)?(\d+)\]")
 _RECENT_SECONDS = 30
 
 
+def _is_real(file: TextIO) -> bool:
+    """False in a notebook, and after a redirection inside Python."""
+    return file is sys.__stdout__ or file is sys.__stderr__
+
+
 def _write(file: TextIO, data: bytes) -> None:
-    if file not in (sys.__stdout__, sys.__stderr__):  # a notebook, or a redirection inside Python
+    if not _is_real(file):
         file.write(data.decode(errors="replace"))
         file.flush()
         return
@@ -39,7 +46,6 @@ class _Stream:
 
     def __init__(self) -> None:
         self.pane = Pane()
-        self.path: Path | None = None
         self.tail: deque[tuple[float, bytes]] = deque(maxlen=500)
         self._rest = b""
         self._bar = b""
@@ -76,28 +82,30 @@ class Output:
         self._terminal = [
             name
             for name, file in self._files.items()
-            if file in (sys.__stdout__, sys.__stderr__) and file.isatty() and os.environ.get("TERM") != "dumb"
+            if _is_real(file) and file.isatty() and os.environ.get("TERM") != "dumb"
         ]
         self._screen = Screen(lambda data: self._put(self._terminal[0], data))
         self._streams = {(rank, name): _Stream() for rank in range(len(job.hosts)) for name in _STREAMS}
         self._active: set[tuple[int, str]] = set()  # streams whose pane holds something
         self._on_bar: tuple[int, str] | None = None  # whose line, ended by a carriage return, came last
+        self._paths: dict[tuple[int, str], Path] = {}
         if job.output_directory:
             self._create_files(Path(job.output_directory))
 
     def _create_files(self, directory: Path) -> None:
-        width = len(str(len(self._job.hosts) - 1))
+        size = self._job.mpi_ranks or len(self._job.hosts)
         try:
-            for (rank, name), stream in self._streams.items():
-                stream.path = directory.absolute() / f"rank.{rank:0{width}}" / name
-                stream.path.parent.mkdir(parents=True, exist_ok=True)
-                stream.path.write_bytes(b"")
+            for rank, name in itertools.product(range(size), _STREAMS):
+                path = directory.absolute() / f"rank.{rank:0{len(str(size - 1))}}" / name
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(b"")
+                self._paths[rank, name] = path
         except OSError as error:
             raise LaunchError(f"cannot write output to {error.filename}: {error.strerror}.") from None
 
     def _prefix(self, rank: int, name: str) -> bytes:
         stamp = time.asctime() if self._job.timestamps else ""
-        return b"" if self._job.wraps_launcher else f"{stamp}[{rank}]<{name}>:".encode()
+        return (stamp if self._job.mpi_ranks else f"{stamp}[{rank}]<{name}>:").encode()
 
     def _put(self, name: str, data: bytes) -> None:
         try:
@@ -149,8 +157,12 @@ class Output:
                 now = time.monotonic()
                 stream.tail.extend((now, line) for line in lines if line.endswith(b"\n"))
             text = self._label(key, lines, b"")
-            if stream.path:
-                self._copy(stream, stream.path, text)
+            if self._job.mpi_ranks:
+                for line in lines:
+                    if tag := _MPI_TAG.match(line):
+                        self._copy((int(tag[1]), key[1]), self._label(key, [line], b""))
+            else:
+                self._copy(key, text)
             if key[1] not in self._terminal:
                 self._plain(key, text)
 
@@ -160,12 +172,14 @@ class Output:
         self._put(key[1], text)
         self._on_bar = key if text.endswith(b"\r") else None
 
-    def _copy(self, stream: _Stream, path: Path, text: bytes) -> None:
+    def _copy(self, key: tuple[int, str], text: bytes) -> None:
+        if not (path := self._paths.get(key)):
+            return
         try:
             with path.open("ab") as file:  # not kept open: a large job has more ranks than descriptors
                 file.write(text)
         except OSError as error:
-            stream.path = None
+            del self._paths[key]
             self.say(f"no more output goes to {path}: {error.strerror}.")
 
     def refresh(self) -> None:

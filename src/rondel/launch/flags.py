@@ -1,0 +1,257 @@
+"""The launcher's command line and its YAML file."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from rondel.launch import hosts
+
+
+class UsageError(ValueError):
+    """A flag, or a file that a flag names, is wrong. Nothing has been started."""
+
+
+def _number(kind: type, least: float = 0, most: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if least <= kind(text) <= most:
+                return kind(text)
+        except ValueError:
+            pass
+        what = "a whole number" if kind is int else "a number"
+        bounds = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
+        raise argparse.ArgumentTypeError(f"{text!r} is not {what} {bounds}")
+
+    return parse
+
+
+_WHOLE, _REAL, _RANKS = _number(int), _number(float), _number(int, 1, hosts.MAX_RANKS)
+
+
+class _Flag(NamedTuple):
+    names: str  # the last is the one that messages use
+    kind: Callable[[str], Any] | None  # None for a switch
+    help: str
+    key: str = ""  # in the YAML file
+    opposite: str = ""
+    shown: str = "N"
+
+    @property
+    def name(self) -> str:
+        return self.names.split()[-1]
+
+    @property
+    def attribute(self) -> str:
+        return self.name[2:].replace("-", "_")
+
+
+_FUSION = "gradients share buckets without a setting"
+_CYCLE = "calls are matched as they arrive, with no cycle and no cache"
+_LEVELS = "reductions always run inside each host first"
+_TUNING = "the settings that it tunes do not exist in rondel"
+_LOG = "rondel keeps no log, and prints only what needs your attention"
+_ELASTIC = "it applies to elastic jobs only"
+
+# fmt: off
+_HONOURED = (
+    _Flag("-np --num-proc", _RANKS, "number of ranks (default: every slot, or the allocation's tasks)"),
+    _Flag("-H --hosts", str, "hosts and their slots: node1:4,node2:4", shown="LIST"),
+    _Flag("-hostfile --hostfile", str, "the same from a file, `node1 slots=4` on each line", shown="FILE"),
+    _Flag("--slots-per-host", _RANKS, "slots of a host that is listed without any (1)"),
+    _Flag("-p --ssh-port", _number(int, 1, 65535), "port of sshd on the other hosts", shown="PORT"),
+    _Flag("-i --ssh-identity-file", str, "private key for ssh", shown="FILE"),
+    _Flag("--start-timeout", _REAL, "seconds to reach the hosts (30), and for all ranks to call init (300)"),
+    _Flag("--output-filename", str, "also write the output to DIR/rank.N/stdout and stderr", shown="DIR"),
+    _Flag("-prefix-timestamp --prefix-output-with-timestamp", None, "put the time before each line"),
+    _Flag("--config-file", str, "YAML settings; flags win over it", shown="FILE"),
+    _Flag("--no-bind", None, "do not bind ranks to cores"),
+    _Flag("--timeline-filename", str, "write a trace of the collectives", "timeline.filename", shown="FILE"),
+    _Flag("--stall-check", None, "warn of ranks that others wait for (on)", "stall_check.enabled",
+          "--no-stall-check"),
+    _Flag("--stall-check-warning-time-seconds", _REAL, "warn after this long (60)",
+          "stall_check.warning_time_seconds"),
+    _Flag("--stall-check-shutdown-time-seconds", _REAL, "end the job after this long (0: never)",
+          "stall_check.shutdown_time_seconds"),
+    _Flag("--mpi", None, "start the ranks with mpirun, and use MPI between hosts"),
+    _Flag("--mpi-args", str, 'more words for mpirun, as --mpi-args="..."', shown="WORDS"),
+    _Flag("--binding-args", str, "mpirun's binding options, in place of rondel's binding", shown="WORDS"),
+    _Flag("--tcp", None, "keep NCCL off InfiniBand"),
+    _Flag("--verbose", None, "show how each host is reached, and each rank's cores"),
+    _Flag("-cb --check-build", None, "show what this installation can use, and exit"),
+    _Flag("-v --version", None, "show the version, and exit"),
+)
+_REFUSED = (
+    _Flag("--host-discovery-script", str, "a command that lists the hosts", shown="COMMAND"),
+    _Flag("--min-num-proc --min-np", _RANKS, "the fewest ranks to go on with"),
+)
+_NOT_NEEDED = (  # the help text is the reason
+    _Flag("--gloo", None, "Gloo is the default between hosts, and shared memory inside one"),
+    _Flag("--jsrun", None, "the hosts of an LSF job are reached with ssh"),
+    _Flag("--disable-cache", None, "hosts are checked at every start"),
+    _Flag("--max-num-proc --max-np", _RANKS, _ELASTIC),
+    _Flag("--reset-limit", _WHOLE, _ELASTIC),
+    _Flag("--elastic-timeout", _REAL, _ELASTIC),
+    _Flag("--blacklist-cooldown-range", _WHOLE, _ELASTIC),
+    _Flag("--fusion-threshold-mb", _REAL, _FUSION, "params.fusion_threshold_mb"),
+    _Flag("--cycle-time-ms", _REAL, _CYCLE, "params.cycle_time_ms"),
+    _Flag("--cache-capacity", _WHOLE, _CYCLE, "params.cache_capacity"),
+    _Flag("--timeline-mark-cycles", None, _CYCLE, "timeline.mark_cycles", "--no-timeline-mark-cycles"),
+    *(_Flag(f"--{name}", None, _LEVELS, f"params.{name.replace('-', '_')}", f"--no-{name}")
+      for name in ("hierarchical-allreduce", "hierarchical-allgather", "torus-allreduce")),
+    _Flag("--autotune", None, _TUNING, "autotune.enabled", "--no-autotune"),
+    _Flag("--autotune-log-file", str, _TUNING, "autotune.log_file", shown="FILE"),
+    *(_Flag(f"--autotune-{name}", _WHOLE, _TUNING, f"autotune.{name.replace('-', '_')}")
+      for name in ("warmup-samples", "steps-per-sample", "bayes-opt-max-samples")),
+    _Flag("--autotune-gaussian-process-noise", _number(float, 0, 1), _TUNING,
+          "autotune.gaussian_process_noise"),
+    _Flag("--log-level", str, _LOG, "logging.level", shown="LEVEL"),
+    _Flag("--no-log-hide-timestamp --log-with-timestamp", None, _LOG, "logging.with_timestamp",
+          "--log-hide-timestamp --log-without-timestamp"),
+    _Flag("--mpi-threads-disable", None, "rondel asks MPI for the thread level that it needs",
+          "library_options.mpi_threads_disable", "--no-mpi-threads-disable"),
+    _Flag("--num-nccl-streams", _WHOLE, "torch chooses NCCL's streams", "library_options.num_nccl_streams"),
+    _Flag("--thread-affinity", str, "the helper thread sleeps until it has work",
+          "library_options.thread_affinity"),
+    _Flag("--gloo-timeout-seconds", _REAL, "heartbeats and the stall check end a wait",
+          "library_options.gloo_timeout_seconds"),
+)
+# fmt: on
+_TWO_VALUES = "--blacklist-cooldown-range"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}.")
+
+
+def _parser(program: str) -> _Parser:
+    parser = _Parser(
+        program,
+        usage="%(prog)s [options] COMMAND [ARGUMENT ...]",
+        description="Run COMMAND once for each rank, here or on several hosts.",
+    )
+    parser.add_argument("command", nargs="?", help=argparse.SUPPRESS)
+    groups = {
+        parser.add_argument_group("the job"): _HONOURED,
+        parser.add_argument_group("elastic jobs (not available in this version)"): _REFUSED,
+        parser.add_argument_group("accepted from Horovod, and not needed because"): _NOT_NEEDED,
+    }
+    for group, flags in groups.items():
+        for flag in flags:
+            how: dict[str, Any] = {"type": flag.kind, "metavar": flag.shown}
+            if flag.kind is None:
+                how = {"action": "store_const", "const": True}
+            elif flag.name == _TWO_VALUES:
+                how["nargs"] = 2
+            group.add_argument(*flag.names.split(), dest=flag.attribute, help=flag.help, **how)
+            if flag.opposite:
+                how["const"] = False
+                group.add_argument(*flag.opposite.split(), dest=flag.attribute, **how)
+    next(iter(groups)).add_argument(
+        "--network-interface",
+        "--network-interfaces",
+        dest="interfaces",
+        action="append",
+        metavar="NAMES",
+        help="the interfaces that ranks may use between hosts (default: the fastest that works)",
+    )
+    return parser
+
+
+def _split(parser: _Parser, argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """argparse must not see the command's own arguments: it would reject `--log` as ambiguous."""
+    for at, word in enumerate(argv):
+        if word == "--":
+            return parser.parse_args(argv[:at]), list(argv[at + 1 :])
+        before = argv[at - 1] if at else ""
+        if word.startswith("-") or (len(before) > 2 and _TWO_VALUES.startswith(before)):
+            continue
+        options = parser.parse_args(argv[: at + 1])
+        if options.command is not None:
+            if options.hosts and re.fullmatch(r",|[^\s/]+:\d+,?", word):  # -H a:1, b:1
+                joined = [*argv[:at], f"--hosts={options.hosts},{word}", *argv[at + 1 :]]
+                return _split(parser, joined)
+            return options, list(argv[at:])
+    return parser.parse_args(argv), []
+
+
+def _settings(text: str) -> Iterator[tuple[str, Any]]:
+    import yaml
+
+    try:
+        tree = yaml.safe_load(text)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(tree, dict | None):
+        raise ValueError(
+            "must hold sections, such as `timeline:` with `filename: trace.json` indented below it."
+        )
+    for section, body in (tree or {}).items():
+        if isinstance(body, dict):
+            yield from ((f"{section}.{key}", value) for key, value in body.items())
+        else:
+            yield str(section), body
+
+
+def _value(flag: _Flag, value: Any) -> Any:
+    if isinstance(value, list | dict):
+        raise ValueError(f"{flag.key} takes one value.")
+    if flag.kind is None:
+        if str(value).lower() not in ("true", "false", "1", "0"):
+            raise ValueError(f"{flag.key}: {value!r} is not true or false.")
+        return str(value).lower() in ("true", "1")
+    try:
+        return flag.kind(str(value))
+    except argparse.ArgumentTypeError as error:
+        raise ValueError(f"{flag.key}: {error}.") from None
+
+
+def _configure(options: argparse.Namespace) -> list[str]:
+    """Fill what the flags left open from the YAML file. Returns its unknown keys."""
+    known = {flag.key: flag for flag in _HONOURED + _NOT_NEEDED if flag.key}
+    unknown = []
+    for key, value in _settings(hosts.read_text(options.config_file)):
+        if value is None:
+            continue
+        if key == "controller":
+            if not isinstance(value, str) or value.lower() not in ("gloo", "mpi"):
+                raise ValueError("controller is gloo or mpi.")
+            if not (options.gloo or options.mpi or options.jsrun):
+                setattr(options, value.lower(), True)
+        elif flag := known.get(key):
+            value = _value(flag, value)
+            if getattr(options, flag.attribute) is None:
+                setattr(options, flag.attribute, value)
+        else:
+            unknown.append(key)
+    return unknown
+
+
+def parse(argv: Sequence[str], program: str = "rondel run") -> argparse.Namespace:
+    """One attribute a flag, None if it is not given; `command`; and `notes`, lines to show the user."""
+    options, command = _split(_parser(program), argv)
+    options.command, options.notes = command, []
+    for exclusive in (("gloo", "mpi", "jsrun"), ("hosts", "hostfile", "host_discovery_script")):
+        if len(given := [name for name in exclusive if getattr(options, name) is not None]) > 1:
+            raise UsageError(f"--{given[0]} and --{given[1].replace('_', '-')} exclude each other. Give one.")
+    for flag in _REFUSED:
+        if getattr(options, flag.attribute) is not None:
+            raise UsageError(
+                f"{flag.name} asks for an elastic job, which this version cannot run. Use -np and -H."
+            )
+    if options.config_file is not None:
+        try:
+            if unknown := _configure(options):
+                options.notes.append(f"{options.config_file}: ignoring unknown {', '.join(unknown)}.")
+        except ValueError as error:
+            raise UsageError(f"{options.config_file}: {error}") from None
+    reasons: dict[str, list[str]] = {}
+    for flag in _NOT_NEEDED:
+        if (value := getattr(options, flag.attribute)) is not None:
+            reasons.setdefault(flag.help, []).append(
+                flag.opposite.split()[-1] if value is False else flag.name
+            )
+    options.notes += [f"{', '.join(names)}: not needed, because {why}." for why, names in reasons.items()]
+    return options

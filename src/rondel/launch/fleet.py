@@ -1,0 +1,191 @@
+"""The agents of a job: reaching their hosts, asking them things, and noticing when one is lost.
+
+Links report from their own threads into one queue. All else happens in the thread that calls `until`.
+"""
+
+import contextlib
+import math
+import os
+import queue
+import shlex
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import rondel
+from rondel import settings
+from rondel.launch.agent import in_thread
+from rondel.launch.job import Job, LaunchError, passed_on, portable
+from rondel.launch.link import Link
+from rondel.launch.output import Output
+from rondel.store import StoreServer
+
+TICK_SECONDS = 0.1
+_CLOSE_SECONDS = 6.0
+
+
+class Fleet:
+    """Calls `handle(verb, *arguments)` for each rank's "exit", and for whatever is given to `post`."""
+
+    def __init__(self, job: Job, output: Output, handle: Callable[..., None]) -> None:
+        self.lost: dict[Link, str] = {}  # and why
+        self.cancelled = False  # set it to end a start-up
+        self._job, self._output, self._handle = job, output, handle
+        self._secret = os.urandom(32)
+        self.store = StoreServer("127.0.0.1", self._secret)
+        self.store.stop_listening()  # agents bring the requests
+        self._heartbeat = settings.heartbeat_timeout()
+        self._events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self._links: list[Link] = []
+        self._replies: dict[Link, Any] = {}
+
+    def post(self, *event: Any) -> None:
+        """Safe in any thread, and in a signal handler."""
+        self._events.put(event)
+
+    def _receive(self, link: Link, verb: str, *arguments: Any) -> None:
+        """Runs in the link's thread, so that slow output holds back the ranks, not the supervisor."""
+        if verb == "output":
+            self._output.feed(arguments[0], arguments[1], arguments[2].encode("latin-1"))
+        elif verb == "store":
+            in_thread(self._answer, link, *arguments)
+        elif verb == "exit":
+            self._output.end(arguments[0])
+            self.post(verb, *arguments)
+        else:
+            self.post(verb, link, *arguments)
+
+    def _answer(self, link: Link, number: int, request: str) -> None:
+        link.send("answer", number, self.store.answer(request.encode("latin-1")).decode("latin-1"))
+
+    def _dispatch(self, verb: str, *arguments: Any) -> None:
+        if verb == "reply":
+            self._replies[arguments[0]] = arguments[1]
+        elif verb == "lost":
+            self.lost.setdefault(arguments[0], arguments[0].said() or "its agent ended")
+        elif verb != "ready":
+            self._handle(verb, *arguments)
+
+    def until(self, done: Callable[[], object], seconds: float = math.inf) -> None:
+        tick = time.monotonic()
+        deadline = tick + seconds
+        while not done() and time.monotonic() < deadline:
+            with contextlib.suppress(queue.Empty):
+                self._dispatch(*self._events.get(timeout=max(0, tick + TICK_SECONDS - time.monotonic())))
+            if time.monotonic() >= tick + TICK_SECONDS:
+                tick = time.monotonic()
+                self._output.refresh()
+                for link in self._links:
+                    link.silence += TICK_SECONDS
+                    if link.facts and not link.local and 0 < self._heartbeat < link.silence:
+                        self.lost.setdefault(link, f"it has been silent for {self._heartbeat:g} s.")
+
+    def _gather(self, links: Collection[Link], arrived: Callable[[Link], object]) -> None:
+        """Wait for one step of start-up on all `links`, or name each host that does not get there."""
+
+        def settled() -> bool:
+            return self.cancelled or all(arrived(link) or link in self.lost for link in links)
+
+        def broken() -> bool:
+            return not self.lost.keys().isdisjoint(links)
+
+        self.until(lambda: settled() or broken(), self._job.start_timeout)
+        late = f"no answer within {self._job.start_timeout:g} s (--start-timeout allows more)."
+        if broken():
+            self.until(settled, 1)  # others may be failing in the same way
+            late = "no answer yet."
+        missing = [link for link in links if link in self.lost or not arrived(link)]
+        if missing or self.cancelled:
+            reasons = {link: self.lost.get(link, f"{late}\n{link.said()}".strip()) for link in missing}
+            raise LaunchError(_unreached(reasons))
+
+    def _ask(self, requests: Mapping[Link, tuple[Any, ...]]) -> dict[Link, Any]:
+        self._replies = {}
+        for link, request in requests.items():
+            link.send(*request)
+        self._gather(requests, lambda link: link in self._replies)
+        return self._replies
+
+    def connect(self, names: Iterable[str]) -> dict[str, Link]:
+        """An agent for each name, ready to start ranks. Names of one machine share it."""
+        named = {name: Link(name, self._job, self._receive) for name in dict.fromkeys(names)}
+        self._links += named.values()
+        self._gather(named.values(), lambda link: link.facts)
+        machines: dict[str, Link] = {}
+        for link in named.values():
+            if link.facts["version"] != rondel.__version__:
+                raise LaunchError(
+                    f"{link.host} has rondel {link.facts['version']} and this host has {rondel.__version__}. "
+                    "Install the same version on every host."
+                )
+            if machines.setdefault(link.facts["identity"], link) is not link:
+                link.close()
+            elif self._job.verbose:
+                self._output.say(f"{link.host}: {shlex.join(link.command)}")
+        self.expect_beats(True)
+        for link, problem in self._ask({link: self._preparation(link) for link in machines.values()}).items():
+            if problem:
+                raise LaunchError(f"{link.host} {problem}. Every host needs the working directory there.")
+        return {name: machines[link.facts["identity"]] for name, link in named.items()}
+
+    def _preparation(self, link: Link) -> tuple[Any, ...]:
+        variables = passed_on(self._job, remote=not link.local) | self._output.variables()
+        sent = {portable(name): portable(value) for name, value in variables.items()}
+        return "prepare", self._secret.hex(), portable(os.getcwd()), sent
+
+    def expect_beats(self, wanted: bool) -> None:
+        """Whether the other hosts end their ranks when the launcher falls silent."""
+        for link in self._links:
+            link.send("patience", self._heartbeat if wanted and not link.local else 0)
+
+    def find_master(self, master: Link, others: Collection[Link]) -> dict[Link, dict[str, str]]:
+        """For each host, the variables that plain torch.distributed needs."""
+        named = self._job.variables.get("HOROVOD_GLOO_IFACE", "").replace(",", " ").split()
+        port, offered = self._ask({master: ("offer", named or settings.interfaces(), bool(others))})[master]
+        reached = self._ask(dict.fromkeys(others, ("probe", offered)))
+        master.send("withdraw")
+        common = [each for each in offered if all(each in found for found in reached.values())]
+        address = common[0] if common else master.host.rpartition("@")[2] if others else "127.0.0.1"
+        if others and not common:
+            tried = ", ".join(offered) or "none found"
+            self._output.say(f"no address of {master.host} ({tried}) is reached by every host.")
+        variables = {link: {"MASTER_ADDR": address, "MASTER_PORT": str(port)} for link in (master, *others)}
+        if common and "GLOO_SOCKET_IFNAME" not in os.environ:
+            own = {master: address} | {link: found[address] for link, found in reached.items()}
+            for link, name in self._ask({link: ("gloo_interface", own[link]) for link in own}).items():
+                variables[link] |= {"GLOO_SOCKET_IFNAME": name, "RONDEL_GUESSED_IFNAME": name} if name else {}
+        return variables
+
+    def close(self) -> None:
+        """Returns when every host that still answers has no process of the job left."""
+        self.store.close()
+        for link in self._links:
+            link.close()
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        while left := [link for link in self._links if not link.ended.is_set()]:
+            late = time.monotonic() > deadline
+            for link in left:
+                if late or not link.facts or link in self.lost:
+                    link.cut()
+            if late:
+                return
+            left[0].ended.wait(TICK_SECONDS)
+
+
+def _unreached(reasons: Mapping[Link, str]) -> str:
+    """Hosts that fail in the same words share a paragraph."""
+    groups = defaultdict(list)
+    for link, reason in reasons.items():
+        groups[reason.replace(link.host, "")].append(link)
+    lines = ["the job could not start."]
+    for links in groups.values():
+        names = ", ".join(link.host for link in links)
+        lines.append(f"  {names}: " + reasons[links[0]].replace("\n", "\n    "))
+        if links[0].command:
+            lines.append(f"    tried: {links[0].tried()}")
+    if any(not link.local for link in reasons):
+        lines.append(
+            "Each host needs a login that asks no questions, and this Python and rondel at one path."
+        )
+    return "\n".join(lines)

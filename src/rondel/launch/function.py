@@ -1,0 +1,129 @@
+"""`horovod.run`: a job whose ranks call a Python function. It and its results travel through the store."""
+
+import base64
+import os
+import pickle
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rondel import wire
+from rondel.messages import say
+from rondel.store import Store
+
+_PART_BYTES = 1 << 22
+
+
+def _put(store: Any, key: str, value: Any) -> None:
+    import cloudpickle
+
+    data = memoryview(cloudpickle.dumps(value))
+    starts = range(0, len(data), _PART_BYTES)
+    for number, start in enumerate(starts):
+        store.set(f"{key}/{number}", base64.b64encode(data[start : start + _PART_BYTES]).decode())
+    store.set(key, len(starts))
+
+
+def _take(store: Any, key: str) -> Any:
+    """Only holders of the job's secret can write to the store, and they run the user's code anyway."""
+    parts = (f"{key}/{number}" for number in range(store.get([key])[key]))
+    return pickle.loads(b"".join(base64.b64decode(store.get([part])[part]) for part in parts))
+
+
+def main() -> None:
+    address, _, port = os.environ["RONDEL_STORE"].rpartition(":")
+    store = Store(wire.dial(address, int(port), bytes.fromhex(os.environ["RONDEL_SECRET"])))
+    rank = os.environ["HOROVOD_RANK"]
+    executable, path = _take(store, "run/path")
+    sys.path[:] = dict.fromkeys(path + sys.path if executable == sys.executable else sys.path + path)
+    func, args, kwargs = _take(store, "run/call")
+    _put(store, f"run/result/{rank}", func(*args, **kwargs))
+
+
+def run(
+    func: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int = 1,
+    min_num_proc: int | None = None,
+    max_num_proc: int | None = None,
+    slots: int | None = None,
+    reset_limit: int | None = None,
+    cooldown_range: Sequence[int] | None = None,
+    hosts: str | None = None,
+    hostfile: str | None = None,
+    host_discovery_script: str | None = None,
+    start_timeout: float | None = None,
+    ssh_port: int | None = None,
+    ssh_identity_file: str | None = None,
+    disable_cache: bool | None = None,
+    output_filename: str | None = None,
+    verbose: int | None = None,
+    use_gloo: bool | None = None,
+    use_mpi: bool | None = None,
+    mpi_args: str | None = None,
+    network_interface: str | None = None,
+    network_interfaces: Sequence[str] | None = None,
+    executable: str | None = None,
+    np: int | None = None,
+    min_np: int | None = None,
+    max_np: int | None = None,
+) -> list[Any]:
+    """Call `func(*args, **kwargs)` in `num_proc` new interpreters, and return the results in rank order.
+
+    The other arguments are the flags of `horovodrun`. A wrong one is a ValueError, and a failed job a
+    RuntimeError.
+    """
+    # Not at the top: every rank imports this module through `horovod`.
+    from rondel.launch import carriers, flags
+    from rondel.launch.plan import plan
+    from rondel.launch.supervisor import Supervisor
+
+    def newest(old_name: str, old: Any, new_name: str, new: Any) -> Any:
+        if old is None:
+            return new
+        warnings.warn(f"{old_name} is deprecated; use {new_name}", DeprecationWarning, stacklevel=3)
+        return old
+
+    if use_gloo and use_mpi:
+        raise ValueError("use_gloo and use_mpi exclude each other. Set one.")
+    if not isinstance(network_interfaces, str | None):
+        network_interfaces = ",".join(network_interfaces)
+    values = {
+        "num-proc": newest("np", np, "num_proc", num_proc),
+        "min-np": newest("min_np", min_np, "min_num_proc", min_num_proc),
+        "max-np": newest("max_np", max_np, "max_num_proc", max_num_proc),
+        "network-interfaces": newest(
+            "network_interface", network_interface, "network_interfaces", network_interfaces
+        ),
+        "slots-per-host": slots,
+        "reset-limit": reset_limit,
+        "hosts": hosts,
+        "hostfile": hostfile,
+        "host-discovery-script": host_discovery_script,
+        "start-timeout": start_timeout,
+        "ssh-port": ssh_port,
+        "ssh-identity-file": ssh_identity_file,
+        "output-filename": output_filename,
+        "mpi-args": mpi_args,
+    }
+    argv = [f"--{name}={value}" for name, value in values.items() if value is not None]
+    argv += ["--verbose"] if verbose else []
+    argv += ["--blacklist-cooldown-range", *map(str, cooldown_range)] if cooldown_range else []
+    worker = [executable or sys.executable, *carriers.python("function")[2:]]
+    job = plan(flags.parse([*argv, "--", *map(str, worker)]))
+    if use_mpi:
+        say("use_mpi: not needed, because horovod.run uses shared memory, and Gloo between hosts.")
+    supervisor = Supervisor(job)
+    _put(supervisor.store, "run/path", (sys.executable, [os.path.abspath(entry) for entry in sys.path]))
+    _put(supervisor.store, "run/call", (func, args, kwargs or {}))
+    result = supervisor.run()
+    if supervisor.signalled:
+        signal.raise_signal(supervisor.signalled)  # for the caller's handler: Ctrl-C is a KeyboardInterrupt
+    if result.status:
+        raise RuntimeError(result.text or "the job's output was closed.")
+    keys = [f"run/result/{rank}" for rank in range(len(job.hosts))]
+    found = supervisor.store.get(keys)
+    return [_take(supervisor.store, key) if key in found else None for key in keys]  # None after sys.exit(0)
