@@ -1,0 +1,71 @@
+"""`rondel index`: write DALI-compatible index files for TFRecord shards."""
+
+import argparse
+import os
+from pathlib import Path
+
+from rondel.messages import say
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="rondel index",
+        description="Write NAME.idx for each TFRecord shard, in the format that DALI reads.",
+    )
+    parser.add_argument("shards", nargs="+", help="files, folders or patterns")
+    parser.add_argument(
+        "-o", "--output", metavar="FOLDER", help="where to write (default: beside each shard)"
+    )
+    args = parser.parse_args(argv)
+    try:
+        return _index(args.shards, args.output)
+    except (OSError, ValueError) as error:
+        say(str(error))
+        return 1
+
+
+def _index(sources: list[str], output: str | None) -> int:
+    # These bring torch with them, which `--help` should not wait for.
+    from tqdm import tqdm
+
+    from rondel.data import records
+    from rondel.data.files import DataError, find
+    from rondel.data.region import Region
+
+    # The shell may have expanded `train/*` already, strays and all, so only a lone file is taken on trust.
+    found = [find(source) for source in sources]
+    paths = list(dict.fromkeys(path for paths, _ in found for path in paths))
+    shards, compressed = records.sort_out(paths, named=len(found) == 1 and found[0][1])
+    targets: dict[Path, str] = {}
+    for shard in shards:
+        target = Path(output or os.path.dirname(shard), os.path.basename(shard) + ".idx")
+        if targets.setdefault(target, shard) != shard:
+            raise DataError(
+                f"{targets[target]} and {shard} would share {target}. Index one folder at a time."
+            )
+    count, faults = 0, []
+    with tqdm(total=sum(map(os.path.getsize, shards)), desc="indexing", unit="B", unit_scale=True) as bar:
+        for target, shard in targets.items():
+            try:
+                bounds = records.scan(Region([shard], compressed & {shard}), 0)
+            except DataError as error:
+                faults.append(str(error))
+            else:
+                _write(target, records.format_index(bounds))
+                count += len(bounds) - 1
+            bar.update(os.path.getsize(shard))
+    for fault in faults:
+        say(fault)
+    print(f"Indexed {count} records in {len(shards) - len(faults)} of {len(shards)} shards.")
+    return 1 if faults else 0
+
+
+def _write(target: Path, text: str) -> None:
+    """A job that is reading the index sees the old one or the new one, never a part."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{os.getpid()}.idx")
+    try:
+        draft.write_text(text)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,11 @@
+"""Datasets and a loader for data-parallel training. They work with either door, or alone."""
+
+from rondel.data.files import DataError
+from rondel.data.frames import FrameDataset
+from rondel.data.images import decode_image
+from rondel.data.loader import Loader
+from rondel.data.npy import NpyDataset
+from rondel.data.subsets import split
+from rondel.data.tfrecord import TFRecordDataset
+
+__all__ = ["DataError", "FrameDataset", "Loader", "NpyDataset", "TFRecordDataset", "decode_image", "split"]

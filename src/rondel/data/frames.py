@@ -1,0 +1,105 @@
+"""Clips from folders of video frames."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from rondel.data import images
+from rondel.data.dataset import FileDataset, Transform, whole_number
+from rondel.data.files import DataError, Path, some, visible
+from rondel.messages import say_once
+
+
+class _Names:
+    """Many file names in two objects, which a forked worker can read without copying their pages."""
+
+    def __init__(self, joined: bytearray) -> None:
+        self.joined = bytes(joined)
+        self.bounds = np.append(0, np.flatnonzero(np.frombuffer(self.joined, np.uint8) == 0) + 1)
+
+    def __getitem__(self, number: int) -> str:
+        return os.fsdecode(self.joined[self.bounds[number] : self.bounds[number + 1] - 1])
+
+
+class FrameDataset(FileDataset):
+    """Clips of consecutive frames from `root/class/video/frame.jpg`.
+
+    An item is a uint8 RGB tensor of shape T x C x H x W, and the place of its class in `classes`.
+    A clip starts every `stride` frames; by default clips touch and do not overlap.
+    `transform` takes the clip alone and returns what stands in its place.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        clip_length: int = 4,
+        transform: Transform | None = None,
+        *,
+        stride: int | None = None,
+    ) -> None:
+        images.codecs()
+        self.transform = transform
+        self._length = whole_number("clip_length", clip_length, 1)
+        self._stride = self._length if stride is None else whole_number("stride", stride, 1)
+        self._root = root = os.path.abspath(os.path.expanduser(root))
+        self.classes = visible(root, folders=True)
+        videos, frames, labels, counts, short = bytearray(), bytearray(), [], [], []
+        for label, name in enumerate(self.classes):
+            for video in visible(os.path.join(root, name), folders=True):
+                folder = os.path.join(root, name, video)
+                found = [
+                    each for each in visible(folder, folders=False) if each.lower().endswith(images.SUFFIXES)
+                ]
+                if len(found) < self._length:
+                    short.append(folder)
+                    continue
+                videos += os.fsencode(f"{name}/{video}\0")
+                frames += os.fsencode("\0".join(found) + "\0")
+                labels.append(label)
+                counts.append(len(found))
+        if not counts:
+            raise DataError(
+                f"No video of {clip_length} frames or more in {root}, laid out as class/video/1.jpg."
+            )
+        if short:
+            say_once(f"skipping videos of fewer than {clip_length} frames: {some(short)}")
+        self._videos, self._frames, self._labels = _Names(videos), _Names(frames), np.array(labels)
+        self._first_frames = np.cumsum([0, *counts])
+        self._first_clips = np.append(0, ((np.array(counts) - self._length) // self._stride + 1).cumsum())
+
+    def __len__(self) -> int:
+        return int(self._first_clips[-1])
+
+    def _videos_of(self, indices: np.ndarray) -> np.ndarray:
+        return self._first_clips.searchsorted(indices, "right") - 1
+
+    def _batch(self, indices: np.ndarray) -> list[torch.Tensor]:
+        videos = self._videos_of(indices)
+        firsts = self._first_frames[videos] + (indices - self._first_clips[videos]) * self._stride
+        paths = [
+            f"{self._root}/{self._videos[video]}/{self._frames[first + step]}"
+            for video, first in zip(videos.tolist(), firsts.tolist(), strict=True)
+            for step in range(self._length)
+        ]
+        for place, path in enumerate(paths):
+            with open(path, "rb", buffering=0) as file:
+                pixels = images.decode(file.read(), path)
+            if place == 0:
+                out = np.empty((len(paths), *pixels.shape), np.uint8)
+            elif pixels.shape != out.shape[1:]:
+                fix = "A video needs one size." if place % self._length else "Resize clips in a transform."
+                raise DataError(f"{paths[0]} has shape {out.shape[1:]}, but {path} has {pixels.shape}. {fix}")
+            out[place] = pixels
+        clips = out.reshape(len(indices), self._length, *out.shape[1:])
+        return [torch.from_numpy(clips), torch.from_numpy(self._labels[videos])]
+
+    def _items(self, indices: np.ndarray) -> Iterable[tuple[torch.Tensor, int]]:
+        for alone in indices.reshape(-1, 1):
+            clips, labels = self._batch(alone)
+            yield clips[0], int(labels)
+
+    def _finish(self, item: Any) -> tuple[Any, int]:
+        return super()._finish(item[0]), item[1]

@@ -1,0 +1,78 @@
+"""Decoding pictures: JPEG through simplejpeg (libjpeg-turbo), the other formats through imagecodecs."""
+
+import re
+import struct
+from functools import cache
+from types import ModuleType
+
+import numpy as np
+import torch
+
+from rondel.data.files import DataError
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
+MAX_PIXELS = 1 << 28
+# What libjpeg remarks on in files that real cameras and encoders write, and that every viewer shows.
+_HARMLESS = re.compile("extraneous bytes|unknown JFIF revision|Invalid SOS parameters|Unknown Adobe")
+
+
+@cache
+def codecs() -> tuple[ModuleType, ModuleType]:
+    try:
+        import imagecodecs
+        import simplejpeg
+    except ImportError as error:
+        raise ImportError(
+            "Decoding images needs the extra rondel[images]: pip install simplejpeg imagecodecs"
+        ) from error
+    return simplejpeg, imagecodecs
+
+
+def _limit(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise ValueError(f"{width}x{height} is over the limit of {MAX_PIXELS} pixels")
+
+
+def _jpeg(data: bytes) -> np.ndarray:
+    simplejpeg = codecs()[0]
+    _limit(*simplejpeg.decode_jpeg_header(data, strict=False)[:2])
+    try:
+        return simplejpeg.decode_jpeg(data)
+    except ValueError as error:
+        # Only the first complaint is heard, so a harmless one could hide that the end is missing.
+        if not _HARMLESS.search(str(error)) or data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda"):
+            raise
+        return simplejpeg.decode_jpeg(data, strict=False)
+
+
+def _other(data: bytes) -> np.ndarray:
+    imagecodecs = codecs()[1]
+    if data.startswith(b"\x89PNG"):
+        _limit(*struct.unpack_from(">II", data, 16)[::-1])
+        pixels = imagecodecs.png_decode(data)
+    elif data.startswith(b"BM"):
+        _limit(*map(abs, struct.unpack_from("<ii", data, 18)[::-1]))
+        pixels = imagecodecs.bmp_decode(data)
+    elif data[8:12] == b"WEBP":
+        pixels = imagecodecs.webp_decode(data, index=0)
+    else:
+        raise ValueError(f"it starts with {data[:8]!r}, which is not JPEG, PNG, BMP or WebP")
+    if pixels.dtype == np.uint16:
+        pixels = (pixels >> 8).astype(np.uint8)
+    pixels = np.atleast_3d(pixels)
+    return pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
+
+
+def decode(data: bytes, name: str) -> np.ndarray:
+    """Return 3 x H x W RGB pixels, as a view of another layout. The contents decide the format."""
+    try:
+        return (_jpeg(data) if data.startswith(b"\xff\xd8") else _other(data)).transpose(2, 0, 1)
+    except (ValueError, RuntimeError, LookupError, struct.error) as error:
+        raise DataError(f"{name} cannot be decoded: {error}.") from None
+
+
+def decode_image(data: bytes) -> torch.Tensor:
+    """Decode a JPEG, PNG, BMP or WebP file's bytes to a uint8 RGB tensor of shape 3 x H x W."""
+    if not isinstance(data, bytes):
+        raise TypeError(f"Expected bytes, not {type(data).__name__}. Of a record, pass record[name][0].")
+    return torch.from_numpy(np.ascontiguousarray(decode(data, "The image")))

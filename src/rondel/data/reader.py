@@ -1,0 +1,70 @@
+"""From a step to its batch. The same code runs in a worker, or in the rank when there are none."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+from torch.utils.data import default_collate
+
+from rondel.data.dataset import FileDataset
+from rondel.data.draws import Draws
+from rondel.data.order import Step, keys
+from rondel.data.subsets import resolve, unwrap
+
+Collate = Callable[[list[Any]], Any]
+# Indices are worked out for about this many samples at a time, which spreads the cost of NumPy's calls.
+_BLOCK = 8192
+
+
+class Reader:
+    def __init__(self, dataset: Any, collate_fn: Collate | None, *, in_worker: bool) -> None:
+        self._dataset, self._subsets = unwrap(dataset)
+        self._collate_fn = collate_fn
+        # A subclass with its own __getitem__ must be read through it.
+        self._ours = type(self._dataset).__getitem__ is FileDataset.__getitem__
+        self._draws = Draws([self._dataset, collate_fn])
+        self._guard = nullcontext if in_worker else self._draws.set_aside
+        self._ready: dict[tuple[Any, ...], tuple[np.ndarray, np.ndarray]] = {}
+
+    def _plan_ahead(self, step: Step) -> None:
+        """Work out a block of steps. The last block of an epoch brings the first of the next with it."""
+        plan, epoch, position = step
+        count = max(1, _BLOCK // plan.batch_size)
+        rest = plan.steps(position)
+        self._ready.clear()
+        for number, steps in [
+            (epoch, rest[:count]),
+            (epoch + 1, plan.steps(0)[: count * (len(rest) <= count)]),
+        ]:
+            if steps:
+                outer = inner = plan.batches(number, steps)
+                if self._subsets:
+                    joined = resolve(self._subsets, np.concatenate(outer))
+                    inner = np.split(joined, range(plan.batch_size, len(joined), plan.batch_size))
+                self._ready.update(
+                    ((plan, number, at), (a, b)) for at, a, b in zip(steps, outer, inner, strict=True)
+                )
+
+    def read(self, step: Step) -> Any:
+        if step not in self._ready:
+            self._plan_ahead(step)
+        outer, indices = self._ready[step]
+        dataset = self._dataset
+        if self._ours and dataset.transform is None and self._collate_fn is None:
+            return dataset._batch(indices)
+        # Multiplying by an odd number gives distinct seeds to the first 2**32 samples of a run.
+        first = (keys(step.plan.seed, "draws")[0] + step.epoch * step.plan.length) & 0xFFFFFFFF
+        seeds = ((outer + first) * 0x9E3779B1 & 0xFFFFFFFF).tolist()
+        with self._guard():
+            if self._ours:
+                items = self._draws.map(dataset._finish, lambda count: dataset._items(indices[:count]), seeds)
+            elif getattr(dataset, "__getitems__", None):
+                self._draws.seed(seeds[0])
+                items = dataset.__getitems__(indices.tolist())
+            else:
+                items = self._draws.map(dataset.__getitem__, lambda count: indices[:count].tolist(), seeds)
+            if self._collate_fn is None:
+                return dataset._collate(items) if isinstance(dataset, FileDataset) else default_collate(items)
+            self._draws.seed(seeds[0] ^ 0x5BD1E995)
+            return self._collate_fn(items)

@@ -1,0 +1,126 @@
+"""Many files as one read-only range of memory.
+
+    | file 0 ... pad | file 1 ... pad | ...        each file starts on a page
+
+One NumPy call can so gather a batch from any number of files, no descriptor stays open, and all processes
+of a host share the page cache's copy. Compressed files are unpacked into one unnamed temporary file, which
+is mapped in their place.
+"""
+
+import ctypes
+import mmap
+import os
+import resource
+import tempfile
+import zlib
+from collections.abc import Collection, Generator
+from contextlib import ExitStack
+from typing import IO, Any
+
+import numpy as np
+
+from rondel.data.files import DataError, some
+from rondel.messages import say_once
+
+# Linux allows a process 65530 mappings unless vm.max_map_count says otherwise.
+MAX_FILES = 50_000
+_MAP_FIXED = 0x10
+_CHUNK = 1 << 20
+_map = ctypes.CDLL(None, use_errno=True).mmap
+_map.restype = ctypes.c_void_p
+_map.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+
+
+def inflate(path: str) -> Generator[bytes, None, None]:
+    """Yield the contents of a gzip or zlib file, through all its members, a bounded piece at a time."""
+    with open(path, "rb") as file:
+        try:
+            packed = file.read(_CHUNK)
+            while packed:
+                member = zlib.decompressobj(32 + zlib.MAX_WBITS)
+                while not member.eof:
+                    packed = packed or file.read(_CHUNK)
+                    piece = member.decompress(packed, _CHUNK)
+                    if not (packed or piece or member.eof):
+                        raise zlib.error("it is cut short")
+                    packed = member.unused_data or member.unconsumed_tail
+                    yield piece
+                packed = packed or file.read(_CHUNK)
+        except zlib.error as error:
+            raise DataError(f"{path} cannot be unpacked, by byte {file.tell()}: {error}.") from None
+
+
+def _spool(path: str, spool: IO[bytes]) -> tuple[int, int]:
+    """Unpack `path` onto the next page of `spool`, and return its offset and size there."""
+    start = spool.seek(_pages(spool.tell()))
+    for piece in inflate(path):
+        try:
+            spool.write(piece)
+            spool.flush()
+        except OSError as error:
+            where = f"while unpacking {path} under {tempfile.gettempdir()}"
+            raise OSError(error.errno, f"{error.strerror} {where}. Set TMPDIR to a larger disk.") from None
+    return start, spool.tell() - start
+
+
+def _pages(size: int) -> int:
+    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+class Region:
+    """File `i` is `data[starts[i] : starts[i] + sizes[i]]`. A pickle holds the paths and maps them again."""
+
+    def __init__(self, paths: list[str], compressed: Collection[str] = ()) -> None:
+        if len(paths) > MAX_FILES:
+            raise DataError(
+                f"{len(paths)} files ({some(paths)}) are over the limit of {MAX_FILES}. Join some."
+            )
+        self.paths = paths
+        self._compressed = compressed
+        self._disk_reads = -1
+        with ExitStack() as stack:
+            if compressed:
+                say_once(
+                    f"unpacking compressed shards under {tempfile.gettempdir()} (TMPDIR) for random access"
+                )
+                spool = stack.enter_context(tempfile.TemporaryFile())
+            spans = [
+                _spool(path, spool) if path in compressed else (0, os.path.getsize(path)) for path in paths
+            ]
+            self.sizes = [size for _, size in spans]
+            self.starts = np.cumsum([0, *map(_pages, self.sizes)]).tolist()
+            # A read-only reservation costs no memory. Closing it also unmaps the files laid over it.
+            self.data = mmap.mmap(-1, self.starts[-1] + 1, mmap.MAP_PRIVATE, mmap.PROT_READ)
+            base = np.frombuffer(self.data, np.uint8).ctypes.data
+            for path, start, (offset, size) in zip(paths, self.starts, spans, strict=False):
+                with open(path, "rb") as file:
+                    fd = (spool if path in compressed else file).fileno()
+                    flags = mmap.MAP_SHARED | _MAP_FIXED
+                    if size and _map(base + start, size, mmap.PROT_READ, flags, fd, offset) != base + start:
+                        code = ctypes.get_errno()
+                        raise OSError(code, f"Cannot map the file into memory: {os.strerror(code)}", path)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.paths, self._compressed, self.sizes
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        paths, compressed, sizes = state
+        Region.__init__(self, paths, compressed)
+        for path, was, now in zip(paths, sizes, self.sizes, strict=True):
+            if was != now:
+                raise DataError(f"{path} has changed from {was} to {now} bytes. Build the dataset again.")
+
+    def expect(self, starts: np.ndarray, sizes: np.ndarray | int) -> None:
+        """While reads go to the disk, ask for all of a batch at once, and for no more than that.
+
+        Page faults alone would fetch one piece at a time, each with a wide margin around it.
+        """
+        usage = resource.getrusage(resource.RUSAGE_THREAD)
+        before, self._disk_reads = self._disk_reads, usage.ru_inblock + usage.ru_majflt
+        if before == self._disk_reads:
+            return
+        ends = starts + sizes
+        if (starts[1:] == ends[:-1]).all():  # in file order, the kernel's own read-ahead does better
+            return
+        for start, end in zip((starts & -mmap.PAGESIZE).tolist(), ends.tolist(), strict=True):
+            self.data.madvise(mmap.MADV_WILLNEED, start, end - start)

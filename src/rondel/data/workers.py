@@ -1,0 +1,166 @@
+"""Worker processes that read batches ahead of their rank.
+
+Workers are always forked, whatever multiprocessing's start method is. A spawned worker would be sent a
+pickle of the dataset, and the pickle of a memory-mapped array holds all of its contents.
+"""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import select
+import signal
+import threading
+import time
+import traceback
+from collections import deque
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.util import Finalize
+from typing import Any
+
+import torch
+
+from rondel import settings
+from rondel.data.members import share_lists
+from rondel.data.order import Step
+from rondel.data.reader import Collate, Reader
+from rondel.data.slots import Slot
+from rondel.messages import say
+
+_AHEAD = 2  # batches asked of each worker
+_LOANS = 3  # batches that the user can hold without a copy
+_CHECK_SECONDS = 0.25
+
+
+class _WorkerTraceback(Exception):
+    """Shows where in the worker an error was raised."""
+
+
+def _follow(parent: int) -> None:
+    # Not PR_SET_PDEATHSIG, which fires when the forking thread ends, nor the end of the socket, which
+    # any later fork of the rank holds open.
+    while os.getppid() == parent:
+        time.sleep(_CHECK_SECONDS)
+    os._exit(1)
+
+
+def _serve(
+    dataset: Any, collate_fn: Collate | None, link: Connection, slots: list[Slot], parent: int
+) -> None:
+    gc.freeze()  # a collection would write to every inherited object, and so copy its page
+    # Terminals and Slurm signal every process of a job. The rank decides, and may need batches to finish.
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    torch.set_num_threads(1)
+    reader = Reader(dataset, collate_fn, in_worker=True)
+    share_lists(dataset)
+    while True:
+        step, slot = link.recv()
+        try:
+            answer: Any = slots[slot].write(reader.read(step))
+        except Exception as error:
+            answer = _portable(error), traceback.format_exc()
+        link.send(answer)
+
+
+def _portable(error: Exception) -> Exception:
+    """The error itself if it survives a pickle, and its text otherwise."""
+    with suppress(Exception):
+        return pickle.loads(pickle.dumps(error))
+    return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+def _stop(processes: list[Any]) -> None:
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.join(10)
+
+
+class Workers:
+    """Steps go to the workers in turn, and their batches come back in the same order."""
+
+    def __init__(self, count: int, dataset: Any, collate_fn: Collate | None) -> None:
+        context = multiprocessing.get_context("fork")
+        self._slots = [Slot() for _ in range(count * _AHEAD + _LOANS + 1)]
+        self._free = list(range(len(self._slots)))
+        self._asked: deque[tuple[Step, int, int]] = deque()  # with its worker and its slot
+        self._turn = 0
+        self._links: list[Connection] = []
+        self._processes: list[Any] = []
+        # Runs when this object goes, and at exit before multiprocessing waits for its children.
+        self.close = Finalize(self, _stop, (self._processes,), exitpriority=10)
+        for _ in range(count):
+            ours, theirs = context.Pipe()
+            arguments = dataset, collate_fn, theirs, self._slots, os.getpid()
+            process = context.Process(target=_serve, args=arguments, name="rondel-loader", daemon=True)
+            with theirs:
+                process.start()
+            self._processes.append(process)
+            self._links.append(ours)
+
+    def read(self, step: Step) -> Any:
+        try:
+            if self._asked and self._asked[0][0] != step:
+                while self._asked:  # read ahead on a guess that has turned out wrong
+                    self._free.append(self._receive()[0])
+            if not self._asked:
+                self._ask(step)
+            slot, answer = self._receive()
+            if isinstance(answer, list):
+                lend = sum(each.lent for each in self._slots) < _LOANS
+                batch = self._slots[slot].read(answer, lend=lend)
+            self._ask((self._asked[-1][0] if self._asked else step).following())
+            self._free.append(slot)
+        except BaseException:  # Ctrl-C included: a message may be half read
+            self.close()
+            raise
+        if isinstance(answer, list):
+            return batch
+        raise answer[0] from _WorkerTraceback(f"in a loader worker\n{answer[1]}")
+
+    def _ask(self, step: Step | None) -> None:
+        """Ask for `step` and those after it, until every worker has its share."""
+        while step and len(self._asked) < _AHEAD * len(self._links):
+            slot = next(slot for slot in reversed(self._free) if not self._slots[slot].lent)
+            self._free.remove(slot)
+            worker = self._turn = (self._turn + 1) % len(self._links)
+            with suppress(ConnectionError):  # the wait for the answer reports a dead worker
+                self._links[worker].send((step, slot))
+            self._asked.append((step, worker, slot))
+            step = step.following()
+
+    def _receive(self) -> tuple[int, Any]:
+        step, worker, slot = self._asked.popleft()
+        link, process = self._links[worker], self._processes[worker]
+        poller = select.poll()
+        poller.register(link, select.POLLIN)
+        began, warned = time.monotonic(), False
+        while not (ready := poller.poll(_CHECK_SECONDS * 1000)) and process.is_alive():
+            waited = time.monotonic() - began
+            stall = f"{_name(step, process)} has sent no batch for {waited:.0f} s"
+            if waited > settings.stall_shutdown_time():
+                raise TimeoutError(f"{stall}, which is over HOROVOD_STALL_SHUTDOWN_TIME_SECONDS.")
+            if waited > settings.stall_warning_time() and not warned:
+                warned = True
+                say(f"{stall}; still waiting")
+        if ready:
+            with suppress(EOFError, OSError):
+                return slot, link.recv()
+        process.join(10)
+        code = process.exitcode or 0
+        how = (
+            f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
+        )
+        hint = {
+            -signal.SIGKILL: "It may have run out of memory: try fewer workers or smaller batches.",
+            -signal.SIGBUS: "A data file may have been cut short or replaced while in use.",
+        }.get(code, "Use num_workers=0 to see the fault in this process.")
+        raise RuntimeError(f"{_name(step, process)} {how}. {hint}")
+
+
+def _name(step: Step, process: Any) -> str:
+    return f"Rank {step.plan.rank}'s loader worker {process.pid}, reading for epoch {step.epoch},"
