@@ -1,7 +1,13 @@
 """Who am I: this process's place in its job, from the launcher's variables."""
 
 import os
+import re
 from dataclasses import dataclass
+from pathlib import Path
+
+from rondel import slurm
+from rondel.errors import StartError
+from rondel.messages import say_once
 
 
 @dataclass(frozen=True)
@@ -9,15 +15,114 @@ class Placement:
     launcher: str
     rank: int
     size: int
+    local_size: int | None = None  # None where the launcher does not tell
 
+
+@dataclass(frozen=True)
+class _Launcher:
+    name: str
+    sign: str  # set by this launcher and no other
+    rank: str
+    size: str
+    local_size: str = ""
+    job: tuple[str, ...] = ()  # equal on all ranks, and together different for any job beside this one
+
+
+# A rank inherits the variables of every launcher around it, so the usual inner ones come first.
+# fmt: off
+_LAUNCHERS = (
+    _Launcher("rondel", "RONDEL_STORE", "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE"),
+    _Launcher("torchrun", "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE",
+              ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")),
+    _Launcher("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+              "OMPI_COMM_WORLD_LOCAL_SIZE", ("PMIX_NAMESPACE", "OMPI_MCA_orte_hnp_uri")),
+    _Launcher("MVAPICH", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE",
+              "MV2_COMM_WORLD_LOCAL_SIZE", ("MPIRUN_HOST", "MPIRUN_ID")),
+    _Launcher("MPICH", "MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", ("I_MPI_HYDRA_UUID",)),
+    _Launcher("PALS", "PALS_RANKID", "PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_SIZE", ("PALS_APID",)),
+    # A batch script has SLURM_PROCID and SLURM_NTASKS too, and is one process.
+    _Launcher("srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "",
+              ("SLURM_CLUSTER_NAME", "SLURM_STEP_ID", "SLURM_STEP_NODELIST", "SLURM_SRUN_COMM_PORT")),
+    # Set by hand, or by Kubernetes operators, for torch's env://.
+    _Launcher("env", "RANK", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", ("MASTER_ADDR", "MASTER_PORT")),
+)
+# fmt: on
+MPI_LAUNCHERS = ("Open MPI", "MVAPICH", "MPICH", "PALS")
 
 # Set by `init` while it lasts. It outranks the variables, which go stale after an elastic reset.
 joined: Placement | None = None
 
 
 def find() -> Placement:
-    if joined:
-        return joined
-    if "RONDEL_STORE" in os.environ:
-        return Placement("rondel", int(os.environ["HOROVOD_RANK"]), int(os.environ["HOROVOD_SIZE"]))
-    return Placement("alone", 0, 1)
+    return joined or launched()
+
+
+def launched() -> Placement:
+    """What the launcher says, whatever has been joined since."""
+    for row in _LAUNCHERS:
+        if not os.environ.get(row.sign) or (row.name == "srun" and _typed_in_srun_shell()):
+            continue
+        if absent := [name for name in (row.rank, row.size) if not os.environ.get(name)]:
+            say_once(f"{row.sign} is set, but {absent[0]} is not, so it does not count as a launcher's.")
+            continue
+        rank, size = _number(row.rank), _number(row.size)
+        if rank >= size:
+            raise StartError(f"{row.rank}={rank} does not fit {row.size}={size}. Ranks count from 0.")
+        if row.name == "srun":
+            return Placement(row.name, rank, size, _srun_local_size())
+        return Placement(
+            row.name, rank, size, _number(row.local_size) if row.local_size in os.environ else None
+        )
+    return Placement("alone", 0, 1, 1)
+
+
+def job_name(launcher: str) -> str:
+    """Tells this job from others of the same user; empty if nothing does. It is no secret."""
+    import psutil
+
+    (row,) = (row for row in _LAUNCHERS if row.name == launcher)
+    if name := " ".join(filter(None, map(os.environ.get, row.job))):
+        return name
+    for parent in psutil.Process().parents():  # Hydra exports no name, but its proxies share an argument
+        if "pmi_proxy" in parent.name() and "--control-port" in (words := parent.cmdline()):
+            return words[words.index("--control-port") + 1]
+    return ""
+
+
+def slurm_allocation() -> list[tuple[str, int]] | None:
+    """The hosts of the Slurm job that this process is in, each with its number of tasks."""
+    parts = (
+        [f"_HET_GROUP_{n}" for n in range(_number("SLURM_HET_SIZE"))]
+        if "SLURM_HET_SIZE" in os.environ
+        else [""]
+    )
+    lists = (
+        slurm.tasks_by_host(f"SLURM_JOB_NODELIST{part}", f"SLURM_TASKS_PER_NODE{part}") for part in parts
+    )
+    return [host for hosts in lists for host in hosts] or None
+
+
+def srun_step() -> list[tuple[str, int]]:
+    return slurm.tasks_by_host("SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE")
+
+
+def _srun_local_size() -> int | None:
+    if not (text := os.environ.get("SLURM_STEP_TASKS_PER_NODE")) or "SLURM_NODEID" not in os.environ:
+        return None
+    counts, node = slurm.expand_counts(text), _number("SLURM_NODEID")
+    return counts[node] if node < len(counts) else None
+
+
+def _typed_in_srun_shell() -> bool:
+    """`srun -n 4 --pty bash` is a step of four tasks, yet a command typed there runs once."""
+    task = Path("/proc", os.environ.get("SLURM_TASK_PID", "none"), "cmdline")
+    if "SLURM_PTY_PORT" not in os.environ or not task.exists():
+        return False
+    return bool(re.fullmatch(rb"([^\0]*/)?(ba|da|z|k|t?c|fi)?sh\0(-[^\0]*\0)*", task.read_bytes()))
+
+
+def _number(name: str) -> int:
+    text = os.environ[name].strip()
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise StartError(f"{name}={text!r} is not a whole number. Leave it as the launcher sets it.")
+    return int(text)

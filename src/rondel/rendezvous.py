@@ -1,16 +1,19 @@
 """Brings the ranks of a job together: a store, a secret, and an address at which each can be reached."""
 
-import itertools
+import contextlib
+import multiprocessing
 import os
 import socket
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rondel import placement, settings, wire
+from rondel import couriers, invitation, network, placement, routes, settings, slurm, wire
 from rondel.errors import StartError, name_ranks
+from rondel.messages import say, say_once
+from rondel.placement import Placement
 from rondel.store import Store, StoreServer
-
-_meetings = itertools.count()
 
 
 @dataclass
@@ -25,18 +28,47 @@ class Meeting:
     host_names: list[str] = field(default_factory=list)  # by rank
     address: str = "127.0.0.1"  # where every other rank can reach this one
     interface: str = "lo"
+    failed_probes: list[str] = field(default_factory=list)  # why better interfaces were passed over
 
     def exchange(self, topic: str, value: Any) -> list[Any]:
         """Every rank's `value`, in rank order. Each topic serves once."""
-        self.store.set(f"{topic}/{self.rank}", value)
-        keys = [f"{topic}/{rank}" for rank in range(self.size)]
-        found = self.store.get(keys, settings.start_timeout())
-        if missing := [rank for rank, key in enumerate(keys) if key not in found]:
-            raise StartError(
-                f"{name_ranks(missing)} did not call init() within {settings.start_timeout():g} s. "
-                "Call it on every rank, or allow more time with HOROVOD_START_TIMEOUT."
+        return self.gather(topic, value, range(self.size))
+
+    def gather(
+        self, topic: str, value: Any, ranks: Sequence[int], explain: Callable[[list[Any]], str] | None = None
+    ) -> list[Any]:
+        """`exchange` among `ranks` only. If some stay away, `explain` adds what the others' values tell."""
+
+        def absent() -> tuple[str, str]:
+            missing = [rank for rank in ranks if rank not in found]
+            if explain:
+                return name_ranks(missing), explain(list(found.values()))
+            return (
+                f"{name_ranks(missing)} on {slurm.fold_hosts(self.host_names[rank] for rank in missing)}",
+                "",
             )
-        return [found[key] for key in keys]
+
+        limit, patience = settings.start_timeout(), invitation.PATIENCE
+        found: dict[int, Any] = {}
+        try:
+            found = self.store.gather(topic, self.rank, len(ranks), value, min(limit, patience))
+            if len(found) < len(ranks) and limit > patience:
+                if self.rank == min(found):
+                    say("still waiting for {} to start. {}".format(*absent()).strip())
+                found = self.store.gather(topic, self.rank, len(ranks), value, limit - patience)
+        except OSError as error:
+            if not found:
+                keeper = "the launcher" if self.launcher == "rondel" else "rank 0"
+                raise StartError(
+                    f"rank {self.rank} lost {keeper} while starting: {error}. See its output."
+                ) from error
+        if len(found) < len(ranks):
+            who, details = absent()
+            raise StartError(
+                f"{who} did not call init() within {limit:g} s. {details}".strip()
+                + "\nCall it on every rank, or allow more time with HOROVOD_START_TIMEOUT."
+            )
+        return [found[rank] for rank in ranks]
 
     def close(self) -> None:
         self.store.close()
@@ -46,17 +78,110 @@ class Meeting:
 
 def meet(torch_store: Any = None, rank: int | None = None, size: int | None = None) -> Meeting:
     """Collective. `init_process_group` passes its store, rank and size; `hvd.init` passes nothing."""
-    place = placement.find()
-    server = None
-    if place.launcher == "rondel":
-        address, _, port = os.environ["RONDEL_STORE"].rpartition(":")
-        secret = bytes.fromhex(os.environ["RONDEL_SECRET"])
-    else:
-        address, secret = "127.0.0.1", os.urandom(32)
-        server = StoreServer(address, secret)
-        port = str(server.port)
-    store = Store(wire.dial(address, int(port), secret), f"{next(_meetings)}/")
-    meeting = Meeting(place.launcher, place.rank, place.size, store, secret, server)
-    meeting.host_names = meeting.exchange("host", socket.gethostname())
-    meeting.hosts = [list(range(place.size))]
+    place = _place(torch_store, rank, size)
+    with contextlib.ExitStack() as on_failure:
+        with contextlib.ExitStack() as until_all_came:
+            server, tried = None, ""
+            if place.launcher == "rondel":
+                store, secret = _launcher_store(place)
+            elif place.rank:
+                ways = couriers.choose(place, torch_store)
+                channel, secret = invitation.accept(place, ways)
+                store = Store(channel)
+            else:
+                if place.size == 1:
+                    secret = os.urandom(32)
+                    server = StoreServer("127.0.0.1", secret)
+                    until_all_came.callback(server.stop_listening)
+                else:
+                    ways = couriers.choose(place, torch_store)
+                    server, secret, tried = until_all_came.enter_context(invitation.invite(place, ways))
+                store = Store(wire.dial("127.0.0.1", server.port, secret))
+            meeting = Meeting(place.launcher, place.rank, place.size, store, secret, server)
+            on_failure.callback(meeting.close)
+            _call_roll(meeting, tried)
+        _choose_address(meeting)
+        on_failure.pop_all()
     return meeting
+
+
+def _place(torch_store: Any, rank: int | None, size: int | None) -> Placement:
+    place = placement.launched()
+    rank, size = place.rank if rank is None else rank, place.size if size is None else size
+    if not 0 <= rank < size:
+        raise StartError(f"there is no rank {rank} in a job of {size}. Ranks count from 0.")
+    # The children of mp.spawn inherit variables that describe their parent.
+    if size != place.size or (torch_store is not None and multiprocessing.parent_process()):
+        if torch_store is None and size > 1:
+            raise StartError(
+                f"a job of {size} ranks was asked for, but {place.size} were started. "
+                "Leave out rank and world_size, or pass an init_method as well."
+            )
+        return Placement("spawn", rank, size)
+    tasks = os.environ.get("SLURM_NTASKS", "")
+    if place.launcher == "alone" and tasks.isdecimal() and int(tasks) > 1:
+        say_once(
+            f"this Slurm job has {tasks} tasks, but the script was started directly and runs as one process. "
+            "To use them all, start it with `srun python ...` or `rondel run python ...`."
+        )
+    return replace(place, rank=rank)
+
+
+def _launcher_store(place: Placement) -> tuple[Store, bytes]:
+    where = os.environ["RONDEL_STORE"]
+    address, _, port = where.rpartition(":")
+    try:
+        secret = bytes.fromhex(os.environ["RONDEL_SECRET"])
+        store = Store(wire.dial(address.strip("[]"), int(port), secret))
+        # Counted in the store, since a rank may run one script after another, or be new to an elastic job.
+        key = f"meetings/{place.rank}"
+        number = store.get([key]).get(key, 0)
+        store.set(key, number + 1)
+    except (KeyError, OSError, ValueError) as error:
+        raise StartError(
+            f"rank {place.rank} on {socket.gethostname()} cannot reach its launcher at {where}: {error!r}. "
+            "If `rondel run` did not start this process, unset RONDEL_STORE."
+        ) from error
+    store.prefix = f"{number}/"
+    return store, secret
+
+
+def _call_roll(meeting: Meeting, tried: str) -> None:
+    def explain(came: list[Any]) -> str:
+        count = Counter(name for _, name in came)
+        step = placement.srun_step() if meeting.launcher == "srun" else []
+        if short := [host for host, tasks in step if count[host] < tasks]:
+            return f"Ranks are missing on {slurm.fold_hosts(short)}. {tried}"
+        return f"The others are on {slurm.fold_hosts(count)}. {tried}"
+
+    name = (meeting.launcher == "srun" and os.environ.get("SLURMD_NODENAME")) or socket.gethostname()
+    roll = meeting.gather("meet/roll", [network.machine(), name], range(meeting.size), explain)
+    hosts: dict[str, list[int]] = {}
+    for rank, (machine, name) in enumerate(roll):
+        hosts.setdefault(machine, []).append(rank)
+        meeting.host_names.append(name)
+    meeting.hosts = list(hosts.values())
+
+
+def _choose_address(meeting: Meeting) -> None:
+    leaders = [ranks[0] for ranks in meeting.hosts]
+    outcome: Any = None
+    if len(leaders) > 1 and meeting.rank in leaders:
+        try:
+            chosen, meeting.failed_probes = routes.find(
+                leaders.index(meeting.rank),
+                [meeting.host_names[rank] for rank in leaders],
+                meeting.secret,
+                lambda topic, value: meeting.gather(f"meet/{topic}", value, leaders),
+            )
+            outcome = [chosen.address, chosen.name]
+        except StartError as error:
+            outcome = str(error)
+    # On one host too: nobody may leave, and come to the next meeting, while rank 0 still invites to this one.
+    outcome = meeting.exchange("meet/address", outcome)[
+        next(r[0] for r in meeting.hosts if meeting.rank in r)
+    ]
+    if isinstance(outcome, str):
+        raise StartError(outcome)
+    if outcome:
+        meeting.address, meeting.interface = outcome

@@ -1,8 +1,12 @@
 """A key-value store of JSON values, through which the ranks of a job find each other."""
 
+import contextlib
 import json
+import os
+import socket
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rondel import wire
@@ -13,10 +17,23 @@ class StoreServer:
 
     def __init__(self, address: str, secret: bytes, port: int = 0) -> None:
         self._values: dict[str, Any] = {}
+        self._gatherings: dict[str, tuple[dict[int, Any], threading.Event]] = {}
         self._changed = threading.Condition()
-        self._clients: set[wire.Channel] = set()
-        self._listener = wire.Listener(address, secret, self._serve, port)
-        self.port = self._listener.port
+        self._closed = False
+        self._clients: dict[wire.Channel, threading.Thread] = {}
+        self._secret, self._owner = secret, os.getpid()
+        self._listeners: list[wire.Listener] = []
+        self.port = self.listen(address, port)
+
+    def listen(self, address: str, port: int = 0) -> int:
+        """Accept clients at one more address, and return the port."""
+        self._listeners.append(wire.Listener(address, self._secret, self._serve, port))
+        return self._listeners[-1].port
+
+    def stop_listening(self) -> None:
+        """Go on serving the present clients only."""
+        while self._listeners:
+            self._listeners.pop().close()
 
     def set(self, key: str, value: Any, replace: bool = True) -> None:
         with self._changed:
@@ -27,31 +44,54 @@ class StoreServer:
     def get(self, keys: Sequence[str], timeout: float = 0) -> dict[str, Any]:
         """Wait until all `keys` are set or `timeout` has passed, and return those that are."""
         with self._changed:
-            self._changed.wait_for(lambda: all(key in self._values for key in keys), timeout)
+            self._changed.wait_for(lambda: self._closed or all(key in self._values for key in keys), timeout)
             return {key: self._values[key] for key in keys if key in self._values}
+
+    def gather(self, topic: str, index: int, count: int, value: Any, timeout: float) -> dict[int, Any]:
+        """Hand in `value`, wait until `count` indices have or `timeout` has passed, and return all so far."""
+        with self._changed:
+            values, over = self._gatherings.setdefault(topic, ({}, threading.Event()))
+            values[index] = value
+            if len(values) == count or self._closed:
+                over.set()
+        over.wait(timeout)
+        with self._changed:
+            return dict(values)
 
     def answer(self, request: bytes) -> bytes:
         verb, *arguments = json.loads(request)
-        reply = self.get(*arguments) if verb == "get" else self.set(*arguments)  # type: ignore[func-returns-value]
-        return json.dumps(reply).encode()
+        verbs: dict[str, Callable[..., Any]] = {"get": self.get, "set": self.set, "gather": self.gather}
+        return json.dumps(verbs[verb](*arguments)).encode()
 
     def _serve(self, channel: wire.Channel) -> None:
-        self._clients.add(channel)
+        self._clients[channel] = threading.current_thread()
         try:
-            while request := channel.receive():
+            while not self._closed and (request := channel.receive()):
                 channel.send(self.answer(request))
         finally:
-            self._clients.discard(channel)
+            del self._clients[channel]
             channel.close()
 
     def close(self) -> None:
-        self._listener.close()
-        for channel in list(self._clients):
+        """Clients that wait get what there is, so that they too can tell who is missing."""
+        if os.getpid() != self._owner:  # a forked child has neither the threads nor the sockets
+            return
+        self.stop_listening()
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+            for _, over in self._gatherings.values():
+                over.set()
+        deadline = time.monotonic() + 10
+        for channel, thread in self._clients.copy().items():
+            with contextlib.suppress(OSError):  # the client has gone
+                channel.socket.shutdown(socket.SHUT_RD)
+            thread.join(max(0, deadline - time.monotonic()))
             channel.close()
 
 
 class Store:
-    """A client, with the server's `set` and `get`. Keys get `prefix` in front. A lost server is an OSError."""
+    """A client, with the server's operations. Keys get `prefix` in front. A lost server is an OSError."""
 
     def __init__(self, channel: wire.Channel, prefix: str = "") -> None:
         self._channel = channel
@@ -77,6 +117,10 @@ class Store:
     def get(self, keys: Sequence[str], timeout: float = 0) -> dict[str, Any]:
         found = self._ask("get", [self.prefix + key for key in keys], timeout, wait=timeout)
         return {key.removeprefix(self.prefix): value for key, value in found.items()}
+
+    def gather(self, topic: str, index: int, count: int, value: Any, timeout: float) -> dict[int, Any]:
+        found = self._ask("gather", self.prefix + topic, index, count, value, timeout, wait=timeout)
+        return {int(index): value for index, value in found.items()}
 
     def close(self) -> None:
         self._channel.close()

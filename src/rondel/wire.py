@@ -108,8 +108,17 @@ def _handshake(sock: socket.socket, secret: bytes, me: bytes, peer: bytes, timeo
     return Channel(sock)
 
 
-def dial(address: str, port: int, secret: bytes, timeout: float = _HANDSHAKE_SECONDS) -> Channel:
-    return _handshake(socket.create_connection((address, port), timeout), secret, b"dial", b"listen", timeout)
+def dial(
+    address: str, port: int, secret: bytes, timeout: float = _HANDSHAKE_SECONDS, reach: float | None = None
+) -> Channel:
+    """`reach` is a shorter limit for connecting, which the peer's kernel does however busy the peer is."""
+    sock = socket.create_connection((address, port), reach or timeout)
+    return _handshake(sock, secret, b"dial", b"listen", timeout)
+
+
+def derive(secret: bytes, purpose: str) -> bytes:
+    """A secret of its own, so that a peer that dials for one purpose is not admitted to another."""
+    return hmac.digest(secret, b"derive " + purpose.encode(), "sha256")
 
 
 class Listener:
@@ -127,9 +136,11 @@ class Listener:
             with contextlib.suppress(OSError):  # a stranger, or a peer that has gone
                 serve(_handshake(sock, secret, b"listen", b"dial", _HANDSHAKE_SECONDS))
 
-        with contextlib.suppress(OSError):  # closed
-            while True:
+        while self._socket.fileno() >= 0:
+            try:
                 threading.Thread(target=admit, args=(self._socket.accept()[0],), daemon=True).start()
+            except OSError:  # closed; or out of descriptors until a silent stranger's time is up
+                time.sleep(0.05)
 
     def close(self) -> None:
         _close(self._socket)

@@ -1,0 +1,60 @@
+"""The line that a job prints when it starts, and the warning about InfiniBand that goes unused."""
+
+from typing import Any
+
+from rondel import network, settings, slurm
+from rondel.messages import say, say_once
+from rondel.rendezvous import Meeting
+
+_RDMA_FIX = "install mpi4py for the cluster's MPI and start with mpirun or `rondel run --mpi`"
+
+
+def announce(meeting: Meeting, transport: str, rdma: bool) -> None:
+    """Collective. `transport` is shown as given; `rdma` says that it can use InfiniBand directly."""
+    leaders = [ranks[0] for ranks in meeting.hosts]
+    if meeting.size == 1 or meeting.rank not in leaders:
+        return
+    if len(leaders) == 1:
+        say(f"{meeting.size} ranks on 1 host, transport {transport}, interface {meeting.interface}")
+        return
+    uses = meeting.gather("banner", network_use(meeting), leaders)
+    if meeting.rank == 0:
+        interfaces = ", ".join(dict.fromkeys(use["interface"] for use in uses))
+        say(f"{meeting.size} ranks on {len(leaders)} hosts, transport {transport}, interface {interfaces}")
+        if not rdma and (unused := unused_infiniband(uses, meeting.failed_probes)):
+            say_once("warning: {} {}".format(*unused))
+
+
+def network_use(meeting: Meeting) -> dict[str, Any]:
+    ipoib = [each.name for each in network.interfaces() if each.kind == "ipoib"]
+    ports = [port for port in network.infiniband_ports() if port.active and port.link_layer == "InfiniBand"]
+    return {
+        "host": meeting.host_names[meeting.rank],
+        "interface": meeting.interface,
+        "ipoib": ipoib,
+        "ports": [f"{port.name} ({port.gbits:g} Gb/s)" if port.gbits else port.name for port in ports],
+        "named": bool(settings.interfaces()),
+    }
+
+
+def unused_infiniband(uses: list[dict[str, Any]], failed_probes: list[str]) -> tuple[str, str] | None:
+    """From each host's `network_use`: what a transport without RDMA wastes, and the fix."""
+    if not (equipped := [use for use in uses if use["ports"]]):
+        return None
+    idle = [use for use in equipped if use["interface"] not in use["ipoib"]]
+    first = (idle or equipped)[0]
+    port = (
+        f"InfiniBand port {first['ports'][0]} on {slurm.fold_hosts(use['host'] for use in idle or equipped)}"
+    )
+    if not idle:
+        return f"{port} carries CPU tensors over TCP (IPoIB), not RDMA.", f"For RDMA, {_RDMA_FIX}."
+    if len(equipped) < len(uses):
+        others = slurm.fold_hosts(use["host"] for use in uses if not use["ports"])
+        fix = f"Leave out {others}, where no port is active, or bring one up there."
+    elif bare := [use["host"] for use in uses if not use["ipoib"]]:
+        fix = f"Have an IPoIB address set up on {slurm.fold_hosts(bare)}, or {_RDMA_FIX}."
+    elif first["named"]:
+        fix = f"Drop --network-interface and GLOO_SOCKET_IFNAME, or name {first['ipoib'][0]}."
+    else:
+        fix = f"Have IPoIB repaired{''.join(f' ({text})' for text in failed_probes[:1])}, or {_RDMA_FIX}."
+    return f"{port} is active but unused: CPU tensors go over TCP on {first['interface']}.", fix

@@ -1,0 +1,286 @@
+"""Ways for rank 0 to get one line, its addresses and the job's secret, to ranks that know nothing of it.
+
+No way has a barrier: rank 0 posts and the others poll. So every wait can end, the ranks that are missing can
+be named, and the launcher's own barrier stays untouched for MPI_Init. A way that fails raises OSError.
+"""
+
+import atexit
+import contextlib
+import hashlib
+import os
+import select
+import socket
+import stat
+import struct
+import subprocess
+import sys
+import threading
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Protocol
+
+from rondel import placement, settings
+from rondel.errors import StartError
+
+
+class Courier(Protocol):
+    """Its `str` says where it looks."""
+
+    def post(self, line: str) -> None: ...
+    def withdraw(self) -> None: ...
+    def fetch(self) -> str | None: ...
+
+
+def choose(place: placement.Placement, torch_store: Any) -> list[Courier]:
+    """The ways that suit this job, the best first. Every rank gets the same."""
+    job = "" if place.launcher == "spawn" else placement.job_name(place.launcher)
+    key = "rondel-" + hashlib.sha256(f"{os.getuid()} {job}".encode()).hexdigest()[:24]
+    if job and place.local_size == place.size:
+        return [_UnixSocket(key)]
+    if torch_store is not None or place.launcher in ("torchrun", "env"):
+        return [_TorchStore(torch_store if torch_store is not None else _open_torch_store(place))]
+    ways: list[Courier] = [_Files(key)] if job else []
+    if place.launcher == "Open MPI":
+        ways.insert(0, _Pmix(key))
+    elif place.launcher == "MPICH":
+        ways.insert(0, _Pmi(key))
+    if not ways:
+        raise StartError(f"this {place.launcher} gives its job no name. Start it with `rondel run` instead.")
+    return ways
+
+
+def _peer(sock: socket.socket) -> tuple[int, int]:
+    """The process and the user at the other end of a Unix socket."""
+    return struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[:2]
+
+
+class _UnixSocket:
+    """On one host. The kernel tells each end who the other is, and an abstract name leaves nothing behind."""
+
+    def __init__(self, key: str) -> None:
+        self._name = "\0" + key
+
+    def __str__(self) -> str:
+        return "a Unix socket on this host"
+
+    def post(self, line: str) -> None:
+        def serve(server: socket.socket) -> None:
+            with contextlib.suppress(OSError):  # withdrawn
+                while True:
+                    with server.accept()[0] as client, contextlib.suppress(ConnectionError):
+                        if _peer(client)[1] == os.getuid():
+                            client.sendall(line.encode())
+
+        self._server = socket.create_server(self._name, family=socket.AF_UNIX, backlog=4096)
+        threading.Thread(target=serve, args=(self._server,), daemon=True).start()
+
+    def withdraw(self) -> None:
+        self._server.shutdown(socket.SHUT_RDWR)
+        self._server.close()
+
+    def fetch(self) -> str | None:
+        with socket.socket(socket.AF_UNIX) as client:
+            client.settimeout(10)
+            if client.connect_ex(self._name):
+                return None
+            if _peer(client)[1] != os.getuid():
+                raise PermissionError("it belongs to another user")
+            return client.recv(4096).decode()
+
+
+class _Files:
+    """Where hosts share a disk. Sites share either the home or the working directory, so both get a copy."""
+
+    def __init__(self, key: str) -> None:
+        folders = dict.fromkeys([os.path.expanduser("~"), os.getcwd()])
+        self._paths = [Path(folder, f".{key}") for folder in folders]
+
+    def __str__(self) -> str:
+        return (
+            "a file in " + " or ".join(str(path.parent) for path in self._paths) + ", which hosts must share"
+        )
+
+    def post(self, line: str) -> None:
+        self.withdraw()
+        errors = []
+        for path in self._paths:
+            try:
+                with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                    if os.fstat(file.fileno()).st_mode & 0o077:
+                        raise PermissionError(f"{path.parent} cannot keep a file private")
+                    file.write(line + "\n")
+            except OSError as error:
+                errors.append(error)
+        if len(errors) == len(self._paths):
+            self.withdraw()
+            raise errors[0]
+
+    def withdraw(self) -> None:
+        for path in self._paths:
+            with contextlib.suppress(OSError):  # never written
+                path.unlink()
+
+    def fetch(self) -> str | None:
+        for path in self._paths:
+            with contextlib.suppress(OSError):  # not yet, or not on this host
+                os.scandir(path.parent).close()  # or NFS remembers for a minute that there was no such file
+                with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+                    if os.fstat(file.fileno()).st_uid == os.getuid() and (line := file.read(4096)).endswith(
+                        "\n"
+                    ):
+                        return line.strip()
+        return None
+
+
+class _TorchStore:
+    """A line left by an attempt before a restart leads nowhere, and is polled until rank 0 replaces it."""
+
+    _KEY = "rondel/invitation"
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+
+    def __str__(self) -> str:
+        return "the store of torch.distributed"
+
+    def post(self, line: str) -> None:
+        self._ask("set", self._KEY, line)
+
+    def withdraw(self) -> None:
+        self._ask("set", self._KEY, "")  # not deleted, or a `get` after a `check` could block
+
+    def fetch(self) -> str | None:
+        return (
+            self._ask("get", self._KEY).decode(errors="replace") if self._ask("check", [self._KEY]) else None
+        )
+
+    def _ask(self, verb: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self._store, verb)(*arguments)
+        except RuntimeError as error:
+            raise ConnectionError(str(error).partition("\n")[0]) from error
+
+
+def _open_torch_store(place: placement.Placement) -> Any:
+    from torch.distributed import TCPStore
+
+    address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
+    if not address or not port.isdecimal() or not 0 < int(port) < 1 << 16:
+        raise StartError(
+            "RANK and WORLD_SIZE are set, so set MASTER_ADDR and MASTER_PORT too, or unset them."
+        )
+    serve = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    limit = timedelta(seconds=settings.start_timeout())
+    try:
+        return TCPStore(address, int(port), None, serve, limit, wait_for_workers=False, multi_tenant=True)
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise StartError(
+            f"rank {place.rank} found no store at {address}:{port} (MASTER_ADDR): {cause}"
+        ) from error
+
+
+class _Pmix:
+    """Open MPI's name service."""
+
+    def __init__(self, key: str) -> None:
+        import psutil
+
+        self._key = key
+        self._library = "libpmix.so.2"
+        # In Open MPI 4, PMIx's shared-memory store serves a rank's first connection only, so MPI_Init would
+        # fail after ours. The plain store has no such limit. An MPI that is running has made its choice.
+        if "/libpmix.so" not in Path("/proc/self/maps").read_text(errors="replace"):
+            os.environ.setdefault("PMIX_MCA_gds", "hash")  # noqa: SIM112
+        for parent in psutil.Process().parents():  # the launcher's own copy, wherever it is installed
+            with contextlib.suppress(OSError):  # another user's process
+                words = Path(f"/proc/{parent.pid}/maps").read_text(errors="replace").split()
+                if paths := [word for word in words if "/libpmix.so" in word and os.path.exists(word)]:
+                    self._library = paths[0]
+                    break
+
+    def __str__(self) -> str:
+        return "mpirun's name service (PMIx)"
+
+    def post(self, line: str) -> None:
+        self._run("publish", line)
+
+    def withdraw(self) -> None:
+        self._run("unpublish")
+
+    def fetch(self) -> str | None:
+        return self._run("lookup")
+
+    def _run(self, verb: str, line: str = "") -> str:
+        command = [
+            sys.executable,
+            "-IS",
+            str(Path(__file__).with_name("pmix.py")),
+            self._library,
+            verb,
+            self._key,
+        ]
+        try:
+            done = subprocess.run(command, input=line, capture_output=True, text=True, timeout=60)
+        except subprocess.TimeoutExpired:
+            raise TimeoutError("it does not answer") from None
+        if done.returncode:
+            raise OSError(done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}")
+        return done.stdout
+
+
+class _Pmi:
+    """Hydra's name service, in PMI-1 text on the socket that the rank inherits and shares with MPI."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+
+    def __str__(self) -> str:
+        return "mpirun's name service (PMI)"
+
+    def post(self, line: str) -> None:
+        if (reply := self._ask(f"publish_name service={self._key} port={line}")).get("rc", "0") != "0":
+            raise OSError(reply.get("msg", "refused"))
+
+    def withdraw(self) -> None:
+        self._ask(f"unpublish_name service={self._key}")
+
+    def fetch(self) -> str | None:
+        return self._ask(f"lookup_name service={self._key}").get("port")
+
+    @staticmethod
+    def _ask(command: str) -> dict[str, str]:
+        number = os.environ.get("PMI_FD", "")
+        if not number.isdecimal() or not stat.S_ISSOCK(os.fstat(int(number)).st_mode):
+            raise OSError("PMI_FD is not a socket")
+        with socket.socket(fileno=os.dup(int(number))) as sock:
+            # MPI_Finalize closes it, and then the number may be another socket's.
+            if sock.family != socket.AF_UNIX or _peer(sock)[0] not in _ancestors():
+                raise OSError("PMI_FD is closed")
+            atexit.unregister(_leave_pmi)
+            atexit.register(_leave_pmi)
+            sock.sendall(f"cmd={command}\n".encode())
+            reply = b""
+            while not reply.endswith(b"\n"):  # no settimeout: it would make MPI's descriptor non-blocking
+                if not select.select([sock], [], [], 60)[0] or not (more := sock.recv(4096)):
+                    raise ConnectionError("it does not answer")
+                reply += more
+        return dict(word.partition("=")[::2] for word in reply.decode().split())
+
+
+def _ancestors() -> list[int]:
+    import psutil
+
+    return [0, *(parent.pid for parent in psutil.Process().parents())]  # 0 is outside this container
+
+
+def _leave_pmi() -> None:
+    """Hydra fails a job whose rank has spoken PMI and ends without a goodbye. A running MPI says its own."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and mpi.Is_initialized() and (mpi.Is_finalized() or mpi.COMM_WORLD.size > 1):
+        return
+    with contextlib.suppress(OSError):
+        _Pmi._ask("finalize")
+
+
+os.register_at_fork(after_in_child=lambda: atexit.unregister(_leave_pmi))

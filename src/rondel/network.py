@@ -1,0 +1,115 @@
+"""This host's identity, network interfaces and InfiniBand ports."""
+
+import hashlib
+import ipaddress
+import os
+import re
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+_SYSFS = Path("/sys/class")
+# Bridges for the containers and virtual machines of one host. They lead to no other.
+_LOCAL_BRIDGE = re.compile(r"docker|br-[0-9a-f]{12}$|virbr|podman|cni|lx[cd]br|kube-|nodelocaldns")
+_ERROR_COUNTERS = ("symbol_error", "link_downed", "port_rcv_errors")
+
+
+@dataclass(frozen=True)
+class Interface:
+    """One address of an interface that is up."""
+
+    name: str
+    address: str
+    subnet: str
+    kind: str  # ipoib, ethernet, bridge or loopback
+    mbits: int  # 0 if unknown
+    mtu: int
+
+    @property
+    def ipv6(self) -> bool:
+        return ":" in self.address
+
+
+@dataclass(frozen=True)
+class InfiniBandPort:
+    name: str  # mlx5_0:1
+    state: str  # ACTIVE, DOWN, INIT or ARMED
+    link_layer: str  # InfiniBand, or Ethernet for RoCE and iWARP
+    gbits: float  # 0 if unknown
+    interfaces: list[str]
+    errors: dict[str, int]  # the counters that are not zero
+
+    @property
+    def active(self) -> bool:
+        return self.state == "ACTIVE"
+
+
+def machine() -> str:
+    """Equal for processes that share a kernel and a loopback interface. Host names prove neither."""
+    identity = f"{_read(Path('/proc/sys/kernel/random/boot_id')) or socket.gethostname()}"
+    return hashlib.sha256(f"{identity} {os.stat('/proc/self/ns/net').st_ino}".encode()).hexdigest()[:16]
+
+
+def interfaces() -> list[Interface]:
+    import psutil
+
+    found, links = [], psutil.net_if_stats()
+    for name, entries in psutil.net_if_addrs().items():
+        link = links.get(name.partition(":")[0])  # eth0:1 is a second address of eth0
+        for entry in entries:
+            # An address with % is link-local IPv6, which means nothing to another host without a scope.
+            if (
+                link
+                and link.isup
+                and entry.family in (socket.AF_INET, socket.AF_INET6)
+                and "%" not in entry.address
+            ):
+                bits = int(ipaddress.ip_address(entry.netmask or entry.address)).bit_count()
+                subnet = ipaddress.ip_network((entry.address, bits), strict=False)
+                mbits = _read(_SYSFS / "net" / name / "speed")
+                kind = "loopback" if name == "lo" or subnet.is_loopback else _kind(name)
+                speed = int(mbits) if mbits.isdigit() else link.speed
+                found.append(Interface(name, entry.address, str(subnet), kind, speed, link.mtu))
+    return found
+
+
+def usable(present: Sequence[Interface], named: Sequence[str] = ()) -> list[Interface]:
+    """Those that may lead to another host, the most promising first. If any are `named`, only they count."""
+    if named:
+        chosen = [each for each in present if each.name in named and each.kind != "loopback"]
+    else:
+        chosen = [each for each in present if each.kind in ("ipoib", "ethernet")]
+    return sorted(chosen, key=lambda each: (each.kind != "ipoib", -each.mbits, each.ipv6))
+
+
+def infiniband_ports() -> list[InfiniBandPort]:
+    found = []
+    for port in sorted(_SYSFS.glob("infiniband/*/ports/*")):
+        device = port.parents[1]
+        rate = re.match(r"\d+(\.\d+)?", _read(port / "rate"))
+        counters = {name: _read(port / "counters" / name) for name in _ERROR_COUNTERS}
+        found.append(
+            InfiniBandPort(
+                name=f"{device.name}:{port.name}",
+                state=_read(port / "state").rpartition(" ")[2],
+                link_layer=_read(port / "link_layer"),
+                gbits=float(rate[0]) if rate else 0,
+                interfaces=sorted(path.name for path in device.glob("device/net/*")),
+                errors={name: int(text) for name, text in counters.items() if text.isdigit() and int(text)},
+            )
+        )
+    return found
+
+
+def _kind(name: str) -> str:
+    if name.startswith("ib") or _read(_SYSFS / "net" / name / "type") == "32":
+        return "ipoib"
+    return "bridge" if _LOCAL_BRIDGE.match(name) else "ethernet"
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:  # drivers answer EINVAL for what they do not know
+        return ""

@@ -1,0 +1,122 @@
+"""Picks for each host the fastest address at which the other hosts really reach it.
+
+One rank a host takes part. In each round a host listens on its best address, and dials the hosts 1, 2, 4, ...
+places after it. A subnet in which any dial fails is dropped by all, and the next round begins. As the dials
+include a ring, a network that is split into islands fails too.
+"""
+
+import socket
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
+from typing import Any
+
+from rondel import network, settings, wire
+from rondel.errors import StartError
+from rondel.network import Interface
+
+_REACH_SECONDS = 4  # enough for TCP to send its first packet three times
+_SHOWN = 12
+
+
+def choose(offers: Sequence[Sequence[Interface]], dropped: Collection[str] = ()) -> list[Interface] | None:
+    """One of each host's `offers`, in no `dropped` subnet; None if some host has none."""
+    owners = Counter(address for offer in offers for address in {each.address for each in offer})
+    members = Counter(subnet for offer in offers for subnet in {each.subnet for each in offer})
+    speed: dict[str, int] = {}
+    for each in (each for offer in offers for each in offer):
+        speed[each.subnet] = min(each.mbits, speed.get(each.subnet, each.mbits))
+
+    def cost(each: Interface) -> tuple[bool, bool, int, int]:
+        # A subnet that no other host is in may be routed, but is more often a private bridge or a tunnel.
+        return each.kind != "ipoib", members[each.subnet] == 1, -speed[each.subnet], -members[each.subnet]
+
+    plans = []
+    for ipv6 in (False, True):  # Gloo cannot mix the two
+        left = [
+            [
+                each
+                for each in offer
+                if each.ipv6 == ipv6 and owners[each.address] == 1 and each.subnet not in dropped
+            ]
+            for offer in offers
+        ]
+        if all(left):
+            plans.append([min(offer, key=lambda each: (cost(each), each.subnet)) for offer in left])
+    return min(plans, key=lambda plan: max(map(cost, plan)), default=None)
+
+
+def find(
+    host: int, names: Sequence[str], secret: bytes, gather: Callable[[str, Any], list[Any]]
+) -> tuple[Interface, list[str]]:
+    """Collective over hosts. This host's choice, and the dials that failed on the way, in words."""
+    present, named = network.interfaces(), settings.interfaces()
+    mine, complaint = network.usable(present, named), None
+    if not mine:
+        wanted = f"named {' or '.join(named)} " if named else ""
+        has = ", ".join(f"{each.name} ({each.address})" for each in present)
+        complaint = f"{socket.gethostname()} has no interface {wanted}that leads to other hosts; it has {has}"
+    replies = gather("offers", [[astuple(each) for each in mine], complaint])
+    if complaints := [complaint for _, complaint in replies if complaint]:
+        raise StartError(_report(complaints))
+    offers = [[Interface(*fields) for fields in offer] for offer, _ in replies]
+    dropped: set[str] = set()
+    failures: list[str] = []
+    while plan := choose(offers, dropped):
+        failed = _probe(host, names, plan, secret, gather, f"probe{len(dropped)}")
+        if not failed:
+            return plan[host], failures
+        dropped.update(plan[target].subnet for target, _ in failed)
+        failures += [text for _, text in failed]
+    lists = (", ".join(f"{each.name} ({each.address})" for each in offer) for offer in offers)
+    raise StartError(
+        _report(failures or [f"{name} has {text}" for name, text in zip(names, lists, strict=True)])
+    )
+
+
+def _probe(
+    host: int,
+    names: Sequence[str],
+    plan: list[Interface],
+    secret: bytes,
+    gather: Callable[[str, Any], list[Any]],
+    topic: str,
+) -> list[tuple[int, str]]:
+    def fault(target: int, who: str, error: OSError) -> tuple[int, str]:
+        return target, f"{who} {plan[target].name} ({plan[target].address}): {error.strerror or error}"
+
+    def dial(target: int) -> tuple[int, str] | None:
+        try:
+            key = wire.derive(
+                secret, f"probe {target}"
+            )  # another host of the job at that address is no success
+            wire.dial(plan[target].address, ports[target], key, reach=_REACH_SECONDS).close()
+        except OSError as error:
+            return fault(target, f"{names[host]} cannot reach {names[target]} at", error)
+        return None
+
+    listener, failed = None, []
+    try:
+        listener = wire.Listener(plan[host].address, wire.derive(secret, f"probe {host}"), wire.Channel.close)
+    except OSError as error:
+        failed.append(fault(host, f"{names[host]} cannot listen on", error))
+    try:
+        ports = gather(f"{topic}/ports", listener and listener.port)
+        targets = [(host + 2**step) % len(plan) for step in range((len(plan) - 1).bit_length())]
+        with ThreadPoolExecutor(len(targets)) as pool:
+            failed += filter(None, pool.map(dial, [target for target in targets if ports[target]]))
+        return [each for found in gather(f"{topic}/failed", failed) for each in found]
+    finally:
+        if listener:
+            listener.close()
+
+
+def _report(lines: list[str]) -> str:
+    shown = lines[:_SHOWN] + [f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN)
+    fix = (
+        "Name one interface of every host in --network-interface or GLOO_SOCKET_IFNAME, or set neither."
+        if settings.interfaces()
+        else "Give the hosts a common network, and let its firewall pass TCP between them on all ports."
+    )
+    return "\n  ".join(["no network joins all hosts of the job.", *shown]) + f"\n{fix}"
