@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from rondel.launch.job import inherited
+
 
 def python(module: str) -> list[str]:
     """Runs `main` of one of the launcher's modules, whatever the directory and PYTHONPATH hold."""
@@ -47,6 +49,6 @@ def srun_environment() -> dict[str, str]:
     kept = ("SLURM_JOB_ID", "SLURM_CONF", "SLURM_JWT", "SLURM_CLUSTER", "SLURM_SPANK", "SLURM_NETWORK")
     return {
         name: value
-        for name, value in os.environ.items()
+        for name, value in inherited().items()
         if name.startswith(kept) or not name.startswith(("SLURM_", "SRUN_"))
     }

@@ -40,12 +40,14 @@ def portable(text: str) -> str:
     return os.fsencode(text).decode("latin-1")
 
 
+def inherited() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not _NEVER_PASSED.fullmatch(name)}
+
+
 def passed_on(job: Job, remote: bool) -> dict[str, str]:
-    """What all ranks of a host get."""
+    """What all ranks of a host get, on top of what their agent was started with."""
     ours = {
-        name: value
-        for name, value in os.environ.items()
-        if not _NEVER_PASSED.fullmatch(name) and not (remote and _OF_ONE_HOST.fullmatch(name))
+        name: value for name, value in inherited().items() if not (remote and _OF_ONE_HOST.fullmatch(name))
     }
     return {"PYTHONFAULTHANDLER": "1", **ours, "PYTHONUNBUFFERED": "1", **job.variables}
 

@@ -17,7 +17,7 @@ from typing import IO, Any
 
 from rondel.launch import carriers, hosts, keeper
 from rondel.launch.agent import BEAT_SECONDS, encode, in_thread
-from rondel.launch.job import Job
+from rondel.launch.job import Job, inherited
 
 
 class Link:
@@ -73,8 +73,9 @@ class Link:
             return start(self.command, preexec_fn=partial(keeper.die_with, os.getpid()))
         self.local = True
         self.command = carriers.python("agent")
-        with open(os.dup(0), "rb", 0) as keyboard:
-            return start([*self.command, str(keyboard.fileno())], pass_fds=[keyboard.fileno()])
+        with open(os.dup(0) if sys.__stdin__ else os.devnull, "rb", 0) as keyboard:
+            number = keyboard.fileno()
+            return start([*self.command, str(number)], pass_fds=[number], env=inherited())
 
     def _run(self, job: Job) -> None:
         try:

@@ -84,6 +84,8 @@ def main() -> None:
         os.sched_setaffinity(0, cpus)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would keep that
         signal.signal(number, signal.SIG_DFL)
+    for name in ("RONDEL_STORE", "RONDEL_SECRET"):  # mpirun's own, as the one process of the outer job
+        os.environ.pop(name, None)
     try:
         os.execvpe(command[0], command, {**os.environ, **threads})
     except OSError as error:

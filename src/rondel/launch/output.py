@@ -48,27 +48,25 @@ class _Stream:
         self.pane = Pane()
         self.tail: deque[tuple[float, bytes]] = deque(maxlen=500)
         self._rest = b""
-        self._bar = b""
+        self._returned = False
 
-    def cut(self, data: bytes) -> list[bytes]:
-        """The lines that `data` finishes, each with its end. A carriage return ends a line too."""
+    def cut(self, data: bytes) -> tuple[bool, list[bytes]]:
+        """The lines that `data` finishes, each with its end; a carriage return ends a line too. Before
+        them, whether `data` begins with the line feed for a line that was ended so."""
         data = self._rest + data
+        if closes := self._returned and re.match(rb"\r*\n", data):
+            data, self._returned = data[closes.end() :], False
         if len(data) > MAX_LINE and b"\n" not in data:
             data += b"\n"
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         self._rest = data[end:]
-        lines = []
-        for text, ending in _LINE.findall(data[:end]):
-            if ending != b"\r":
-                lines.append((text or self._bar) + b"\n")
-                self._bar = b""
-            elif text:
-                lines.append(text + b"\r")
-                self._bar = text
-        return lines
+        lines = [text + ending[-1:] for text, ending in _LINE.findall(data[:end]) if text or ending != b"\r"]
+        if lines:
+            self._returned = lines[-1].endswith(b"\r")
+        return bool(closes), lines
 
     def unfinished(self) -> bool:
-        return bool(self._rest or self._bar)
+        return bool(self._rest or self._returned)
 
 
 class Output:
@@ -152,7 +150,12 @@ class Output:
     def _log(self, key: tuple[int, str], data: bytes) -> None:
         """Pass whole lines to all that is not a terminal."""
         stream = self._streams[key]
-        if lines := stream.cut(data):
+        closes, lines = stream.cut(data)
+        if closes:
+            self._copy(key, b"\n")
+            if self._on_bar == key:
+                self._plain(key, b"\n")
+        if lines:
             if key[1] == "stderr":
                 now = time.monotonic()
                 stream.tail.extend((now, line) for line in lines if line.endswith(b"\n"))

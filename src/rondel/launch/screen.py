@@ -46,8 +46,9 @@ class Pane:
                     done += self.feed(b"\n")
             else:
                 self.cursor += 1
-                if self.cursor == len(self.rows):
-                    self.rows.append(_Row())
+                if self.cursor == len(self.rows) or not self.rows[self.cursor].text.strip():
+                    self.rows[self.cursor : self.cursor + 1] = [_Row()]
+                self.rows[self.cursor].overwrite = True
                 if not row.redrawn and (row.text or self.cursor == 1):
                     done += self.release(self.cursor)
         return done
@@ -55,7 +56,7 @@ class Pane:
     def release(self, count: int) -> list[bytes]:
         done, self.rows = self.rows[:count], self.rows[count:] or [_Row()]
         self.cursor, self.settled = max(0, self.cursor - count), 0
-        return [row.text.rstrip(b" ") if row.redrawn else row.text for row in done]
+        return [row.text for row in done if row.text.strip() or not row.redrawn]
 
     def settle(self) -> list[bytes]:
         done = self.release(self.settled)

@@ -133,18 +133,28 @@ class Supervisor:
         lost = self._fleet.lost
         return {rank for rank in self._running if self._homes[rank] in lost} if lost else set()
 
+    def _deserters(self) -> list[int]:
+        """Ranks that have ended, though others have since called `init`, which waits for every rank."""
+        if not self._exits:
+            return []
+        calls = self.store.get([f"meetings/{rank}" for rank in range(len(self._homes))])
+        most = max(calls.values(), default=0)
+        return [rank for rank in self._exits if calls.get(f"meetings/{rank}", 0) < most]
+
     def _over(self) -> bool:
         return self._impatient or len(self._running) == len(self._stranded())
 
     def _watch(self) -> Verdict:
         until = self._fleet.until
-        until(lambda: not self._running or self._failed or self._stranded() or self._interrupted())
+        troubles = (self._stranded, self._interrupted, self._deserters)
+        until(lambda: not self._running or self._failed or any(trouble() for trouble in troubles))
         if interrupted := self._interrupted():
             self._stop(self._running, self.signalled or signal.SIGTERM)
             until(self._over, _SIGNAL_GRACE_SECONDS)
             return interrupted
         deadline = time.monotonic() + _KILL_SECONDS
         cause = self.store.get(["cause"]).get("cause")  # now: stopping the ranks sets off more of them
+        deserters = [] if self._failed else self._deserters()
         if self._failed:
             culprit = verdict.named(cause, len(self._homes))
             suspects = verdict.suspects(self._exits, self._output.raised(), culprit)
@@ -156,6 +166,9 @@ class Supervisor:
             link = self._homes[min(stranded)]
             there = name_ranks(rank for rank in stranded if self._homes[rank] is link)
             return Verdict(1, f"lost {link.host}, the host of {there}: {self._fleet.lost[link]}")
+        if deserters:
+            who = f"rank {deserters[0]} on {self._homes[deserters[0]].host}"
+            return Verdict(1, f"{who} exited with status 0 while other ranks wait for it in init().")
         if self._job.mpi_ranks:
             return Verdict(keeper.shell_status(self._exits[0].code), self._exits[0].note)
         return verdict.judge(self._exits, self._output.raised(), cause, [link.host for link in self._homes])

@@ -59,5 +59,6 @@ def judge(
         end = failed[rank]
         return Verdict(shell_status(end.code), f"{who} {_ending(end.code)}. {end.note}".strip(), rank)
     left = rank in exits and not exits[rank].stopped
-    what = "exited with status 0 while other ranks needed it" if left else "held up the job and was stopped"
+    what = "raised an exception" if rank in raised else "held up the job"
+    what = "exited with status 0 while other ranks needed it" if left else f"{what} and was stopped"
     return Verdict(1, f"{who} {what}.\n{cause.get('text', '')}".strip(), rank if rank in raised else first)

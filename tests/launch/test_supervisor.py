@@ -1,0 +1,230 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rondel import machine
+
+PYTHON = sys.executable
+ODD = ["", "a b", "it's", '"$HOME" `id` ; *', "line\nbreak", "--log", "-np", "ünï", os.fsdecode(b"\xff\xfe")]
+
+
+def reports(result):
+    """The JSON value that each rank printed, in rank order."""
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line.partition(":")[2]) for line in sorted(result.stdout.splitlines())]
+
+
+def test_each_rank_learns_its_place(launcher, script):
+    got = reports(launcher.run("-np", 3, PYTHON, script("meet(); print(json.dumps(dict(os.environ)))")))
+    for rank, env in enumerate(got):
+        for name in ("HOROVOD_RANK", "HOROVOD_LOCAL_RANK", "RANK", "LOCAL_RANK"):
+            assert env[name] == str(rank)
+        for name in ("HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+            assert env[name] == "3"
+        assert (env["HOROVOD_CROSS_RANK"], env["HOROVOD_CROSS_SIZE"]) == ("0", "1")
+        assert (env["MASTER_ADDR"], env["MASTER_PORT"]) == ("127.0.0.1", got[0]["MASTER_PORT"])
+        assert env["PYTHONUNBUFFERED"] == "1"
+    assert len(got) == 3
+
+
+def test_arguments_and_variables_arrive_intact(launcher, script):
+    env = {f"odd name.{at}": value for at, value in enumerate(ODD)}
+    body = "print(json.dumps([sys.argv[1:], dict(os.environ)]))"
+    result = launcher.run("-np", 1, PYTHON, script(body), *ODD, env={**env, "BASH_FUNC_f%%": "() { :; }"})
+    ((arguments, seen),) = reports(result)
+    assert arguments == ODD
+    assert env.items() <= seen.items()
+    assert "BASH_FUNC_f%%" not in seen
+
+
+def test_modules_in_the_working_directory_do_not_break_the_agent(launcher, tmp_path):
+    (tmp_path / "psutil.py").write_text("raise SystemExit(9)")
+    (tmp_path / "job").write_text("echo $A; read line; echo $line")  # and no #! line
+    (tmp_path / "job").chmod(0o755)
+    process = launcher.start("-np", 1, "./job", env={"A": "a"}, stdin=subprocess.PIPE)
+    assert process.communicate("typed\n", 60)[0] == "[0]<stdout>:a\n[0]<stdout>:typed\n"
+
+
+def test_two_names_of_this_machine_are_one_host(launcher):
+    result = launcher.run(
+        "-H", "localhost:1,127.0.0.1:2", "sh", "-c", 'echo "[$LOCAL_RANK, $LOCAL_WORLD_SIZE]"'
+    )
+    assert reports(result) == [[0, 3], [1, 3], [2, 3]]
+
+
+def test_the_secret_is_on_no_command_line_and_only_loopback_listens(launcher, script):
+    job = launcher.start("-np", 1, PYTHON, script("print(os.environ['RONDEL_SECRET']); time.sleep(600)"))
+    secret = job.stdout.readline().strip().partition(":")[2]
+    assert len(secret) == 64
+    assert not any(secret in " ".join(process.cmdline()) for process in launcher.processes())
+    listening = [
+        (process.pid == job.pid, connection.laddr.ip)
+        for process in launcher.processes()
+        for connection in process.net_connections()
+        if connection.status == "LISTEN"
+    ]
+    assert listening == [(False, "127.0.0.1")]
+    job.terminate()
+    job.communicate(timeout=60)
+
+
+def test_cores_are_shared_unless_the_user_has_chosen(launcher, script):
+    cores = sum(map(len, machine.numa_nodes()))
+    if cores < 2 or machine.cpu_quota() < cores:
+        pytest.skip("needs two whole cores")
+    allowed = sorted(os.sched_getaffinity(0))
+    show = (
+        PYTHON,
+        script("print(json.dumps([sorted(os.sched_getaffinity(0)), os.getenv('OMP_NUM_THREADS')]))"),
+    )
+    assert reports(launcher.run("-np", 1, *show)) == [[allowed, str(cores)]]
+    (first, threads), (second, _) = reports(launcher.run("-np", 2, *show))
+    assert (sorted(first + second), threads) == (allowed, str(cores // 2))
+    many = str(len(allowed))
+    assert reports(launcher.run("-np", 2, *show, env={"OMP_NUM_THREADS": many})) == [[allowed, many]] * 2
+    assert reports(launcher.run("-np", 2, "--no-bind", *show)) == [[allowed, threads]] * 2
+
+
+def test_a_failure_ends_the_job_with_its_status_and_its_traceback_last(launcher, script):
+    body = """
+        breed()
+        signal.signal(signal.SIGTERM, lambda *_: print("going on", file=sys.stderr))
+        meet()
+        if rank == 1:
+            import atexit
+            atexit.register(os._exit, 7)
+            try:
+                {}["key"]
+            except KeyError:
+                raise ValueError("bad batch")
+        time.sleep(600)
+    """
+    result = launcher.run("-np", 3, PYTHON, script(body))
+    before, report = result.stderr.split("rondel: rank 1 on localhost exited with status 7.\n")
+    assert result.returncode == 7
+    assert "[2]<stderr>:going on" in before
+    assert report.startswith("[1]<stderr>:Traceback") and "KeyError: 'key'" in report
+    assert report.endswith("[1]<stderr>:ValueError: bad batch\n")
+
+
+@pytest.mark.parametrize(
+    ("culprit", "status", "said"),
+    [
+        ("raise KeyError('real')", 1, "rank 2 on localhost exited with status 1.\n[2]<stderr>:Traceback"),
+        ("os.kill(os.getpid(), 9)", 137, "rank 2 on localhost was killed by SIGKILL."),
+        ("pass", 1, "rank 2 on localhost exited with status 0 while other ranks needed it.\nit left\n"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", 1, "rank 2 on localhost held up the job and was stopped."),
+    ],
+)
+def test_the_rank_that_its_peers_blame_is_reported_though_it_ends_last(
+    launcher, script, culprit, status, said
+):
+    body = f"""
+        store.set(f"pid{{rank}}", os.getpid())
+        meet()
+        if rank == 0:
+            store.set("cause", {{"rank": 2, "text": "it left"}}, replace=False)
+            os._exit(3)
+        if rank == 1:
+            time.sleep(600)
+        while os.path.exists(f"/proc/{{store.get(['pid1'])['pid1']}}"):  # until the launcher has acted
+            time.sleep(0.01)
+        {culprit}
+    """
+    result = launcher.run("-np", 3, PYTHON, script(body))
+    assert result.returncode == status
+    assert said in result.stderr
+
+
+def test_a_rank_that_leaves_before_init_does_not_keep_the_others_waiting(launcher, script):
+    result = launcher.run("-np", 2, PYTHON, script("from rondel.rendezvous import meet; rank or meet()"))
+    assert result.returncode == 1
+    assert "rank 1 on localhost exited with status 0 while other ranks wait for it" in result.stderr
+
+
+def test_ranks_may_finish_at_different_times(launcher):
+    result = launcher.run("-np", 2, "sh", "-c", "sleep 0.$((RANK * 5)); echo $RANK")
+    assert (reports(result), result.stderr) == ([0, 1], "")
+
+
+def test_a_crash_shows_its_python_stack(launcher, script):
+    result = launcher.run("-np", 1, PYTHON, script("import ctypes; ctypes.string_at(0)"))
+    assert result.returncode == 139
+    assert "train.py" in result.stderr.partition("was killed by SIGSEGV.")[2]
+
+
+def test_a_missing_command_is_named(launcher):
+    result = launcher.run("-np", 2, "pyhton", "train.py")
+    assert result.returncode == 127
+    assert "'pyhton' could not be started: No such file" in result.stderr
+
+
+HOLD = """
+    from multiprocessing import shared_memory
+    breed()
+    memory = shared_memory.SharedMemory(create=True, size=1)
+    meet()
+    print(memory.name)
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
+def test_nothing_outlives_a_signal_to_the_launchers_group(launcher, script, number):
+    job = launcher.start("-np", 2, PYTHON, script(HOLD))
+    files = [Path("/dev/shm", job.stdout.readline().strip().partition(":")[2]) for _ in range(2)]
+    assert all(file.exists() for file in files)
+    os.killpg(job.pid, number)
+    job.communicate(timeout=60)
+    assert job.returncode == (-9 if number == signal.SIGKILL else 128 + number)
+    assert not launcher.leftovers(wait=15 if number == signal.SIGKILL else 0)
+    assert not any(file.exists() for file in files)
+
+
+def test_nothing_outlives_a_killed_agent(launcher, script):
+    job = launcher.start("-np", 1, PYTHON, script("breed(); print(os.getppid()); time.sleep(600)"))
+    os.kill(int(job.stdout.readline().partition(":")[2]), signal.SIGKILL)
+    assert "lost localhost, the host of rank 0" in job.communicate(timeout=60)[1]
+    assert job.returncode == 1
+
+
+def test_user_signals_and_ctrl_z_reach_the_ranks(launcher, script):
+    body = "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0)); print(os.getpid()); time.sleep(600)"
+    job = launcher.start("-np", 1, PYTHON, script(body))
+    processes = [psutil.Process(int(job.stdout.readline().partition(":")[2])), psutil.Process(job.pid)]
+    job.send_signal(signal.SIGTSTP)
+    while any(process.status() != psutil.STATUS_STOPPED for process in processes):
+        time.sleep(0.01)
+    job.send_signal(signal.SIGCONT)
+    job.send_signal(signal.SIGUSR1)
+    job.communicate(timeout=60)
+    assert job.returncode == 0
+
+
+def test_a_closed_pipe_ends_the_job(launcher):
+    job = launcher.start("-np", 2, "yes")
+    assert job.stdout.readline().endswith("<stdout>:y\n")
+    job.stdout.close()
+    assert job.wait(60) == 141
+
+
+def test_a_signal_ends_the_ranks_while_nobody_reads_the_output(launcher):
+    job = launcher.start("-np", 1, "sh", "-c", "echo $$; exec yes")
+    rank = psutil.Process(int(job.stdout.readline().partition(":")[2]))
+    time.sleep(0.3)
+    job.terminate()
+    rank.wait(30)
+    job.communicate(timeout=60)
+    assert job.returncode == 143
+
+
+def test_the_launcher_does_not_import_torch():
+    code = "import sys, horovod.runner.launch, rondel.launch.agent; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([PYTHON, "-c", code]).returncode == 0
