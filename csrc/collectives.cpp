@@ -1,0 +1,167 @@
+#include "collectives.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+namespace rondel {
+namespace {
+
+// Up to here, every rank reducing everything beats slicing the work, which takes one more round.
+constexpr size_t kWholeBytes = 16 << 10;
+
+// How much of `bytes` lies in [at, at + most).
+size_t within(size_t bytes, size_t at, size_t most) { return at < bytes ? std::min(most, bytes - at) : 0; }
+
+void copy(char* target, const char* source, size_t bytes) {
+  if (bytes && target != source) std::memcpy(target, source, bytes);
+}
+
+}  // namespace
+
+class Group::Stream {
+ public:
+  Stream(const Operand* operands, size_t count) : operands_(operands) {
+    for (size_t i = 0; i < count; ++i) bytes += operands[i].bytes;
+  }
+
+  // Calls visit(part, offset) for each piece of [at, at + length), with the piece's offset from `at`.
+  template <class Visit>
+  void each(size_t at, size_t length, Visit visit) const {
+    length = within(bytes, at, length);
+    for (size_t done = 0; done < length;) {
+      while (start_ > at + done) start_ -= operands_[--index_].bytes;
+      while (start_ + operands_[index_].bytes <= at + done) start_ += operands_[index_++].bytes;
+      const Operand& operand = operands_[index_];
+      const size_t skip = at + done - start_, take = std::min(operand.bytes - skip, length - done);
+      visit(Operand{operand.source + skip, operand.target + skip, take}, done);
+      done += take;
+    }
+  }
+
+  void read(size_t at, size_t length, char* to) const {
+    each(at, length, [&](Operand part, size_t offset) { copy(to + offset, part.source, part.bytes); });
+  }
+
+  size_t bytes = 0;
+
+ private:
+  const Operand* operands_;
+  mutable size_t index_ = 0, start_ = 0;  // the operand last visited, and where it starts
+};
+
+Group::Group(Stage& stage, std::vector<int> members)
+    : stage_(stage),
+      segment_(stage.segment),
+      members_(std::move(members)),
+      me_(std::find(members_.begin(), members_.end(), segment_.rank) - members_.begin()),
+      lane_bytes_(kHalfBytes / std::max<size_t>(1, size()) / 64 * 64),
+      sources_(size()) {
+  if (me_ == size()) throw std::invalid_argument("this rank is not a member of the group");
+}
+
+void Group::announce() {
+  std::atomic<uint32_t>* mine = segment_.arrivals(segment_.rank);
+  for (const int r : members_) mine[r].store(mine[r].load(std::memory_order_relaxed) + 1, std::memory_order_release);
+  segment_.seat(segment_.rank).arrival.ring();
+}
+
+void Group::await_arrivals(const std::vector<int>& ranks) {
+  for (const int r : ranks) {
+    const uint32_t due = segment_.arrivals(segment_.rank)[r].load(std::memory_order_relaxed);
+    const std::atomic<uint32_t>& count = segment_.arrivals(r)[segment_.rank];
+    const auto arrived = [&] { return static_cast<int32_t>(count.load(std::memory_order_acquire) - due) >= 0; };
+    while (!await(segment_.seat(r).arrival, segment_.spin, Seconds(0.1), arrived)) stage_.tick(r);
+  }
+}
+
+void Group::begin() {
+  if (stage_.readers == members_) return;
+  await_arrivals(stage_.readers);
+  stage_.readers = members_;
+}
+
+void Group::next_round() {
+  ++round_;
+  announce();
+  await_arrivals(members_);
+}
+
+void Group::reduce(const Reduction& how, size_t offset, const char* own, char* target, size_t bytes) {
+  for (size_t i = 0; i < size(); ++i) sources_[i] = i == me_ ? own : inbox(i) + offset;
+  how.kernel(how, sources_.data(), size(), target, bytes / how.item_bytes);
+}
+
+void Group::allreduce(const Operand* operands, size_t count, const Reduction& how) {
+  const Stream stream(operands, count);
+  begin();
+  if (size() <= 2 || stream.bytes * size() <= 2 * kWholeBytes) allreduce_whole(stream, how);
+  else allreduce_sliced(stream, how);
+  announce();
+}
+
+void Group::allreduce_whole(const Stream& stream, const Reduction& how) {
+  for (size_t at = 0; at < stream.bytes; at += kHalfBytes) {
+    if (size() > 1) stream.read(at, kHalfBytes, outbox());
+    next_round();
+    stream.each(at, kHalfBytes,
+                [&](Operand part, size_t offset) { reduce(how, offset, part.source, part.target, part.bytes); });
+  }
+}
+
+// Each member reduces one slice of every chunk, so its work does not grow with the group. A round carries
+// the slices of one chunk to their owners, and in each owner's own lane its result for the chunk before.
+void Group::allreduce_sliced(const Stream& stream, const Reduction& how) {
+  const size_t lane = std::min(lane_bytes_, (stream.bytes / size() + 64) / 64 * 64), chunk = lane * size();
+  for (size_t at = 0; at < stream.bytes + chunk; at += chunk) {
+    for (size_t i = 0; i < size(); ++i) {
+      if (i != me_) stream.read(at + i * lane, lane, outbox() + i * lane);
+    }
+    next_round();
+    for (size_t i = 0; at > 0 && i < size(); ++i) {
+      if (i == me_) continue;
+      stream.each(at - chunk + i * lane, lane,
+                  [&](Operand part, size_t offset) { copy(part.target, inbox(i) + i * lane + offset, part.bytes); });
+    }
+    stream.each(at + me_ * lane, lane, [&](Operand part, size_t offset) {
+      reduce(how, me_ * lane + offset, part.source, part.target, part.bytes);
+      copy(outbox() + me_ * lane + offset, part.target, part.bytes);
+    });
+  }
+}
+
+void Group::reducescatter(const std::vector<Span>& sources, Span target, const Reduction& how) {
+  if (sources.size() != size() || sources[me_].bytes != target.bytes) throw std::invalid_argument("wrong parts");
+  size_t longest = 0;
+  for (const Span& source : sources) longest = std::max(longest, source.bytes);
+  begin();
+  for (size_t at = 0; at < longest; at += lane_bytes_) {
+    for (size_t i = 0; i < size(); ++i) {
+      if (i != me_) copy(outbox() + i * lane_bytes_, sources[i].data + at, within(sources[i].bytes, at, lane_bytes_));
+    }
+    next_round();
+    reduce(how, me_ * lane_bytes_, sources[me_].data + at, target.data + at, within(target.bytes, at, lane_bytes_));
+  }
+  announce();
+}
+
+void Group::exchange(const std::vector<Span>& sources, const std::vector<Span>& targets, size_t longest) {
+  const bool shared = sources.size() == 1;
+  if (targets.size() != size() || (!shared && sources.size() != size())) throw std::invalid_argument("wrong parts");
+  const Span own = sources[shared ? 0 : me_];
+  if (targets[me_].bytes > own.bytes) throw std::invalid_argument("wrong parts");
+  const size_t step = shared ? kHalfBytes : lane_bytes_, lane = shared ? 0 : lane_bytes_;
+  begin();
+  for (size_t at = 0; at < longest; at += step) {
+    for (size_t i = 0; i < sources.size(); ++i) {
+      if (shared || i != me_) copy(outbox() + i * lane, sources[i].data + at, within(sources[i].bytes, at, step));
+    }
+    next_round();
+    for (size_t i = 0; i < size(); ++i) {
+      copy(targets[i].data + at, i == me_ ? own.data + at : inbox(i) + me_ * lane, within(targets[i].bytes, at, step));
+    }
+  }
+  announce();
+}
+
+}  // namespace rondel

@@ -1,0 +1,75 @@
+// Moves and reduces data among some or all ranks of a host, through their staging halves.
+//
+// A collective is a series of rounds. In each, a rank writes its own half, announces its arrival, waits
+// for the other members, and reads their halves. Rounds alternate between the two halves: whoever has
+// arrived for round t + 1 has finished reading round t, so round t + 2 may overwrite it.
+//
+// Arrivals are counted for each pair of ranks, so groups may overlap. A rank announces once more when it
+// has finished a collective; before its halves serve another group, it waits for the last group to do so.
+// All ranks must run their collectives in one common order, one at a time.
+#pragma once
+
+#include <vector>
+
+#include "kernels.h"
+#include "segment.h"
+
+namespace rondel {
+
+struct Span {
+  char* data;
+  size_t bytes;
+};
+
+struct Operand {
+  const char* source;
+  char* target;  // may be the source
+  size_t bytes;
+};
+
+// What the groups of one rank have in common.
+struct Stage {
+  // `tick` is called ten times a second during a wait, with the awaited rank. It throws to end the wait.
+  Stage(Segment& segment, std::function<void(int)> tick) : segment(segment), tick(std::move(tick)) {}
+
+  Segment& segment;
+  std::function<void(int)> tick;
+  std::vector<int> readers;  // the last group to use the halves
+};
+
+class Group {
+ public:
+  // A rank must keep one Group for each list of members.
+  Group(Stage& stage, std::vector<int> members);
+  size_t size() const { return members_.size(); }
+
+  // The operands count as one array, so many small tensors cost no more than one large one.
+  void allreduce(const Operand* operands, size_t count, const Reduction& how);
+  // Member i gets the reduction of everybody's sources[i].
+  void reducescatter(const std::vector<Span>& sources, Span target, const Reduction& how);
+  // Member i gets sources[i], or the only source; targets[i] receives from member i. An empty target takes
+  // nothing. `longest` is the size of the largest source on any member.
+  void exchange(const std::vector<Span>& sources, const std::vector<Span>& targets, size_t longest);
+
+ private:
+  class Stream;
+  void allreduce_whole(const Stream& stream, const Reduction& how);
+  void allreduce_sliced(const Stream& stream, const Reduction& how);
+  void reduce(const Reduction& how, size_t offset, const char* own, char* target, size_t bytes);
+
+  char* outbox() const { return segment_.half(segment_.rank, round_ + 1); }
+  const char* inbox(size_t member) const { return segment_.half(members_[member], round_); }
+  void begin();
+  void next_round();
+  void announce();
+  void await_arrivals(const std::vector<int>& ranks);
+
+  Stage& stage_;
+  Segment& segment_;
+  const std::vector<int> members_;
+  const size_t me_, lane_bytes_;  // a half has a lane for each member
+  uint64_t round_ = 0;
+  std::vector<const char*> sources_;
+};
+
+}  // namespace rondel

@@ -1,0 +1,100 @@
+// The memory that the ranks of one host share, and how they wait on it.
+//
+//   Header | Seat x ranks | arrival counters, a row per rank | log slots | two staging halves per rank
+//
+// All of it starts as zeros. A rank writes only its own counters and staging halves. Data is published
+// by a release store and read after an acquire load. A Bell adds sleeping: the waiter announces itself
+// before its last look, the publisher looks for sleepers after its store, and both do so with
+// sequential consistency, so one of them sees the other.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+namespace rondel {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+constexpr size_t kLine = 128;  // two x86 cache lines, which are fetched as a pair
+constexpr size_t kLogSlots = 16384;
+constexpr size_t kHalfBytes = 256 << 10;  // with the tensor's own chunk, stays inside a core's L2 cache
+constexpr int kMaxRanks = kHalfBytes / 64;
+
+struct alignas(kLine) Bell {
+  std::atomic<uint32_t> rings, sleepers;
+  void ring();
+  void doze(uint32_t rings_seen, Seconds limit);
+};
+
+struct Header {
+  alignas(kLine) std::atomic<uint64_t> tail;  // log slots handed out
+  Bell appended;
+};
+
+struct Seat {
+  alignas(kLine) std::atomic<uint64_t> cursor;  // log slots this rank has read
+  std::atomic<uint32_t> summoned;               // its background thread has work
+  Bell summons, arrival;
+};
+
+struct alignas(kLine) Slot {
+  std::atomic<uint64_t> stamp;  // position + 1, once an entry that starts here is whole
+  uint32_t rank, length;
+  char text[kLine - 16];
+};
+
+class Segment {
+ public:
+  static size_t bytes(int ranks);
+  // `spin` is how long to busy-wait before sleeping: zero when ranks outnumber cores.
+  Segment(int fd, int rank, int ranks, double spin);
+  ~Segment();
+  Segment(const Segment&) = delete;
+
+  const int rank, ranks;
+  const Seconds spin;
+
+  Header& header() const { return *reinterpret_cast<Header*>(base_); }
+  Seat& seat(int r) const { return seats_[r]; }
+  std::atomic<uint32_t>* arrivals(int r) const;
+  Slot& slot(uint64_t position) const { return slots_[position % kLogSlots]; }
+  char* half(int r, uint64_t round) const { return staging_ + (2 * r + round % 2) * kHalfBytes; }
+
+ private:
+  char *base_, *counters_, *staging_;
+  Seat* seats_;
+  Slot* slots_;
+};
+
+void relax();
+void yield();
+
+// Waits until `ready()`, or returns false after `limit`.
+template <class Ready>
+bool await(Bell& bell, Seconds spin, Seconds limit, Ready ready) {
+  for (int i = spin.count() > 0 ? 256 : 1; i > 0; --i) {
+    if (ready()) return true;
+    relax();
+  }
+  const auto start = Clock::now();
+  for (int turn = 0;; ++turn) {
+    if (ready()) return true;
+    const Seconds waited = Clock::now() - start;
+    if (waited >= limit) return false;
+    if (waited < spin || turn < 4) {
+      yield();
+      continue;
+    }
+    const uint32_t rings = bell.rings.load();
+    bell.sleepers.fetch_add(1);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (!ready()) bell.doze(rings, limit - waited);
+    bell.sleepers.fetch_sub(1);
+  }
+}
+
+}  // namespace rondel

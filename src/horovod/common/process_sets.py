@@ -1,0 +1,1 @@
+from rondel.torch.process_sets import *  # noqa: F403

@@ -1,0 +1,3 @@
+from horovod._absent import refuse
+
+refuse(__name__)

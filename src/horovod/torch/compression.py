@@ -1,0 +1,1 @@
+from rondel.torch.compression import *  # noqa: F403

@@ -1,0 +1,1 @@
+from rondel.torch.functions import *  # noqa: F403

@@ -1,0 +1,1 @@
+from rondel.torch.mpi_ops import *  # noqa: F403

@@ -1,0 +1,1 @@
+from rondel.torch.optimizer import *  # noqa: F403

@@ -1,0 +1,1 @@
+from rondel.torch.sync_batch_norm import *  # noqa: F403

@@ -1,0 +1,1 @@
+"""Decides what runs when. Both doors stand on it."""

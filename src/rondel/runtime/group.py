@@ -1,0 +1,42 @@
+"""Some or all ranks of a job, as one rank sees them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rondel.runtime.engine import Call, Engine, Notes
+from rondel.runtime.events import Key
+from rondel.transport.interface import Transport
+from rondel.transport.routes import Routes
+
+
+class Group:
+    def __init__(self, engine: Engine, routes: Routes, members: tuple[int, ...], space: str | None) -> None:
+        self.engine, self.routes, self.members, self.size = engine, routes, members, len(members)
+        self.index = members.index(engine.rank)
+        self.shortcuts: dict[Any, Any] = {}
+        self._id = None if members == tuple(range(len(engine.hosts))) else members
+        self._space = space
+        self._transports: dict[torch.device, Transport] = {}
+
+    def key(self, kind: str, name: str | None) -> Key:
+        return self._id, self._space or kind, name if name is None else str(name)
+
+    def transport(self, device: torch.device) -> Transport:
+        """For use inside a call's `perform`."""
+        if device not in self._transports:
+            self._transports[device] = self.routes.find(self.members, device)
+        return self._transports[device]
+
+    def call(
+        self,
+        kind: str,
+        name: str | None,
+        perform: Callable[[Notes], Any] = dict,
+        options: dict[str, Any] | None = None,
+        tensors: tuple[Any, ...] = (),
+        note: Any = None,
+    ) -> Call:
+        """With no `perform`, the call only waits for all members, and its result is their notes."""
+        return Call(self.key(kind, name), (kind, options or {}, tensors), note, perform)

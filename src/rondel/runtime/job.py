@@ -1,0 +1,142 @@
+"""Starts and ends this process's part in a job. Both doors share one."""
+
+import atexit
+import contextlib
+import copy
+import os
+import sys
+from typing import Any
+
+from rondel import banner, placement, rendezvous, settings
+from rondel.errors import HorovodInternalError, StartError, name_ranks
+from rondel.messages import say
+from rondel.runtime import collectives, tree
+from rondel.runtime.engine import Engine
+from rondel.runtime.group import Group
+from rondel.runtime.health import Health
+from rondel.runtime.hub import SocketLog
+from rondel.runtime.timeline import Timeline
+from rondel.transport.routes import Routes
+
+
+class Job:
+    def __init__(self, meeting: rendezvous.Meeting) -> None:
+        self.meeting, self.rank, self.size = meeting, meeting.rank, meeting.size
+        self.host_index = next(index for index, ranks in enumerate(meeting.hosts) if self.rank in ranks)
+        self.doors: set[str] = set()
+        self.routes = Routes(meeting, lambda awaited: self.engine.tick(awaited))
+        host = self.routes.host if self.routes.local else None
+        log = host.log if host else SocketLog(self.rank, tree.connect(meeting, "log"))
+        branch = tree.connect(meeting, "health")
+        self.engine: Engine = Engine(self.rank, meeting.host_names, log, self._blame)
+        self.engine.stand_in = lambda key, spec, notes: collectives.stand_in(self.group(key[0]), spec, notes)
+        self.health = Health(branch, self.engine.fail)
+        banner.announce(meeting, self.routes.name, self.routes.rdma)
+        if path := settings.timeline():
+            self.record(path)
+
+    def group(self, members: tuple[int, ...] | None = None, space: str | None = None) -> Group:
+        """Needs no communication. Calls with a `space` match by order alone, as torch.distributed's do."""
+        return Group(self.engine, self.routes, members or tuple(range(self.size)), space)
+
+    def record(self, path: str | os.PathLike[str] | None, mark_cycles: bool = False) -> None:
+        """Have rank 0 write a timeline to `path`, or stop if that is None."""
+        with self.engine.lock:
+            if self.engine.timeline:
+                self.engine.timeline.close()
+                self.engine.timeline = None
+            if path and self.rank == 0:
+                self.engine.timeline, self.engine.quiet = Timeline(path, mark_cycles), False
+
+    def _blame(self, rank: int, text: str) -> None:
+        if rank == self.rank:
+            self.health.report(rank, text)
+        with contextlib.suppress(OSError):  # so that the launcher reports the cause, not its echoes
+            store = copy.copy(self.meeting.store)
+            store.prefix = ""
+            store.set("cause", {"rank": rank, "text": text}, replace=False)
+
+    def close(self) -> None:
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        raised = isinstance(error, Exception)
+        self.engine.leave(
+            f"has left after {type(error).__name__}: {str(error)[:300]}\n" if raised else "has left."
+        )
+        log = self.engine.log
+        if isinstance(log, SocketLog) and log.hub and self.engine.saw_subgroup and not error:
+            with contextlib.suppress(HorovodInternalError):  # groups without this rank still need its hub
+                self.engine.until(lambda matcher: len(matcher.left) == self.size)
+        self.record(None)
+        self.engine.close()
+        self.health.close()
+        self.routes.close()
+        self.meeting.close()
+
+
+current: Job | None = None
+
+
+def _narrow(meeting: rendezvous.Meeting, only: list[int]) -> None:
+    """Make a job of some of the launcher's ranks, numbered in the order given."""
+    if len(set(only)) < len(only) or not set(only) <= set(range(meeting.size)):
+        raise StartError(f"comm needs distinct ranks from 0 to {meeting.size - 1}, not {only}.")
+    wishes = meeting.exchange("comm", only)
+    if meeting.rank not in only:
+        say(f"rank {meeting.rank} is not in comm={only}, so it forms a job of its own.")
+        only = [meeting.rank]
+    elif others := [rank for rank in only if wishes[rank] != only]:
+        raise StartError(f"rank {meeting.rank} passed comm={only}, but {name_ranks(others)} did not.")
+    hosts = [sorted(only.index(rank) for rank in host if rank in only) for host in meeting.hosts]
+    meeting.hosts = sorted(filter(None, hosts))
+    meeting.host_names = [meeting.host_names[rank] for rank in only]
+    meeting.rank, meeting.size = only.index(meeting.rank), len(only)
+    meeting.store.prefix += f"comm {only[0]}/"
+
+
+def enter(
+    door: str,
+    torch_store: Any = None,
+    rank: int | None = None,
+    size: int | None = None,
+    only: list[int] | None = None,
+) -> Job:
+    """Collective for the first door; the second gets the same job."""
+    global current
+    if not current:
+        meeting = rendezvous.meet(torch_store, rank, size)
+        try:
+            if only is not None:
+                _narrow(meeting, only)
+            current = Job(meeting)
+        except BaseException:
+            meeting.close()
+            raise
+        placement.joined = placement.Placement(meeting.launcher, meeting.rank, meeting.size)
+        atexit.register(_close)
+    current.doors.add(door)
+    return current
+
+
+def leave(door: str) -> None:
+    if current:
+        current.doors.discard(door)
+        if not current.doors:
+            _close()
+
+
+def _close() -> None:
+    global current
+    atexit.unregister(_close)
+    job, current, placement.joined = current, None, None
+    if job:
+        job.close()
+
+
+def _disown() -> None:
+    # A forked child, such as a loader worker, is not a rank: it must neither call nor leave.
+    atexit.unregister(_close)
+    if current:
+        current.engine.disown()
+
+
+os.register_at_fork(after_in_child=_disown)

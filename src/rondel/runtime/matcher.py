@@ -1,0 +1,138 @@
+"""Turns the log into verdicts. It is pure, so all ranks reach the same verdicts in the same order."""
+
+from collections import Counter, deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple
+
+from rondel.runtime import events
+from rondel.runtime.events import JOIN, Event, Key, Spec
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    key: Key
+    spec: Spec
+    note: Any
+    optional: bool
+    serial: int
+    token: Any  # whatever the caller fed along with it
+    line: str = ""  # known once the rank waits for it
+    alone: bool = False
+
+
+class Outcome(Enum):
+    RUN = "all members made the call, or stand in for it since they have joined"
+    MISMATCH = "they made it with different arguments"
+    DROPPED = "it was cancelled, or was an offer that cannot be met"
+    DEADLOCK = "these ranks wait for each other"
+    ORPHANED = "a member has left"
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    requests: dict[int, Request]  # by rank, in the order of arrival
+
+
+class Matcher:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.open: dict[Key, dict[int, deque[Request]]] = {}
+        self.waiting: dict[int, Request] = {}
+        self.left: dict[int, str] = {}
+        self._posts: Counter[int] = Counter()
+
+    def members(self, key: Key) -> Sequence[int]:
+        return key[0] or range(self.size)
+
+    def missing(self, rank: int, request: Request) -> list[int]:
+        """The ranks that `request` still needs."""
+        queues = self.open[request.key]
+        turn = queues[rank].index(request)
+        joined = self._joined(request.key)
+        return [r for r in self.members(request.key) if len(queues.get(r, ())) <= turn and r not in joined]
+
+    def leaver(self, key: Key) -> int | None:
+        """The first member to have left."""
+        return next((rank for rank in self.left if rank in self.members(key)), None)
+
+    def feed(self, rank: int, event: Event, token: Any = None) -> list[Verdict]:
+        if rank in self.left:
+            return []
+        self.waiting.pop(rank, None)
+        if event.kind in (events.POST, events.OFFER):
+            self._posts[rank] += 1
+            request = Request(
+                event.key, event.spec, event.note, event.kind == events.OFFER, self._posts[rank], token
+            )
+            self.open.setdefault(event.key, {}).setdefault(rank, deque()).append(request)
+            return self._settle(list(self.open) if event.key == JOIN else [event.key])
+        if event.kind == events.WAIT and (found := self._find(rank, event.key, event.note[0])):
+            _, found.alone, found.line = event.note
+            self.waiting[rank] = found
+            return self._unstick()
+        if event.kind == events.CANCEL and (found := self._find(rank, event.key, event.note)):
+            return [self._close(Outcome.DROPPED, {rank: found})]
+        if event.kind == events.LEAVE:
+            self.left[rank] = event.note
+            return self._settle(list(self.open))
+        return []
+
+    def _joined(self, key: Key) -> Collection[int]:
+        return () if key == JOIN else self.open.get(JOIN, ())
+
+    def _find(self, rank: int, key: Key, calls_since: int) -> Request | None:
+        serial = self._posts[rank] - calls_since
+        return next((r for r in self.open.get(key, {}).get(rank, ()) if r.serial == serial), None)
+
+    def _settle(self, keys: list[Key]) -> list[Verdict]:
+        verdicts = []
+        for key in sorted(keys, key=JOIN.__eq__):  # the last rank to join stands in before the join ends
+            members, joined = self.members(key), self._joined(key)
+            orphaned = bool(self.left) and self.leaver(key) is not None
+            while queues := self.open.get(key):
+                if not orphaned and len(queues) + sum(r in members and r not in queues for r in joined) < len(
+                    members
+                ):
+                    break
+                requests = {rank: queue[0] for rank, queue in queues.items()}
+                first = next(iter(requests.values()))
+                if not orphaned and all(request.spec == first.spec for request in requests.values()):
+                    outcome = Outcome.RUN
+                elif first.optional:
+                    outcome = Outcome.DROPPED
+                else:
+                    outcome = Outcome.ORPHANED if orphaned else Outcome.MISMATCH
+                verdicts.append(self._close(outcome, requests))
+        return verdicts
+
+    def _close(self, outcome: Outcome, requests: dict[int, Request]) -> Verdict:
+        for rank, request in requests.items():
+            queues = self.open[request.key]
+            queues[rank].remove(request)
+            if not queues[rank]:
+                del queues[rank]
+            if not queues:
+                del self.open[request.key]
+            if self.waiting.get(rank) is request:
+                del self.waiting[rank]
+        return Verdict(outcome, requests)
+
+    def _stuck(self, waiting: dict[int, Request]) -> dict[int, Request]:
+        """The largest set of ranks in which each waits for another."""
+        if len({request.key for request in waiting.values()}) < 2:
+            return {}
+        needs = {rank: set(self.missing(rank, request)) for rank, request in waiting.items()}
+        while free := [rank for rank, missing in needs.items() if missing.isdisjoint(needs)]:
+            for rank in free:
+                del needs[rank]
+        return {rank: waiting[rank] for rank in needs}
+
+    def _unstick(self) -> list[Verdict]:
+        stuck = self._stuck(self.waiting)
+        if offers := {rank: request for rank, request in stuck.items() if request.optional}:
+            return [self._close(Outcome.DROPPED, offers)]
+        if stuck := self._stuck({rank: request for rank, request in stuck.items() if request.alone}):
+            return [self._close(Outcome.DEADLOCK, stuck)]
+        return []

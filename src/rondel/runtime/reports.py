@@ -1,0 +1,98 @@
+"""Puts the matcher's verdicts into words."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+
+from rondel.errors import name_ranks
+from rondel.runtime.events import Key, Spec
+from rondel.runtime.matcher import Request
+
+_MAX_ROWS = 12
+_LIBRARIES = (*(os.path.dirname(p) + os.sep for p in (os.path.dirname(__file__), torch.__file__)), "<frozen")
+
+
+def user_line(frame: FrameType | None = None) -> str:
+    """The innermost line of the stack that belongs to neither rondel nor torch."""
+    frame = frame or sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
+
+
+def title(key: Key, spec: Spec) -> str:
+    members, _, name = key
+    return spec[0] + (f' "{name}"' if name else "") + (f" among {name_ranks(members)}" if members else "")
+
+
+def who(ranks: Sequence[int], hosts: Sequence[str]) -> str:
+    """Ranks, with their host if they are on one of several."""
+    names = {hosts[rank] for rank in ranks}
+    return name_ranks(ranks) + (f" ({names.pop()})" if len(names) == 1 and len(set(hosts)) > 1 else "")
+
+
+def table(rows: Mapping[int, tuple[str, ...]], hosts: Sequence[str]) -> str:
+    """A line for each set of ranks that say the same thing, the rarest kept if there are too many."""
+    alike: dict[tuple[str, ...], list[int]] = {}
+    for rank in sorted(rows):
+        alike.setdefault(rows[rank], []).append(rank)
+    kept = sorted(sorted(alike.items(), key=lambda item: len(item[1]))[:_MAX_ROWS], key=lambda item: item[1])
+    lines = [(who(ranks, hosts), *row) for row, ranks in kept]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    text = ["  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    if len(alike) > _MAX_ROWS:
+        text.append(f"  and {len(alike) - _MAX_ROWS} more variants")
+    return "\n".join(text)
+
+
+def _tensor(request: Request, index: int) -> str:
+    if index >= len(request.spec[2]):
+        return "no tensor"
+    dtype, device, shape, *label = request.spec[2][index]
+    sizes = [request.note[0][index] if size == -1 else size for size in shape]
+    return " ".join(
+        [*(f"{name}:" for name in label), dtype, str(sizes), *([] if device == "cpu" else [device])]
+    )
+
+
+def _differ(values: Sequence[Any]) -> bool:
+    return any(value != values[0] for value in values)
+
+
+def mismatch(requests: Mapping[int, Request], lines: Mapping[int, str], hosts: Sequence[str]) -> str:
+    first = requests[min(requests)]
+    kinds, options, tensors = zip(*(request.spec for request in requests.values()), strict=True)
+    most = max(map(len, tensors))
+    index = next((i for i in range(most) if _differ([each[i : i + 1] for each in tensors])), 0)
+
+    def passed(request: Request) -> str:
+        kind, given, described = request.spec
+        words = [kind] if _differ(kinds) else []
+        words += [f"tensor {index + 1} of {len(described)},"] if most > 1 else []
+        words += [_tensor(request, index)] if described else []
+        words += [f"{name}={value}" for name, value in given.items()] if _differ(options) else []
+        return " ".join(words)
+
+    if _differ(kinds):
+        fix = "Make the same collective calls, in the same order, on every rank."
+    elif _differ(options):
+        fix = "Pass the same options on every rank."
+    elif kinds[0] == "allreduce":
+        fix = "Pass the same shape, type and device on every rank, or use allgather for sizes that differ."
+    else:
+        fix = "Pass tensors of matching shape, type and device on every rank."
+    rows = {rank: (passed(request), lines.get(rank, "")) for rank, request in requests.items()}
+    return f"ranks disagree on {title(first.key, first.spec)}.\n{table(rows, hosts)}\n{fix}"
+
+
+def deadlock(requests: Mapping[int, Request], hosts: Sequence[str]) -> str:
+    rows = {rank: (title(request.key, request.spec), request.line) for rank, request in requests.items()}
+    return (
+        f"ranks wait for each other in different calls.\n{table(rows, hosts)}\n"
+        "Make each collective call on every rank, with the same name. Look for one inside `if rank == ...`, "
+        "or for ranks with different numbers of batches, which hvd.join() allows."
+    )

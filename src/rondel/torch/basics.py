@@ -1,0 +1,151 @@
+"""Start, stop, identity, and what this installation can do."""
+
+import os
+from collections.abc import Iterable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from rondel import placement
+from rondel.runtime import job
+from rondel.torch import handles, process_sets
+from rondel.torch.process_sets import ProcessSet
+
+_DOOR = "horovod"
+
+
+def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
+    """Join the job, or form one of a single rank if no launcher started this process. Collective.
+
+    `comm` limits the job to a list of the launcher's ranks, or to an mpi4py communicator.
+    """
+    if not is_initialized():
+        _start(comm, process_sets)
+
+
+def _start(comm: Any, sets: Iterable[ProcessSet] | str | None) -> None:
+    if isinstance(sets, str):
+        if sets.lower() != "dynamic":
+            raise ValueError(f'process_sets={sets!r} is not known. Pass a list of ProcessSet, or "dynamic".')
+        os.environ["HOROVOD_DYNAMIC_PROCESS_SETS"], sets = "1", None
+    only = None if comm is None or comm == [] else process_sets.ranks_of(comm)
+    joined = job.enter(_DOOR, only=only)
+    try:
+        process_sets.open_all(joined, list(sets or ()))
+    except BaseException:
+        shutdown()
+        raise
+
+
+def shutdown() -> None:
+    """Leave the job. Collectives that need this rank then raise on the others. `init` may follow."""
+    process_sets.close_all()
+    handles.clear()
+    job.leave(_DOOR)
+
+
+def is_initialized() -> bool:
+    return job.current is not None and _DOOR in job.current.doors
+
+
+def _job() -> job.Job:
+    if not job.current or not is_initialized():
+        raise ValueError("Horovod has not been initialized; use hvd.init().")
+    return job.current
+
+
+def _host() -> list[int]:
+    return _job().meeting.hosts[_job().host_index]
+
+
+def _cross() -> list[int]:
+    return [ranks[local_rank()] for ranks in _job().meeting.hosts if len(ranks) > local_rank()]
+
+
+def rank() -> int:
+    return _job().rank
+
+
+def size() -> int:
+    return _job().size
+
+
+def local_rank() -> int:
+    return _host().index(rank())
+
+
+def local_size() -> int:
+    return len(_host())
+
+
+def cross_rank() -> int:
+    """This host's position among those that have a process with this local rank."""
+    return _cross().index(rank())
+
+
+def cross_size() -> int:
+    return len(_cross())
+
+
+def is_homogeneous() -> bool:
+    """Whether all hosts run equally many ranks."""
+    return len(set(map(len, _job().meeting.hosts))) == 1
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Have rank 0 record its collectives as a trace that Perfetto opens."""
+    _job().record(file_path, mark_cycles)
+
+
+def stop_timeline() -> None:
+    _job().record(None)
+
+
+def mpi_built() -> bool:
+    return find_spec("mpi4py") is not None
+
+
+def gloo_built() -> bool:
+    return torch.distributed.is_gloo_available()
+
+
+def nccl_built() -> int:
+    """NCCL's version code, or 0."""
+    if not torch.distributed.is_nccl_available():
+        return 0
+    major, minor, patch = torch.cuda.nccl.version()[:3]
+    return int(major * 10000 + minor * 100 + patch)
+
+
+def cuda_built() -> bool:
+    return torch.version.cuda is not None
+
+
+def rocm_built() -> bool:
+    return torch.version.hip is not None
+
+
+def ddl_built() -> bool:
+    return False
+
+
+def ccl_built() -> bool:
+    return False
+
+
+def mpi_enabled() -> bool:
+    """Whether an MPI launcher started the job and mpi4py is there, so that a script can use it."""
+    return is_initialized() and _job().meeting.launcher in placement.MPI_LAUNCHERS and mpi_built()
+
+
+def gloo_enabled() -> bool:
+    return is_initialized() and not mpi_enabled()
+
+
+def mpi_threads_supported() -> bool:
+    if not mpi_enabled():
+        raise ValueError("MPI is not in use. Install mpi4py and start the job with mpirun.")
+    from mpi4py import MPI
+
+    return MPI.Query_thread() == MPI.THREAD_MULTIPLE

@@ -1,0 +1,96 @@
+"""Reduces gradients at the end of each backward pass, so that clipping and GradScaler see the average.
+
+It is only an offer. A rank whose peers wait elsewhere, or have left, goes on with local gradients, and
+`step` makes up for that.
+
+A pass that one rank runs for itself, for a saliency map say, must not be averaged with the others' training
+pass. So ranks compare the Python stacks that called backward. Where those differ, a rank stands back unless
+its stack has led to a step before, or else it has come as far through its zero_grad calls as any. If that
+settles nothing, the ranks may just be in different branches: they reduce, but can take it back.
+"""
+
+import sys
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch.autograd import Variable
+
+from rondel.runtime.group import Group
+from rondel.torch.gradients import Gradients
+
+_optimizers: "list[weakref.ref[Gradients]]" = []
+_scheduled = -1  # the backward pass at whose end the offer is made
+_stack = 0  # of the last backward pass
+_proven: set[int] = set()
+_clearings = 0
+
+
+def follow(gradients: Gradients) -> None:
+    if gradients.options.op.name in ("Average", "Sum"):  # the others cannot be repeated
+        _optimizers[:] = [each for each in _optimizers if each()] + [weakref.ref(gradients)]
+
+
+def cleared() -> None:
+    global _clearings
+    _clearings += 1
+
+
+def stepped() -> None:
+    global _clearings
+    _proven.add(_stack)
+    _clearings = 0
+
+
+def on_gradient(*_: Any) -> None:
+    global _scheduled
+    if (current := torch._C._current_graph_task_id()) != _scheduled:
+        _scheduled = current
+        Variable._execution_engine.queue_callback(_after_backward)
+
+
+def _hash_stack() -> int:
+    # On a GPU, autograd calls from a thread of its own.
+    frame = sys._getframe(1).f_back or sys._current_frames()[threading.main_thread().ident or 0]
+    lines = [frame.f_lineno]
+    while frame.f_back:
+        frame = frame.f_back
+        lines.append(frame.f_lineno)
+    return hash(tuple(lines))
+
+
+def _after_backward() -> None:
+    global _stack
+    if outer := torch._C._current_autograd_node():  # reentrant checkpointing: wait for the enclosing pass
+        for node, _ in outer.next_functions:
+            if node:
+                node.register_prehook(on_gradient)
+                return
+    _stack = _hash_stack()
+    by_group: dict[Group, dict[str, Gradients]] = {}
+    for reference in _optimizers:
+        if (gradients := reference()) and (group := gradients.options.process_set._group) and group.size > 1:
+            by_group.setdefault(group, {})[gradients.name] = gradients
+    for group, known in by_group.items():
+        if due := [name for name, gradients in known.items() if gradients.due()]:
+            _offer(group, known, due)
+
+
+def _offer(group: Group, known: dict[str, Gradients], due: list[str]) -> None:
+    standing = (True, 0) if _stack in _proven else (False, _clearings)
+    note = _stack, standing, due, {name: gradients.presence() for name, gradients in known.items()}
+    while True:
+        call = group.call("backward", None, note=note)
+        call.optional = True
+        if not (notes := group.engine.run(call)):
+            return
+        stacks, standings, wanted, presences = zip(*notes.values(), strict=True)
+        alike = len(set(stacks)) == 1
+        if alike or len(set(standings)) == 1:
+            break
+        if standing < max(standings):
+            return
+    for name in sorted({name for names in wanted for name in names}):
+        if all(name in each for each in presences):
+            known[name].reduce(group, [each[name] for each in presences], doubtful=not (alike or standing[0]))

@@ -1,0 +1,36 @@
+"""The integers that stand for asynchronous calls."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from rondel.runtime.engine import Call, Engine
+
+_numbers = itertools.count(1)
+_open: dict[int, tuple[Engine, Call, Callable[[Any], Any]]] = {}
+
+
+def submit(engine: Engine, call: Call, present: Callable[[Any], Any]) -> int:
+    """`present` turns the call's result into what `synchronize` returns."""
+    handle = next(_numbers)
+    _open[handle] = engine, engine.submit(call), present
+    return handle
+
+
+def poll(handle: int) -> bool:
+    """Whether the call has finished, so that `synchronize` will not block."""
+    if handle not in _open:
+        raise ValueError(f"handle {handle} is unknown, or has been used up by synchronize().")
+    return _open[handle][1].done
+
+
+def synchronize(handle: int) -> Any:
+    """Wait for an asynchronous call and return its result. This uses up the handle."""
+    if not (entry := _open.pop(handle, None)):
+        return None
+    engine, call, present = entry
+    return present(engine.wait(call))
+
+
+def clear() -> None:
+    _open.clear()

@@ -1,0 +1,42 @@
+"""What the runtime asks of a transport."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+# Called about ten times a second during a wait, with the awaited rank if that is known. Raises to end it.
+Tick = Callable[[int | None], None]
+
+
+class Reduction(NamedTuple):
+    """result = postscale / divisor * op(prescale * input). Integers truncate toward zero."""
+
+    op: str  # sum, min, max or product
+    prescale: float = 1.0
+    postscale: float = 1.0
+    divisor: int = 1
+
+
+class Transport(Protocol):
+    """Blocking collectives for one group, whose members are numbered from 0.
+
+    The members have agreed on every call beforehand, and all ranks make their calls in one common order,
+    one at a time. Tensors are dense: their elements fill one block of memory, and are taken in memory
+    order. A target may be its own source. Results are the same bits on all members.
+    """
+
+    def allreduce(self, sources: Sequence[Tensor], targets: Sequence[Tensor], how: Reduction) -> None:
+        """The tensors have one real dtype."""
+
+    def reducescatter(self, sources: Sequence[Tensor], target: Tensor, how: Reduction) -> None:
+        """Member i gets the reduction of everybody's `sources[i]`."""
+
+    def broadcast(self, tensors: Sequence[Tensor], root: int) -> None: ...
+
+    def allgather(self, source: Tensor, targets: Sequence[Tensor]) -> None:
+        """`targets[i]` gets member i's source. Sizes may differ."""
+
+    def alltoall(self, sources: Sequence[Tensor], targets: Sequence[Tensor], longest: int) -> None:
+        """`sources[i]` goes to member i and `targets[i]` comes from it. No part on any member has over
+        `longest` bytes."""
