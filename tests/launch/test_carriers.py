@@ -41,7 +41,7 @@ def column(ranks, name):
 
 
 def batch(cluster, directory, options, line):
-    """Run a line as a batch job. It has ended when its output has, which is sooner than sbatch --wait sees."""
+    """Run a line as a batch job. Its output ends with it, which is sooner than sbatch --wait sees."""
     os.mkfifo(directory / "out")
     wrap = f"exec >out 2>&1; {line}"
     cluster.run("node1", "sbatch", *options.split(), "--wrap", wrap, cwd=directory, check=True)
@@ -219,7 +219,9 @@ def test_mpi_starts_the_ranks_under_mpirun(cluster, script, tmp_path):
     wanted = {"RONDEL_TRANSPORT": "mpi", "EXTRA": "1", "MINE": "a b", "RONDEL_STORE": None}
     body = f"""
         seen = {{name: os.getenv(name) for name in {list(wanted)}}}
-        sys.stdout.write(json.dumps([os.uname().nodename, seen]) + "\\n")
+        print("[", json.dumps(os.uname().nodename), ",", end="")
+        time.sleep(0.1)
+        print(json.dumps(seen), "]")
     """
     flags = "--mpi", "--mpi-args=-x EXTRA=1", "--output-filename", tmp_path
     line = *flags, "-H", "10.77.0.1:1,10.77.0.2:2", "-p", 12345, "python", script(body)

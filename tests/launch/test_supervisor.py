@@ -119,7 +119,11 @@ def test_a_failure_ends_the_job_with_its_status_and_its_traceback_last(launcher,
     [
         ("raise KeyError('real')", 1, "rank 2 on localhost exited with status 1.\n[2]<stderr>:Traceback"),
         ("os.kill(os.getpid(), 9)", 137, "rank 2 on localhost was killed by SIGKILL."),
-        ("pass", 1, "rank 2 on localhost exited with status 0 while other ranks needed it.\nit left\n"),
+        (
+            "pass",
+            1,
+            "rank 2 on localhost exited with status 0 while other ranks needed it.\nrank 2 has left.",
+        ),
         ("os.kill(os.getpid(), signal.SIGSTOP)", 1, "rank 2 on localhost held up the job and was stopped."),
     ],
 )
@@ -130,7 +134,7 @@ def test_the_rank_that_its_peers_blame_is_reported_though_it_ends_last(
         store.set(f"pid{{rank}}", os.getpid())
         meet()
         if rank == 0:
-            store.set("cause", {{"rank": 2, "text": "it left"}}, replace=False)
+            store.set("cause", {{"rank": 2, "text": "has left."}}, replace=False)
             os._exit(3)
         if rank == 1:
             time.sleep(600)
@@ -141,6 +145,20 @@ def test_the_rank_that_its_peers_blame_is_reported_though_it_ends_last(
     result = launcher.run("-np", 3, PYTHON, script(body))
     assert result.returncode == status
     assert said in result.stderr
+
+
+def test_the_errors_that_a_failure_sets_off_in_real_peers_are_not_reported(launcher, script):
+    body = """
+        import atexit
+        atexit.register(time.sleep, 0.2 * rank)  # after it has told its peer that it leaves
+        import horovod.torch as hvd
+        hvd.init()
+        if rank == 1:
+            sys.exit(5)
+        hvd.barrier()
+    """
+    result = launcher.run("-np", 2, PYTHON, script(body))
+    assert (result.returncode, "rank 1 on localhost exited with status 5" in result.stderr) == (5, True)
 
 
 def test_a_rank_that_leaves_before_init_does_not_keep_the_others_waiting(launcher, script):
@@ -186,6 +204,19 @@ def test_nothing_outlives_a_signal_to_the_launchers_group(launcher, script, numb
     assert job.returncode == (-9 if number == signal.SIGKILL else 128 + number)
     assert not launcher.leftovers(wait=15 if number == signal.SIGKILL else 0)
     assert not any(file.exists() for file in files)
+
+
+def test_a_second_ctrl_c_ends_ranks_that_ignore_the_first(launcher, script):
+    body = """
+        signal.signal(signal.SIGINT, lambda *_: (print("no"), time.sleep(4), print("still here")))
+        print("up")
+        time.sleep(600)
+    """
+    job = launcher.start("-np", 1, PYTHON, script(body))
+    for line in ("up", "no"):
+        assert job.stdout.readline() == f"[0]<stdout>:{line}\n"
+        job.send_signal(signal.SIGINT)
+    assert (job.communicate(timeout=60)[0], job.returncode) == ("", 130)
 
 
 def test_nothing_outlives_a_killed_agent(launcher, script):

@@ -1,3 +1,4 @@
+from rondel.launch.agent import memory_note
 from rondel.launch.verdict import Exit, judge, named, suspects
 
 HOSTS = ["a", "a", "b"]
@@ -26,3 +27,9 @@ def test_an_accusation_alone_does_not_fail_a_job():
 
 def test_a_malformed_accusation_names_nobody():
     assert [named(cause, 3) for cause in (None, "x", {}, {"rank": 3}, {"rank": 2})] == [None] * 4 + [2]
+
+
+def test_memory_is_blamed_only_for_a_new_kill_that_can_be_this_jobs():
+    assert "control group" in memory_note(1, (0, 5), (1, 6))
+    assert "on that host" in memory_note(-9, (0, 5), (0, 6))
+    assert memory_note(1, (0, 5), (0, 6)) == memory_note(-9, (1, 6), (1, 6)) == ""

@@ -49,6 +49,17 @@ def _raw(text: str) -> bytes:
     return text.encode("latin-1")
 
 
+def memory_note(code: int, before: tuple[int, int], now: tuple[int, int]) -> str:
+    """A kill in the job's own control group may have hit a loader worker, so it counts for any exit."""
+    if now[0] > before[0]:
+        where = "in this job's control group"
+    elif now[1] > before[1] and code == -signal.SIGKILL:
+        where = "on that host"
+    else:
+        return ""
+    return f"Out of memory: the kernel has just killed a process {where}. Use less, or ask for more."
+
+
 def _identity() -> str:
     """The same under every name of one machine, and different in each of its containers."""
     parts = [socket.gethostname()]
@@ -193,15 +204,9 @@ class Agent:
         pumps = [_Pump(pipe, partial(self._send, "output", rank, name)) for name, pipe in pipes.items()]
         code = process.wait()
         del self._ranks[rank]
-        ours, anywhere = (
-            now > then for now, then in zip(machine.oom_kills(), self._oom_kills[0], strict=True)
-        )
+        note = memory_note(code, self._oom_kills[0], machine.oom_kills())
         for pump in pumps:
             pump.catch_up()
-        note = ""
-        if ours or (anywhere and code == -signal.SIGKILL):
-            where = "in this job's control group" if ours else "on that host"
-            note = f"Out of memory: the kernel has just killed a process {where}. Use less, or ask for more."
         self._send("exit", rank, code, note)
 
 

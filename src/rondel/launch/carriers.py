@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from rondel import slurm
 from rondel.launch.job import inherited
 
 
@@ -41,6 +42,9 @@ def ssh(host: str, options: list[str]) -> list[str]:
 def srun(host: str) -> list[str]:
     """One task with all that the allocation has on the node. The agent divides it."""
     step = ["--nodes=1", "--ntasks=1", f"--nodelist={host}", "--overlap", "--whole", "--cpu-bind=none"]
+    for group in range(int(os.environ.get("SLURM_HET_SIZE", "0"))):
+        if host in slurm.expand_hosts(os.environ.get(f"SLURM_JOB_NODELIST_HET_GROUP_{group}", "")):
+            step.append(f"--het-group={group}")
     return ["srun", *step, "--mpi=none", "--export=ALL", "--chdir=/", "--job-name=rondel", *python("agent")]
 
 

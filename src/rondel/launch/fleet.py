@@ -7,6 +7,7 @@ import contextlib
 import math
 import os
 import queue
+import resource
 import shlex
 import time
 from collections import defaultdict
@@ -109,6 +110,9 @@ class Fleet:
 
     def connect(self, names: Iterable[str]) -> dict[str, Link]:
         """An agent for each name, ready to start ranks. Names of one machine share it."""
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if soft < (needed := 256 + 8 * len(self._job.hosts)):  # pipes and sockets, here and in a local agent
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard), hard))
         named = {name: Link(name, self._job, self._receive) for name in dict.fromkeys(names)}
         self._links += named.values()
         self._gather(named.values(), lambda link: link.facts)

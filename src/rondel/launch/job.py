@@ -32,7 +32,7 @@ class Job:
     output_directory: str | None = None
     timestamps: bool = False
     verbose: bool = False
-    mpi_ranks: int = 0  # if set, the one process is mpirun, which starts and labels this many ranks
+    mpi_ranks: int = 0  # if set, the one process is mpirun, which starts this many ranks
 
 
 def portable(text: str) -> str:

@@ -11,10 +11,13 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from typing import BinaryIO
 
 from rondel import machine
 from rondel.launch import carriers, keeper
+from rondel.launch.agent import in_thread
 from rondel.launch.job import Job, cores, passed_on
+from rondel.launch.output import Stream
 
 
 def missing() -> str | None:
@@ -39,7 +42,7 @@ def under_mpirun(job: Job, words: list[str], binding: list[str]) -> Job:
     ssh += carriers.host_key_options(job.hosts[-1], ssh)
     defaults = {}
     if re.search(rb"Open ?(MPI|RTE)|IBM Spectrum", version):
-        line = ["--allow-run-as-root", "--oversubscribe", "--tag-output", "-H", hosts]
+        line = ["--allow-run-as-root", "--oversubscribe", "-H", hosts]
         # As variables, these give way to the same settings in --mpi-args.
         defaults = {f"{prefix}_MCA_plm_rsh_args": " ".join(ssh) for prefix in ("OMPI", "PRTE")}
         defaults["PRTE_MCA_plm_ssh_args"] = " ".join(ssh)
@@ -48,7 +51,7 @@ def under_mpirun(job: Job, words: list[str], binding: list[str]) -> Job:
         for name in [*passed_on(job, remote=True), "RONDEL_TRANSPORT"]:
             line += ["-x", name] if name.isidentifier() and not name.startswith(("OMPI_", "SLURM_")) else []
     else:  # Hydra, which passes on all variables by itself
-        line = ["-l", "-hosts", hosts]
+        line = ["-hosts", hosts]
         defaults = dict.fromkeys(
             ("HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"), " ".join(ssh)
         )
@@ -68,13 +71,39 @@ def under_mpirun(job: Job, words: list[str], binding: list[str]) -> Job:
 
 
 def main() -> None:
-    """Stands between mpirun and each rank, to give it its cores and to clean up after it."""
-    _, mode, *command = sys.argv
+    """Stands between mpirun and each rank, to give it its cores, label its lines and clean up after it."""
+    rank = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("PMI_RANK", "0")
     outer = os.getpid()
-    keeper.fork_under_keeper()
-    os.setsid()  # mpirun kills the whole process group, so a second keeper stays outside it
-    keeper.die_with(outer, keeper.ORPHANED)
-    keeper.fork_under_keeper()
+    pipes = {1: os.pipe(), 2: os.pipe()}
+    if not (child := os.fork()):
+        for number, (_, writer) in pipes.items():
+            os.dup2(writer, number)
+        os.setsid()  # mpirun kills the whole process group, so the keeper stays outside it
+        keeper.die_with(outer, keeper.ORPHANED)
+        keeper.fork_under_keeper()
+        _become_rank(sys.argv[1], sys.argv[2:])
+    for number in keeper.PASSED_ON:
+        signal.signal(number, lambda number, _: os.kill(child, number))
+    threads = []
+    for (reader, writer), name in zip(pipes.values(), ("stdout", "stderr"), strict=True):
+        os.close(writer)
+        threads.append(in_thread(_label, reader, getattr(sys, name).buffer, f"[{rank}]<{name}>:".encode()))
+    for thread in threads:
+        thread.join()
+    os._exit(keeper.shell_status(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
+
+
+def _label(reader: int, file: BinaryIO, prefix: bytes) -> None:
+    """mpirun's own labels land in the middle of lines that are written in pieces."""
+    stream = Stream()
+    while data := os.read(reader, 1 << 16) or b"\n" * stream.unfinished():
+        closes, lines = stream.cut(data)
+        for line in [b"\n"] * closes + [prefix + line for line in lines]:
+            file.write(line)
+            file.flush()
+
+
+def _become_rank(mode: str, command: list[str]) -> None:
     rank = int(os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") or os.environ.get("MPI_LOCALRANKID", "0"))
     size = int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or os.environ.get("MPI_LOCALNRANKS", "1"))
     nodes, quota = machine.numa_nodes(), machine.cpu_quota()

@@ -1,6 +1,7 @@
 """The ranks' output: whole lines with a prefix, copies in files, and the last words of a failed rank."""
 
 import contextlib
+import io
 import itertools
 import os
 import re
@@ -19,7 +20,7 @@ _STREAMS = ("stdout", "stderr")
 _LINE = re.compile(rb"([^\r\n]*)(\r*\n|\r)")
 _TRACEBACK = re.compile(rb"Traceback \(most recent call last\)|Fatal Python error")
 _CHAINED = re.compile(rb"During handling of the above exception|The above exception was the direct cause")
-_MPI_TAG = re.compile(rb"\[(?:[^]]*,)?(\d+)\]")
+_MPI_TAG = re.compile(rb"\[(\d+)\]<std")
 _RECENT_SECONDS = 30
 
 
@@ -41,7 +42,7 @@ def _write(file: TextIO, data: bytes) -> None:
             select.select([], [file], [])
 
 
-class _Stream:
+class Stream:
     """One rank's stdout or stderr."""
 
     def __init__(self) -> None:
@@ -76,14 +77,14 @@ class Output:
         self.broken = False
         self._job = job
         self._turn = threading.RLock()
-        self._files = {"stdout": sys.stdout, "stderr": sys.stderr}
+        self._files = {name: getattr(sys, name) or io.StringIO() for name in _STREAMS}  # None if closed
         self._terminal = [
             name
             for name, file in self._files.items()
             if _is_real(file) and file.isatty() and os.environ.get("TERM") != "dumb"
         ]
         self._screen = Screen(lambda data: self._put(self._terminal[0], data))
-        self._streams = {(rank, name): _Stream() for rank in range(len(job.hosts)) for name in _STREAMS}
+        self._streams = {(rank, name): Stream() for rank in range(len(job.hosts)) for name in _STREAMS}
         self._active: set[tuple[int, str]] = set()  # streams whose pane holds something
         self._on_bar: tuple[int, str] | None = None  # whose line, ended by a carriage return, came last
         self._paths: dict[tuple[int, str], Path] = {}

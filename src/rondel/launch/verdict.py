@@ -61,4 +61,7 @@ def judge(
     left = rank in exits and not exits[rank].stopped
     what = "raised an exception" if rank in raised else "held up the job"
     what = "exited with status 0 while other ranks needed it" if left else f"{what} and was stopped"
-    return Verdict(1, f"{who} {what}.\n{cause.get('text', '')}".strip(), rank if rank in raised else first)
+    accusation = str(cause.get("text") or "")
+    if accusation and not accusation.startswith("rank"):  # "has left. ..."
+        accusation = f"rank {rank} {accusation}"
+    return Verdict(1, f"{who} {what}.\n{accusation}".strip(), rank if rank in raised else first)
