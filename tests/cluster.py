@@ -114,7 +114,10 @@ class Cluster:
         """End every job and leftover process, so that one failed test does not fail the next."""
         if self.slurm and self.leftovers(wait=0):
             self.run("node1", "scancel", "--user=root", "--signal=KILL", "--full")
-            self.leftovers(wait=2)
+            self.run("node1", "scancel", "--user=root")  # those that wait take no signal
+            deadline = time.monotonic() + 15  # a node stays busy if Slurm cannot end the job itself
+            while self.run("node1", "squeue", "-h").stdout and time.monotonic() < deadline:
+                time.sleep(0.1)
         for host in self.hosts:
             if pids := self.processes(host):
                 self.run(host, "sh", "-c", 'kill -KILL "$@"', "sh", *pids)
@@ -126,6 +129,8 @@ class Cluster:
 
     def set_link(self, host, interface=None, *, up):
         self._ip(host, f"link set {interface or self.ethernet[host]} {'up' if up else 'down'}")
+        if up:
+            self._await_link(host, interface or self.ethernet[host])
 
     @contextlib.contextmanager
     def link_down(self, host, interface=None):
@@ -223,6 +228,7 @@ class Cluster:
                 "SlurmctldHost=node1(10.77.0.1)",
                 f"StateSaveLocation={home}/state",
                 "SlurmdSpoolDir=/var/tmp",
+                "TmpFS=/var/tmp",  # or the hosts' PMIx servers collide in /tmp
                 "SlurmdParameters=config_overrides",  # more CPUs than the machine has
                 "ProctrackType=proctrack/linuxproc",
                 "SelectType=select/cons_tres",
@@ -264,9 +270,8 @@ class Cluster:
     def _ip(self, host, *lines):
         # In the network namespace only, since the lines name other hosts by the ids of their processes.
         command = ["nsenter", "--target", str(self._first[host]), "--net", "ip", "-batch", "-"]
-        subprocess.run(
-            command, input="\n".join(lines) + "\n", env={"PATH": _SYSTEM_PATH}, text=True, check=True
-        )
+        script = "\n".join(lines) + "\n"
+        return subprocess.check_output(command, input=script, env={"PATH": _SYSTEM_PATH}, text=True)
 
     def _wire(self):
         self._ip("switch", "link add name switch up type bridge")
@@ -282,6 +287,15 @@ class Cluster:
             for name, network in [(ethernet, 77)] + [("ib0", 78)] * (host != "node1"):
                 address = self._address(network, host) + ("/64 nodad" if self.ipv6 else "/24")
                 self._ip(host, f"address add {address} dev {name}", f"link set {name} up")
+        for host, name in [*self.ethernet.items(), ("node2", "ib0"), ("node3", "ib0")]:
+            self._await_link(host, name)
+
+    def _await_link(self, host, name):
+        # The kernel may take a second to mark a link as running, unless it is asked about that link.
+        for _ in range(100):
+            if "state UP" in self._ip(host, f"link show {name}"):
+                break
+            time.sleep(0.02)
 
     def _serve(self):
         for host in self.hosts:

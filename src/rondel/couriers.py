@@ -15,6 +15,7 @@ import struct
 import subprocess
 import sys
 import threading
+import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
@@ -96,14 +97,17 @@ class _Files:
         self._paths = [Path(folder, f".{key}") for folder in folders]
 
     def __str__(self) -> str:
-        return (
-            "a file in " + " or ".join(str(path.parent) for path in self._paths) + ", which hosts must share"
-        )
+        folders = " or ".join(str(path.parent) for path in self._paths)
+        return f"a file in {folders} (hosts that share no such directory need `rondel run`)"
 
     def post(self, line: str) -> None:
         self.withdraw()
         errors = []
         for path in self._paths:
+            with contextlib.suppress(OSError):  # clear away those of jobs that were killed while starting
+                for old in path.parent.glob(".rondel-" + "[0-9a-f]" * 24):
+                    if old.lstat().st_mtime < time.time() - 86400:
+                        old.unlink()
             try:
                 with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                     if os.fstat(file.fileno()).st_mode & 0o077:
@@ -184,17 +188,15 @@ class _Pmix:
     """Open MPI's name service."""
 
     def __init__(self, key: str) -> None:
-        import psutil
-
         self._key = key
         self._library = "libpmix.so.2"
         # In Open MPI 4, PMIx's shared-memory store serves a rank's first connection only, so MPI_Init would
         # fail after ours. The plain store has no such limit. An MPI that is running has made its choice.
         if "/libpmix.so" not in Path("/proc/self/maps").read_text(errors="replace"):
-            os.environ.setdefault("PMIX_MCA_gds", "hash")  # noqa: SIM112
-        for parent in psutil.Process().parents():  # the launcher's own copy, wherever it is installed
+            os.environ.setdefault("PMIX_MCA_gds", "hash")
+        for pid in placement.ancestors():  # the launcher's own copy, wherever it is installed
             with contextlib.suppress(OSError):  # another user's process
-                words = Path(f"/proc/{parent.pid}/maps").read_text(errors="replace").split()
+                words = Path(f"/proc/{pid}/maps").read_text(errors="replace").split()
                 if paths := [word for word in words if "/libpmix.so" in word and os.path.exists(word)]:
                     self._library = paths[0]
                     break
@@ -254,8 +256,8 @@ class _Pmi:
         if not number.isdecimal() or not stat.S_ISSOCK(os.fstat(int(number)).st_mode):
             raise OSError("PMI_FD is not a socket")
         with socket.socket(fileno=os.dup(int(number))) as sock:
-            # MPI_Finalize closes it, and then the number may be another socket's.
-            if sock.family != socket.AF_UNIX or _peer(sock)[0] not in _ancestors():
+            # MPI_Finalize closes it, and then the number may be another socket's. 0 is outside a container.
+            if sock.family != socket.AF_UNIX or _peer(sock)[0] not in (0, *placement.ancestors()):
                 raise OSError("PMI_FD is closed")
             atexit.unregister(_leave_pmi)
             atexit.register(_leave_pmi)
@@ -266,12 +268,6 @@ class _Pmi:
                     raise ConnectionError("it does not answer")
                 reply += more
         return dict(word.partition("=")[::2] for word in reply.decode().split())
-
-
-def _ancestors() -> list[int]:
-    import psutil
-
-    return [0, *(parent.pid for parent in psutil.Process().parents())]  # 0 is outside this container
 
 
 def _leave_pmi() -> None:

@@ -29,7 +29,7 @@ def invite(place: Placement, couriers: list[Courier]) -> Iterator[tuple[StoreSer
     secret = _secret(token)
     server = StoreServer("127.0.0.1", secret)
     try:
-        doors = []
+        doors: list[tuple[str, int]] = []
         if place.local_size != place.size:
             present = network.interfaces()
             # With no interface of the given names, the ranks still meet, so that all of them can say so.

@@ -1,5 +1,6 @@
 """Who am I: this process's place in its job, from the launcher's variables."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass
@@ -78,15 +79,25 @@ def launched() -> Placement:
 
 def job_name(launcher: str) -> str:
     """Tells this job from others of the same user; empty if nothing does. It is no secret."""
-    import psutil
-
     (row,) = (row for row in _LAUNCHERS if row.name == launcher)
     if name := " ".join(filter(None, map(os.environ.get, row.job))):
         return name
-    for parent in psutil.Process().parents():  # Hydra exports no name, but its proxies share an argument
-        if "pmi_proxy" in parent.name() and "--control-port" in (words := parent.cmdline()):
+    for pid in ancestors():  # Hydra exports no name, but its proxies share an argument
+        words = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")
+        if "pmi_proxy" in words[0] and "--control-port" in words:
             return words[words.index("--control-port") + 1]
     return ""
+
+
+def ancestors() -> list[int]:
+    """The ids of this process's parent, its parent, and so on, as far as /proc shows them."""
+    found, pid = [], os.getppid()
+    with contextlib.suppress(OSError):
+        while True:
+            parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+            found.append(pid)
+            pid = parent
+    return found
 
 
 def slurm_allocation() -> list[tuple[str, int]] | None:

@@ -64,9 +64,12 @@ class Meeting:
                 ) from error
         if len(found) < len(ranks):
             who, details = absent()
+            what, fix = (
+                ("call init()", "Call it on every rank") if explain else ("finish init()", "See their output")
+            )
             raise StartError(
-                f"{who} did not call init() within {limit:g} s. {details}".strip()
-                + "\nCall it on every rank, or allow more time with HOROVOD_START_TIMEOUT."
+                f"{who} did not {what} within {limit:g} s. {details}".strip()
+                + f"\n{fix}, or allow more time with HOROVOD_START_TIMEOUT."
             )
         return [found[rank] for rank in ranks]
 

@@ -28,23 +28,22 @@ def choose(offers: Sequence[Sequence[Interface]], dropped: Collection[str] = ())
     for each in (each for offer in offers for each in offer):
         speed[each.subnet] = min(each.mbits, speed.get(each.subnet, each.mbits))
 
-    def cost(each: Interface) -> tuple[bool, bool, int, int]:
+    def cost(each: Interface, fabric: bool) -> tuple[bool, bool, int, int]:
         # A subnet that no other host is in may be routed, but is more often a private bridge or a tunnel.
-        return each.kind != "ipoib", members[each.subnet] == 1, -speed[each.subnet], -members[each.subnet]
+        alone = members[each.subnet] == 1
+        return (each.kind == "ipoib") != fabric, alone, -speed[each.subnet], -members[each.subnet]
 
+    open_to_all = [
+        [each for each in offer if owners[each.address] == 1 and each.subnet not in dropped]
+        for offer in offers
+    ]
+    fabric = all(any(each.kind == "ipoib" for each in offer) for offer in open_to_all)
     plans = []
     for ipv6 in (False, True):  # Gloo cannot mix the two
-        left = [
-            [
-                each
-                for each in offer
-                if each.ipv6 == ipv6 and owners[each.address] == 1 and each.subnet not in dropped
-            ]
-            for offer in offers
-        ]
+        left = [[each for each in offer if each.ipv6 == ipv6] for offer in open_to_all]
         if all(left):
-            plans.append([min(offer, key=lambda each: (cost(each), each.subnet)) for offer in left])
-    return min(plans, key=lambda plan: max(map(cost, plan)), default=None)
+            plans.append([min(offer, key=lambda each: (cost(each, fabric), each.subnet)) for offer in left])
+    return min(plans, key=lambda plan: max(cost(each, fabric) for each in plan), default=None)
 
 
 def find(

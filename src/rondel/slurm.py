@@ -46,7 +46,10 @@ def fold_hosts(hosts: Iterable[str]) -> str:
     """The short form for a message: `n[09-10],gpu7`."""
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 
-    return str(NodeSet.fromlist(hosts, resolver=RESOLVER_NOGROUP))
+    names = list(dict.fromkeys(hosts))
+    if not all(re.fullmatch(r"[\w.-]+", name, re.ASCII) for name in names):  # NodeSet would see operators
+        return ",".join(names)
+    return str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP))
 
 
 def expand_counts(text: str) -> list[int]:

@@ -1,0 +1,37 @@
+"""`rondel doctor`."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+
+from rondel import placement
+from rondel.doctor import text, visit
+from rondel.doctor.findings import Finding
+from rondel.messages import say
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="rondel doctor",
+        description="Check the hosts and the network of a job. Start it as you start training, for example "
+        "`srun rondel doctor`. The exit status is 1 if it finds a fault.",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
+    options = parser.parse_args(argv)
+    place = placement.Placement("unknown", 0, 1)
+    try:
+        place = placement.launched()
+        report = visit.examine()
+    except ValueError as error:  # a bad setting, or a start that failed
+        if place.rank:
+            say(str(error))
+            return 1
+        problem, _, fix = str(error).rpartition("\n")
+        fault = Finding("fault", [], problem or "the job cannot start.", fix)
+        report = visit.conclude(visit.blank(place.launcher, place.size), [fault])
+    if report is None:  # success, since a launcher that sees a failure may end rank 0 before it has printed
+        return 0
+    sys.stdout.write((json.dumps(report) if options.json else "\n".join(text.lines(report))) + "\n")
+    sys.stdout.flush()
+    return 0 if report["ok"] else 1

@@ -1,0 +1,72 @@
+"""What one rank can tell about itself and its host, as JSON values."""
+
+import glob
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import re
+import resource
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import rondel
+from rondel import machine, network
+from rondel.rendezvous import Meeting
+
+
+def of_rank(meeting: Meeting) -> dict[str, Any]:
+    """Launchers set binding, limits and visible GPUs for each rank."""
+    gpus, error = [], None
+    try:
+        import torch
+
+        for index in range(torch.cuda.device_count()):
+            card = torch.cuda.get_device_properties(index)
+            gpus.append({"name": card.name, "uuid": str(card.uuid), "bytes": card.total_memory})
+    except Exception as raised:  # a broken installation fails in any way, and that is a finding
+        error = f"{type(raised).__name__}: {raised}"
+    locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return {
+        "rank": meeting.rank,
+        "cpus": sorted(os.sched_getaffinity(0)),
+        "cores": sum(map(len, machine.numa_nodes())),
+        "memlock_bytes": None if locked == resource.RLIM_INFINITY else locked,
+        "gpus": gpus,
+        "cuda_visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
+        "torch_error": error,
+    }
+
+
+def of_host(meeting: Meeting) -> dict[str, Any]:
+    present = network.interfaces()
+    nodes = machine.numa_nodes(range(os.cpu_count() or 1))
+    model = re.search(
+        r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(errors="replace"), re.MULTILINE
+    )
+    return {
+        "name": meeting.host_names[meeting.rank],
+        "versions": {
+            "rondel": rondel.__version__,
+            "python": platform.python_version(),
+            "torch": _installed("torch"),
+            "mpi4py": _installed("mpi4py"),
+            "kernel": platform.release(),
+        },
+        "native_core": importlib.util.find_spec("rondel._core") is not None,
+        "cpu": model[1] if model else platform.machine(),
+        "cores": sum(map(len, nodes)),
+        "numa_nodes": len(nodes),
+        "gpu_devices": len(glob.glob("/dev/nvidia[0-9]*")),
+        "interfaces": [{**asdict(each), "in_use": each.address == meeting.address} for each in present],
+        "infiniband": [asdict(port) for port in network.infiniband_ports()],
+        "verbs_devices": len(glob.glob("/dev/infiniband/uverbs*")),
+    }
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

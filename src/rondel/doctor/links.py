@@ -1,0 +1,93 @@
+"""Measures TCP between hosts on the interface that the job would use. One rank a host takes part."""
+
+import statistics
+import time
+from typing import Any
+
+from rondel import network, wire
+from rondel.rendezvous import Meeting
+
+_ROUNDS = 7  # all pairs of up to 8 hosts; with more, each host meets 6 or 7 others
+_PINGS = 50
+_WARM_SECONDS, _TIMED_SECONDS, _SILENT_SECONDS = 0.05, 0.25, 10
+_BLOCK = 1 << 20
+ONE_STREAM_MBITS = 10_000  # what a single TCP stream can be expected to fill
+
+
+def schedule(count: int) -> list[dict[int, int]]:
+    """Turns of receiver to sender, in which no host is in two pairs: a round-robin tournament."""
+    seats = list(range(count + count % 2))
+    turns = []
+    for _ in range(min(len(seats) - 1, _ROUNDS)):
+        facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
+        pairs = [pair for pair in facing if max(pair) < count]
+        turns += [dict(pairs), {second: first for first, second in pairs}]
+        seats.insert(1, seats.pop())
+    return turns
+
+
+def measure(meeting: Meeting) -> list[dict[str, Any]]:
+    """Collective over the first rank of each host. The links on which this host received."""
+    leaders = [ranks[0] for ranks in meeting.hosts]
+    me, secret = leaders.index(meeting.rank), wire.derive(meeting.secret, "doctor")
+    rate = next((each.mbits for each in network.interfaces() if each.address == meeting.address), 0)
+    listener = wire.Listener(meeting.address, secret, _serve)
+    links = []
+    try:
+        places = meeting.gather("doctor/ports", [meeting.address, listener.port, rate], leaders)
+        for number, turn in enumerate(schedule(len(leaders))):
+            if me in turn:
+                address, port, their_rate = places[turn[me]]
+                link = {"from": turn[me], "to": me, "rate_mbits": min(rate, their_rate), "error": None}
+                try:
+                    latency, mbits = _sample(address, port, secret)
+                    if mbits < min(link["rate_mbits"] or ONE_STREAM_MBITS, ONE_STREAM_MBITS) / 2:
+                        mbits = max(
+                            mbits, _sample(address, port, secret)[1]
+                        )  # it may have been a busy moment
+                    links.append({**link, "latency_us": round(latency, 1), "mbits": round(mbits, 1)})
+                except OSError as error:
+                    links.append({**link, "latency_us": None, "mbits": None, "error": str(error)})
+            meeting.gather(f"doctor/turn{number}", None, leaders)
+    finally:
+        listener.close()
+    return links
+
+
+def _serve(channel: wire.Channel) -> None:
+    try:
+        while channel.receive(_SILENT_SECONDS) == b"ping":
+            channel.send(b"pong")
+        channel.socket.settimeout(_SILENT_SECONDS)
+        block = bytes(_BLOCK)
+        while True:  # until the receiver hangs up
+            channel.socket.sendall(block)
+    finally:
+        channel.close()
+
+
+def _sample(address: str, port: int, secret: bytes) -> tuple[float, float]:
+    """Half the median round trip in microseconds, and the megabits a second that arrive."""
+
+    def drain(seconds: float) -> float:
+        began, total = time.perf_counter(), 0
+        while (passed := time.perf_counter() - began) < seconds:
+            if not (count := sock.recv_into(block)):
+                raise ConnectionError("the sender hung up")
+            total += count
+        return total * 8e-6 / passed
+
+    channel = wire.dial(address, port, secret, _SILENT_SECONDS)
+    with channel.socket as sock:
+        trips: list[float] = []
+        while len(trips) < _PINGS and sum(trips) < 1:
+            began = time.perf_counter()
+            channel.send(b"ping")
+            if channel.receive(_SILENT_SECONDS) is None:
+                raise TimeoutError("timed out")
+            trips.append(time.perf_counter() - began)
+        channel.send(b"pour")
+        sock.settimeout(_SILENT_SECONDS)
+        block = bytearray(_BLOCK)
+        drain(max(_WARM_SECONDS, 20 * min(trips)))  # TCP opens its window a round trip at a time
+        return statistics.median(trips) / 2 * 1e6, drain(_TIMED_SECONDS)

@@ -1,0 +1,65 @@
+"""The report for people."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rondel.doctor.findings import spell_limit, spell_rate
+from rondel.errors import name_ranks
+
+_LINKS_SHOWN = 56  # all of eight hosts
+
+
+def lines(report: dict[str, Any]) -> Iterator[str]:
+    hosts, links = report["hosts"], report["links"]
+    transport = report["transport"] or "unknown"
+    yield f"launcher {report['launcher']}, ranks {report['size']}, transport {transport}"
+    for host in hosts:
+        yield f"\n{host['name']}"
+        yield from (f"  {label:12}{text}" for label, text in _host(host))
+    if links:
+        if len(links) > _LINKS_SHOWN:
+            yield f"\nThe slowest of {len(links)} links; --json lists all."
+            links = sorted(links, key=lambda link: link["mbits"] or 0)[:_LINKS_SHOWN]
+        rows = [("link", "latency", "TCP", "link rate")]
+        for link in links:
+            measured = (
+                ("-", "failed")
+                if link["error"]
+                else (f"{link['latency_us']:.0f} µs", spell_rate(link["mbits"]))
+            )
+            rows.append((f"{link['from']} -> {link['to']}", *measured, spell_rate(link["rate_mbits"])))
+        width = max(len(row[0]) for row in rows)
+        yield ""
+        yield from (f"{name:{width}}" + "".join(f"{cell:>13}" for cell in cells) for name, *cells in rows)
+    yield ""
+    for finding in report["findings"]:
+        yield f"{finding['level']}: {finding['problem']}\n  fix: {finding['fix']}"
+    if report["ok"]:
+        yield "No fault found."
+
+
+def _host(host: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "versions", ", ".join(f"{name} {version}" for name, version in host["versions"].items() if version)
+    yield "cpu", f"{host['cpu']}; cores {host['cores']}, NUMA nodes {host['numa_nodes']}"
+    for rank in host["ranks"]:
+        cpus = name_ranks(rank["cpus"]).partition(" ")[2]
+        gpus = ", ".join(gpu["name"] for gpu in rank["gpus"]) or "none"
+        yield (
+            f"rank {rank['rank']}",
+            f"CPUs {cpus}; GPUs {gpus}; locked memory {spell_limit(rank['memlock_bytes'])}",
+        )
+    for each in host["interfaces"]:
+        if each["in_use"] or each["kind"] != "loopback":
+            rate = f", {spell_rate(each['mbits'])}" * bool(each["mbits"])
+            used = ", in use" * each["in_use"]
+            yield (
+                "interface",
+                f"{each['name']} {each['address']}: {each['kind']}{rate}, MTU {each['mtu']}{used}",
+            )
+    for port in host["infiniband"]:
+        yield (
+            "InfiniBand",
+            f"{port['name']}: {port['state']}, {port['link_layer']}, {spell_rate(port['gbits'] * 1000)}",
+        )
+    if not host["infiniband"]:
+        yield "InfiniBand", "none"

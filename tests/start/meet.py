@@ -1,0 +1,74 @@
+"""A rank without torch. It takes the steps named by its arguments, and prints a JSON line after each."""
+
+import json
+import os
+import sys
+
+import psutil
+
+from rondel import banner, placement, rendezvous
+from rondel.errors import StartError
+
+
+def show(**facts):
+    os.write(1, json.dumps(facts).encode() + b"\n")
+
+
+def meet(*arguments):
+    try:
+        meeting = rendezvous.meet(*arguments)
+    except StartError as error:
+        return show(error=str(error))
+    banner.announce(meeting, "none", rdma=False)
+    listening = [each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"]
+    mine = [meeting.address, meeting.interface, listening, meeting.secret.hex()]
+    addresses, interfaces, listening, secrets = zip(*meeting.exchange("test", mine), strict=True)
+    if meeting.rank == 0:
+        show(
+            launcher=meeting.launcher,
+            hosts=meeting.hosts,
+            names=meeting.host_names,
+            addresses=addresses,
+            interfaces=interfaces,
+            listening=[address for each in listening for address in each],
+            secrets=sorted(set(secrets)),
+            failed_probes=meeting.failed_probes,
+        )
+    meeting.close()
+
+
+def mpi():
+    from mpi4py import MPI
+
+    total = MPI.COMM_WORLD.allreduce(1)
+    if MPI.COMM_WORLD.rank == 0:
+        show(mpi=total)
+
+
+def through_store(rank, path):
+    import torch.distributed as dist
+
+    store = dist.FileStore(path, 2)
+    meet(store, rank, 2)
+    meet(store, rank, 2)
+
+
+def main():
+    for step in sys.argv[1:]:
+        verb, _, argument = step.partition("=")
+        if verb == "absent" and placement.find().rank == int(argument):
+            return
+        if verb == "crash" and int(os.environ["TORCHELASTIC_RESTART_COUNT"]) < int(argument):
+            os.environ["RONDEL_SECRET"] = "so that no rank slips in before the crash"
+            rendezvous._call_roll = lambda *_: os._exit(1)  # its address stays in the store
+            meet()
+        if verb == "spawn":
+            import torch.multiprocessing
+
+            torch.multiprocessing.start_processes(through_store, (argument,), 2, start_method="fork")
+        if verb in ("meet", "mpi"):
+            globals()[verb]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,287 @@
+"""Ranks meet under every launcher with no address, port or interface setting."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+from cluster import Cluster, or_skip
+
+from rondel import rendezvous, wire
+from rondel.errors import StartError
+from rondel.store import Store, StoreServer
+
+MEET = [sys.executable, Path(__file__).with_name("meet.py")]
+# Open MPI's own TCP transport hangs on docker0 and on an ib0 that not all hosts have.
+MPI_TCP = {"OMPI_MCA_btl_tcp_if_include": "10.77.0.0/24"}
+BRIEF = {"HOROVOD_START_TIMEOUT": "3"}
+# Each host has a /var/tmp of its own.
+NO_SHARED_DISK = ["env", "-C", "/var/tmp", "HOME=/var/tmp"]
+
+
+def shown(cluster, *command, host="node1", **options):
+    done = cluster.run(host, *command, check=True, **options)
+    return [json.loads(line[line.index("{") :]) for line in done.stdout.splitlines()]
+
+
+def need(program):
+    return shutil.which(program) or pytest.skip(f"{program} is not installed")
+
+
+@contextlib.contextmanager
+def changed(cluster, host, do, undo):
+    cluster.run(host, "sh", "-ec", do, check=True)
+    try:
+        yield
+    finally:
+        cluster.run(host, "sh", "-ec", undo, check=True)
+
+
+def test_a_process_alone_is_a_job_of_one():
+    meeting = rendezvous.meet()
+    assert (meeting.size, meeting.hosts, meeting.address) == (1, [[0]], "127.0.0.1")
+    assert meeting.exchange("topic", {"a": 1}) == [{"a": 1}]
+    meeting.close()
+
+
+def test_asking_for_ranks_that_nobody_started_fails_at_once():
+    with pytest.raises(StartError, match="a job of 4 ranks was asked for, but 1 were started"):
+        rendezvous.meet(None, 0, 4)
+
+
+def test_srun_meets_again_after_closing_and_leaves_nothing(cluster, tmp_path):
+    line = ["srun", "-N3", "-n4", "--distribution=cyclic", *MEET, "meet", "meet"]
+    first, second = shown(cluster, *line, cwd=tmp_path)
+    assert first["hosts"] == second["hosts"] == [[0, 3], [1], [2]]
+    assert first["interfaces"] == ["eno1", "enp5s0", "eth0", "eno1"]
+    assert first["addresses"] == ["10.77.0.1", "10.77.0.2", "10.77.0.3", "10.77.0.1"]
+    assert first["listening"] == []
+    assert len(first["secrets"]) == 1 and first["secrets"] != second["secrets"]
+    assert [*tmp_path.iterdir(), *cluster.directory.glob("home/.rondel*")] == []
+
+
+def test_srun_needs_only_one_of_home_and_working_directory_shared(cluster, tmp_path):
+    for private in (["HOME=/var/tmp"], ["HOME=/nowhere"], ["-C", "/var/tmp"]):
+        (got,) = shown(cluster, "srun", "-N2", "env", *private, *MEET, "meet", cwd=tmp_path)
+        assert got["hosts"] == [[0], [1]]
+
+
+def test_two_steps_on_the_same_hosts_do_not_mix(cluster):
+    step = f"srun --overlap -N2 -n2 {MEET[0]} {MEET[1]} meet"
+    one, other = shown(cluster, "salloc", "-N2", "sh", "-c", f"{step} & {step}; wait")
+    assert one["hosts"] == other["hosts"] == [[0], [1]] and one["secrets"] != other["secrets"]
+
+
+def test_one_host_uses_loopback_whatever_its_ranks_call_it(cluster):
+    rename = ["unshare", "--uts", "sh", "-c", 'hostname "box$OMPI_COMM_WORLD_RANK"; exec "$@"', "sh"]
+    line = [need("mpirun"), "-np", "2", "--oversubscribe", *rename, *MEET, "meet"]
+    (got,) = shown(cluster, *line, env={"GLOO_SOCKET_IFNAME": "eno1"})
+    assert (got["hosts"], got["names"], got["interfaces"]) == ([[0, 1]], ["box0", "box1"], ["lo", "lo"])
+
+
+def test_hosts_of_one_name_are_told_apart(cluster):
+    rename = ["unshare", "--uts", "sh", "-c", 'hostname same; exec "$@"', "sh"]
+    (got,) = shown(cluster, need("mpirun"), "-H", "node1,node2", *rename, *MEET, "meet")
+    assert (got["hosts"], got["names"]) == ([[0], [1]], ["same", "same"])
+
+
+def test_ipoib_comes_before_ethernet_and_the_line_says_so(cluster):
+    done = cluster.run("node1", "srun", "-w", "node2,node3", "-n3", *MEET, "meet", check=True)
+    assert json.loads(done.stdout)["addresses"] == ["10.78.0.2", "10.78.0.2", "10.78.0.3"]
+    assert done.stderr == "rondel: 3 ranks on 2 hosts, transport none, interface ib0\n"
+
+
+def test_an_interface_that_is_up_but_reaches_nobody_is_passed_over(cluster):
+    with changed(cluster, "node3", "ip route add prohibit 10.78.0.2", "ip route del prohibit 10.78.0.2"):
+        (got,) = shown(cluster, "srun", "-w", "node2,node3", *MEET, "meet")
+    assert got["interfaces"] == ["enp5s0", "eth0"]
+    assert any("node3 cannot reach node2 at ib0 (10.78.0.2)" in text for text in got["failed_probes"])
+
+
+def test_each_host_takes_its_own_of_the_named_interfaces(cluster):
+    line = ["srun", "-w", "node2,node3", *MEET, "meet"]
+    (got,) = shown(cluster, *line, env={"GLOO_SOCKET_IFNAME": "eth0,enp5s0"})
+    assert got["interfaces"] == ["enp5s0", "eth0"]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("eth0", "node2 has no interface named eth0 that leads to other hosts; it has lo (127.0.0.1), "),
+        ("lo", "node3 has no interface named lo that leads to other hosts"),
+    ],
+)
+def test_all_ranks_name_the_host_that_lacks_the_named_interface(cluster, name, words):
+    got = shown(cluster, "srun", "-w", "node2,node3", "-n3", *MEET, "meet", env={"GLOO_SOCKET_IFNAME": name})
+    assert len(got) == 3 and all(words in each["error"] for each in got)
+
+
+def test_a_missing_rank_is_named_with_its_host_by_all_the_others(cluster):
+    # Only rank 0 is impatient: when it gives up, the others learn why.
+    brief = ["sh", "-c", '[ $SLURM_PROCID = 0 ] && export HOROVOD_START_TIMEOUT=5; exec "$@"', "sh"]
+    got = shown(cluster, "srun", "-N3", *brief, *MEET, "absent=2", "meet")
+    assert len(got) == 2
+    for each in got:
+        assert "rank 2 did not call init()" in each["error"] and "missing on node3" in each["error"]
+    assert any("Rank 0 listened on 10.77.0.1:" in each["error"] for each in got)
+
+
+def test_ranks_say_where_they_looked_for_rank_0(cluster):
+    got = shown(cluster, "srun", "-N2", *NO_SHARED_DISK, *MEET, "meet", env=BRIEF)
+    (error,) = [each["error"] for each in got if "has no word from rank 0" in each["error"]]
+    assert "a file in /var/tmp" in error and "`rondel run`" in error
+
+
+def test_a_rank_says_which_addresses_of_rank_0_it_dialled(cluster):
+    only_ib = ["sh", "-c", '[ $SLURM_PROCID = 0 ] && export GLOO_SOCKET_IFNAME=ib0; exec "$@"', "sh"]
+    with changed(cluster, "node3", "ip route add prohibit 10.78.0.2", "ip route del prohibit 10.78.0.2"):
+        got = shown(
+            cluster, "srun", "-w", "node2,node3", *only_ib, *MEET, "meet", env={"HOROVOD_START_TIMEOUT": "5"}
+        )
+    (error,) = [each["error"] for each in got if "on node3 cannot reach rank 0" in each["error"]]
+    assert "10.78.0.2:" in error and "10.77.0.2" not in error
+
+
+def test_a_batch_script_without_srun_runs_alone_and_says_how_to_launch(cluster, tmp_path):
+    script = f"{MEET[0]} {MEET[1]} meet"
+    cluster.run("node1", "sbatch", "-W", "-n2", "-o", tmp_path / "out", "--wrap", script, check=True)
+    hint, result = (tmp_path / "out").read_text().splitlines()
+    assert "has 2 tasks" in hint and "srun python" in hint
+    assert json.loads(result)["hosts"] == [[0]]
+
+
+def test_a_command_typed_in_an_interactive_step_runs_alone(cluster, tmp_path):
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, f"{MEET[0]} {MEET[1]} meet >>{tmp_path}/out 2>&1; exit\n".encode())
+    cluster.run("node1", "srun", "-n2", "--pty", "sh", stdin=terminal, stdout=terminal, env=BRIEF)
+    os.close(keyboard)
+    os.close(terminal)
+    hint, result = (tmp_path / "out").read_text().splitlines()
+    assert "has 2 tasks" in hint and json.loads(result)["hosts"] == [[0]]
+
+
+@pytest.mark.parametrize("steps", [["meet", "mpi", "meet"], ["mpi", "meet"]], ids=" ".join)
+def test_open_mpi_needs_no_shared_disk_and_mpi_still_works(cluster, steps):
+    pytest.importorskip("mpi4py")
+    line = [need("mpirun"), "-np", "3", "-H", "node2:2,node3:1", *NO_SHARED_DISK, *MEET, *steps]
+    got = shown(cluster, *line, env=MPI_TCP)  # mpirun itself is on a host without ranks
+    assert [each.get("mpi") or each["hosts"] for each in got] == [
+        3 if step == "mpi" else [[0, 1], [2]] for step in steps
+    ]
+
+
+@pytest.mark.parametrize("steps", [["meet", "meet"], ["meet", "mpi"], ["mpi", "meet"]], ids=" ".join)
+def test_mpich_needs_no_shared_disk_and_mpi_still_works(cluster, tmp_path, steps):
+    pytest.importorskip("mpi4py")
+    hydra = Path(need("mpiexec.hydra")).resolve()
+    library, *_ = [*hydra.parents[1].glob("lib/libmpi.so.12"), *hydra.parents[1].glob("lib/*/libmpich.so.12")]
+    (tmp_path / "libmpi.so.12").symlink_to(library)  # the name that mpi4py's wheel asks for
+    env = {"LD_LIBRARY_PATH": f"{tmp_path}:{library.parent}", "MPI4PY_MPIABI": "mpich"}
+    got = shown(cluster, hydra, "-hosts", "node2,node3", "-np", "2", *NO_SHARED_DISK, *MEET, *steps, env=env)
+    assert [each.get("mpi") or each["hosts"] for each in got] == [
+        2 if step == "mpi" else [[0], [1]] for step in steps
+    ]
+
+
+@pytest.mark.parametrize(("program", "launcher"), [("mpirun", "Open MPI"), ("mpiexec.hydra", "MPICH")])
+def test_an_mpirun_inside_an_allocation_outranks_slurm(cluster, program, launcher):
+    (got,) = shown(cluster, "salloc", "-N2", "-n3", need(program), *MEET, "meet")
+    assert (got["launcher"], sorted(map(len, got["hosts"]))) == (launcher, [1, 2])
+
+
+def test_a_missing_rank_is_named_under_mpirun(cluster):
+    got = shown(
+        cluster,
+        need("mpiexec.hydra"),
+        "-hosts",
+        "node1,node2",
+        "-np",
+        "2",
+        *MEET,
+        "absent=1",
+        "meet",
+        env=BRIEF,
+    )
+    assert "rank 1 did not call init() within 3 s. The others are on node1." in got[0]["error"]
+
+
+def test_rondel_run_meets_again_and_in_a_second_script(cluster):
+    script = f"{MEET[0]} {MEET[1]} meet"
+    got = shown(cluster, "rondel", "run", "-H", "node2:1,node3:1", "sh", "-c", f"{script} meet && {script}")
+    assert [each["interfaces"] for each in got] == [["ib0", "ib0"]] * 3
+
+
+def test_a_restart_by_torchrun_does_not_read_the_old_address(cluster):
+    line = "--nnodes 2 --max-restarts 1 --monitor-interval 0.1 --master-addr 10.77.0.2 --node-rank"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *line.split()]
+    # Rank 0 alone is restarted, so restart counts differ. Meanwhile rank 1 finds its first address.
+    first = cluster.start("node2", *torchrun, "0", MEET[1], "crash=1", "meet")
+    second = cluster.start("node3", *torchrun, "1", MEET[1], "meet")
+    out, err = first.communicate(timeout=120)
+    second.communicate(timeout=120)
+    assert first.returncode == second.returncode == 0, err
+    assert json.loads(out)["interfaces"] == ["ib0", "ib0"]
+
+
+def test_children_of_spawn_ignore_the_variables_of_their_parent(tmp_path):
+    env = {**os.environ, "SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}
+    out = subprocess.check_output([*MEET, f"spawn={tmp_path}/store"], env=env, text=True, timeout=120)
+    got = [json.loads(line) for line in out.splitlines()]
+    assert [(each["hosts"], each["interfaces"], each["listening"]) for each in got] == [
+        ([[0, 1]], ["lo", "lo"], [])
+    ] * 2
+
+
+def test_hosts_with_ipv6_only_meet(tmp_path):
+    job = ["env", "-C", tmp_path, "PALS_APID=7", "PMI_SIZE=2"]
+    with or_skip(Cluster(ipv6=True)) as cluster:
+        other = cluster.start("node2", *job, "PALS_RANKID=1", *MEET, "meet")
+        (got,) = shown(cluster, *job, "PALS_RANKID=0", *MEET, "meet")
+        other.communicate(timeout=60)
+    assert got["addresses"] == ["fd77::1", "fd77::2"]
+
+
+def test_ranks_with_different_values_of_the_users_secret_do_not_meet(cluster):
+    own = ["sh", "-c", 'RONDEL_SECRET=$SLURM_PROCID exec "$@"', "sh"]
+    got = shown(cluster, "srun", "-n2", *own, *MEET, "meet", env=BRIEF)
+    assert len(got) == 2 and all("error" in each for each in got)
+
+
+def test_the_store_admits_only_the_job():
+    server = StoreServer("127.0.0.1", b"right")
+    with pytest.raises(ConnectionError):
+        wire.dial("127.0.0.1", server.port, b"wrong")
+    store = Store(wire.dial("127.0.0.1", server.port, b"right"))
+    server.stop_listening()
+    with pytest.raises(ConnectionRefusedError):
+        wire.dial("127.0.0.1", server.port, b"right")
+    store.set("key", [1])
+    assert store.get(["key", "other"]) == {"key": [1]}
+    store.close()
+    server.close()
+
+
+def test_an_exchange_costs_one_request_a_rank(monkeypatch):
+    server, requests, results = StoreServer("127.0.0.1", b"secret"), [], []
+    answer = server.answer
+    monkeypatch.setattr(server, "answer", lambda request: requests.append(len(request)) or answer(request))
+
+    def rank(number):
+        store = Store(wire.dial("127.0.0.1", server.port, b"secret"))
+        meeting = rendezvous.Meeting("test", number, 200, store, b"")
+        results.append(meeting.exchange("topic", -number))
+        meeting.close()
+
+    threads = [threading.Thread(target=rank, args=(number,)) for number in range(200)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    server.close()
+    assert results == [[-number for number in range(200)]] * 200
+    assert len(requests) == 200 and max(requests) < 60
