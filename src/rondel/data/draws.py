@@ -11,6 +11,8 @@ import torch
 
 from rondel.data.members import members
 
+Read = Callable[[np.ndarray], Iterable[Any]]
+
 
 class _Generator(NamedTuple):
     seed: Callable[[int], Any]
@@ -41,7 +43,7 @@ class Draws:
     """Seeds the global generators of Python, NumPy and torch, and those that the dataset holds.
 
     Seeding them all takes longer than reading a small sample. So a generator is seeded for each sample only
-    once it has been seen in use, and the samples that revealed it are read again.
+    once it has been seen in use. If that happens late, the batch that revealed it is read again.
     """
 
     def __init__(self, owner: Any) -> None:
@@ -51,11 +53,9 @@ class Draws:
         generators = enumerate(filter(None, map(_adapt, sources.values())))
         self._all = {number * 0x85EBCA6B & 0xFFFFFFFF: generator for number, generator in generators}
         self._used: dict[int, _Generator] = {}
-        self._idle: dict[int, Any] = {}  # salt -> the first draw after seeding with it
         self._probed = False
         with self.set_aside():
-            self.seed(0)
-            self._idle = {salt: generator.draw() for salt, generator in self._all.items()}
+            self._idle = self._first_draws(0)
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -72,23 +72,35 @@ class Draws:
             generator.seed(seed ^ salt)
 
     def map(
-        self, finish: Callable[[Any], Any], read: Callable[[int], Iterable[Any]], seeds: list[int]
+        self, finish: Callable[[Any], Any], read: Read, indices: np.ndarray, seeds: list[int]
     ) -> list[Any]:
-        """Apply `finish` to each item under its own 32-bit seed. `read(n)` gives the first n items afresh."""
-        if not self._probed:  # most generators show at the first sample, and one is cheap to read again
+        """Apply `finish` to each item of `read(indices)`, under the item's own 32-bit seed."""
+        if not self._probed:  # most generators show at the very first sample, which has them all seeded
             self._probed = True
-            self.map(finish, read, seeds[:1])
+            untouched = self._first_draws(seeds[0])
+            self.seed(seeds[0])
+            first = [finish(item) for item in read(indices[:1])]
+            self._wake(untouched)
+            return first + (self.map(finish, read, indices[1:], seeds[1:]) if seeds[1:] else [])
         while True:
             for salt in self._idle:
                 self._all[salt].seed(salt)
             items = []
-            for item, seed in zip(read(len(seeds)), seeds, strict=True):
+            for item, seed in zip(read(indices), seeds, strict=True):
                 for salt, generator in self._used.items():
                     generator.seed(seed ^ salt)
                 items.append(finish(item))
-            woken = [salt for salt, first in self._idle.items() if self._all[salt].draw() != first]
-            if not woken:
+            if not self._wake(self._idle):
                 return items
-            for salt in woken:
-                del self._idle[salt]
-                self._used[salt] = self._all[salt]
+
+    def _first_draws(self, seed: int) -> dict[int, Any]:
+        self.seed(seed)
+        return {salt: generator.draw() for salt, generator in self._all.items()}
+
+    def _wake(self, untouched: dict[int, Any]) -> bool:
+        """Note the generators whose next draw shows that they were used. Return whether there were any."""
+        woken = [salt for salt, first in untouched.items() if self._all[salt].draw() != first]
+        for salt in woken:
+            del self._idle[salt]
+            self._used[salt] = self._all[salt]
+        return bool(woken)

@@ -42,19 +42,17 @@ def _varint(data: Buffer, at: int, end: int) -> tuple[int, int]:
 
 def _field(data: Buffer, at: int, end: int) -> tuple[int, int, int]:
     """Return the tag of the field at `at`, and where its contents start and end."""
-    tag = data[at]
-    if tag & 0x87 == _SIZED and at + 1 < end and (size := data[at + 1]) < 128:
-        start = at + 2
-    else:
+    tag, start = data[at], at + 1
+    if tag > 127:
         tag, start = _varint(data, at, end)
-        if tag & 7 == _SIZED:
-            size, start = _varint(data, start, end)
-        elif tag & 7 == _VARINT:
-            size = _varint(data, start, end)[1] - start
-        elif tag & 7 in (_FIXED32, _FIXED64):
-            size = 4 if tag & 7 == _FIXED32 else 8
-        else:
-            raise Malformed(f"a field has the unknown wire type {tag & 7}")
+    if tag & 7 == _SIZED:
+        size, start = _varint(data, start, end)
+    elif tag & 7 == _VARINT:
+        size = _varint(data, start, end)[1] - start
+    elif tag & 7 in (_FIXED32, _FIXED64):
+        size = 4 if tag & 7 == _FIXED32 else 8
+    else:
+        raise Malformed(f"a field has the unknown wire type {tag & 7}")
     if start + size > end or tag < 8:
         raise Malformed("a field has no number, or is longer than the message around it")
     return tag, start, start + size

@@ -34,7 +34,7 @@ def _limit(height: int, width: int) -> None:
 
 
 def _jpeg(data: bytes) -> np.ndarray:
-    simplejpeg = codecs()[0]
+    simplejpeg, imagecodecs = codecs()
     _limit(*simplejpeg.decode_jpeg_header(data, strict=False)[:2])
     try:
         return simplejpeg.decode_jpeg(data)
@@ -42,7 +42,7 @@ def _jpeg(data: bytes) -> np.ndarray:
         # Only the first complaint is heard, so a harmless one could hide that the end is missing.
         if not _HARMLESS.search(str(error)) or data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda"):
             raise
-        return simplejpeg.decode_jpeg(data, strict=False)
+        return imagecodecs.jpeg8_decode(data, outcolorspace="RGB")
 
 
 def _other(data: bytes) -> np.ndarray:

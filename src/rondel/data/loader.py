@@ -59,7 +59,7 @@ class Loader:
         self._iterations = 0
         self._look: tuple[int, int] | None = None
         self._source: Reader | Workers | None = None
-        self._source_length = 0
+        self._source_of = (0, 0)  # the identity and the length of the dataset that the source reads
         if rank is not None and world_size is not None:
             self._plan()
 
@@ -108,7 +108,7 @@ class Loader:
         iteration, epoch, steps = self._iterations, self._epoch, plan.steps(self._position)
         if not plan.steps(0) and plan.length and plan.drop_last:
             say_once(f"drop_last leaves no batch: {plan.length} samples, {steps.step} a step over all ranks")
-        if plan.length != self._source_length:
+        if (id(self.dataset), plan.length) != self._source_of:
             self.close()
         # One look at a first batch, which often only rank 0 takes, must not put that rank an epoch ahead.
         self._look = (epoch, self._position) if iteration == 1 and len(steps) > 1 else None
@@ -135,7 +135,7 @@ class Loader:
                 source = Workers(self._num_workers, self.dataset, self._collate_fn)
             else:
                 source = Reader(self.dataset, self._collate_fn, in_worker=False)
-            self._source, self._source_length = source, plan.length
+            self._source, self._source_of = source, (id(self.dataset), plan.length)
         return source
 
     def close(self) -> None:

@@ -38,7 +38,7 @@ def _read_header(region: Region, number: int) -> _Shard:
             raise DataError(f"{path} is an .npz archive. Unzip it, and pass the .npy files inside.")
         if not b"\x93NUMPY".startswith(head[:6]):
             raise DataError(f"{path} is not an .npy file: it starts with {head!r} at byte 0.")
-        if len(head) == 8 and head[6] not in (1, 2, 3):
+        if len(head) == 8 and head[6:] not in (b"\1\0", b"\2\0", b"\3\0"):
             raise DataError(f"{path} has the unknown .npy version {head[6]}.{head[7]} at byte 6.")
         width = 2 if head[6:7] == b"\x01" else 4
         length = int.from_bytes(file.read(width), "little")
@@ -116,6 +116,8 @@ class _Rows:
         if self.contiguous and len(indices) > 1:
             self.region.expect(starts, self.row_bytes)
         if self.plain:
+            if self.row_bytes > 256:  # a byte of each row first: these cache and TLB misses overlap
+                np.frombuffer(data, np.uint8).take(starts)
             # A view in which a row starts at every byte, so that one look-up serves all shards.
             rows: np.ndarray = np.ndarray(len(data) - self.row_bytes + 1, self.row, data, 0, 1)
             return torch.from_numpy(rows[starts].view(self.dtype).reshape(-1, *self.shape))

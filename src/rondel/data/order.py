@@ -5,52 +5,57 @@ Saved loader states and splits mean what these functions say, so their results m
 
 import hashlib
 import struct
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-_MASK = (1 << 64) - 1
+_MASK = (1 << 32) - 1
 # A Feistel network mixes a small range badly, so up to this length the order is a sorted table.
 _TABLE = 1024
 
 
 @lru_cache(64)
 def keys(seed: int, purpose: int | str) -> tuple[int, ...]:
-    return struct.unpack("<6Q", hashlib.blake2b(f"{seed} {purpose}".encode(), digest_size=48).digest())
+    return struct.unpack("<6I", hashlib.blake2b(f"{seed} {purpose}".encode(), digest_size=24).digest())
 
 
 def _hash(value: Any, key: int) -> Any:
-    """32 well-mixed bits. An int and a uint64 array give the same answers."""
-    value = (value + key) * 0x9E3779B97F4A7C15 & _MASK
-    return ((value ^ value >> 32) * 0xD6E8FEB86659FD93 & _MASK) >> 32
+    """32 bits, of which the high ones are well mixed. An int and a uint32 array give the same answers."""
+    value = (value ^ key) * 0x9E3779B1
+    if isinstance(value, int):
+        value &= _MASK
+        return (value ^ value >> 15) * 0x85EBCA6B & _MASK
+    return (value ^ value >> 15) * 0x85EBCA6B
 
 
 @lru_cache(8)
-def _table(length: int, key: int) -> np.ndarray:
-    return _hash(np.arange(length, dtype=np.uint64), key).argsort(kind="stable")
+def _table(length: int, rounds: tuple[int, ...]) -> np.ndarray:
+    return reduce(_hash, rounds, np.arange(length, dtype=np.uint32)).argsort()
 
 
-def _scramble(value: Any, length: int, rounds: tuple[int, ...]) -> Any:
-    """A Feistel network on a grid of about sqrt(length) squared, which overshoots by less than a row."""
-    bits = length.bit_length() // 2
-    mask, rows = (1 << bits) - 1, -(-length >> bits)
-    high, low = value >> bits, value & mask
+def _scramble(high: Any, low: Any, rows: int, bits: int, rounds: tuple[int, ...]) -> tuple[Any, Any]:
+    """A Feistel network on a grid of `rows` by `2**bits`."""
     for first, second in zip(rounds[::2], rounds[1::2], strict=True):
-        high = (high + _hash(low, first)) % rows
-        low = (low + _hash(high, second)) & mask
-    return high << bits | low
+        high = high + (_hash(low, first) >> 1)
+        high -= high // rows * rows  # NumPy has vector code for //, but not for %
+        low = low ^ _hash(high, second) >> 32 - bits
+    return high, low
 
 
 def permute(positions: Any, length: int, rounds: tuple[int, ...]) -> Any:
     """Where a shuffle of `range(length)` takes a position, or an int64 array of them."""
     if length <= _TABLE:
-        return _table(length, rounds[0])[positions]
+        return _table(length, rounds)[positions]
+    # The grid is about square, and overshoots the length by less than a row.
+    bits = length.bit_length() // 2
+    high, low, rows = positions >> bits, positions & (1 << bits) - 1, -(-length >> bits)
     if isinstance(positions, int):
-        while (positions := _scramble(positions, length, rounds)) >= length:
-            pass
-        return positions
-    indices = _scramble(positions.view(np.uint64), length, rounds).view(np.int64)
+        high, low = _scramble(high, low, rows, bits, rounds)
+        index = high << bits | low
+        return index if index < length else permute(index, length, rounds)
+    high, low = _scramble(high.astype(np.uint32), low.astype(np.uint32), rows, bits, rounds)
+    indices = high.astype(np.int64) << bits | low
     outside = np.flatnonzero(indices >= length)
     if len(outside):  # going on along the cycle keeps it a permutation
         indices[outside] = permute(indices[outside], length, rounds)

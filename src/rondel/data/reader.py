@@ -14,7 +14,7 @@ from rondel.data.subsets import resolve, unwrap
 
 Collate = Callable[[list[Any]], Any]
 # Indices are worked out for about this many samples at a time, which spreads the cost of NumPy's calls.
-_BLOCK = 8192
+_BLOCK = 16384
 
 
 class Reader:
@@ -58,12 +58,12 @@ class Reader:
         seeds = ((outer + first) * 0x9E3779B1 & 0xFFFFFFFF).tolist()
         with self._guard():
             if self._ours:
-                items = self._draws.map(dataset._finish, lambda count: dataset._items(indices[:count]), seeds)
+                items = self._draws.map(dataset._finish, dataset._items, indices, seeds)
             elif getattr(dataset, "__getitems__", None):
                 self._draws.seed(seeds[0])
                 items = dataset.__getitems__(indices.tolist())
             else:
-                items = self._draws.map(dataset.__getitem__, lambda count: indices[:count].tolist(), seeds)
+                items = self._draws.map(dataset.__getitem__, np.ndarray.tolist, indices, seeds)
             if self._collate_fn is None:
                 return dataset._collate(items) if isinstance(dataset, FileDataset) else default_collate(items)
             self._draws.seed(seeds[0] ^ 0x5BD1E995)

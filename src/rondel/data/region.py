@@ -1,6 +1,6 @@
 """Many files as one read-only range of memory.
 
-    | file 0 ... pad | file 1 ... pad | ...        each file starts on a page
+    | file 0 ... pad | file 1 ... pad | ...        each starts on 2 MiB, so that huge pages can back it
 
 One NumPy call can so gather a batch from any number of files, no descriptor stays open, and all processes
 of a host share the page cache's copy. Compressed files are unpacked into one unnamed temporary file, which
@@ -26,6 +26,7 @@ from rondel.messages import say_once
 MAX_FILES = 50_000
 _MAP_FIXED = 0x10
 _CHUNK = 1 << 20
+_HUGE_PAGE = 2 << 20
 _map = ctypes.CDLL(None, use_errno=True).mmap
 _map.restype = ctypes.c_void_p
 _map.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
@@ -52,7 +53,7 @@ def inflate(path: str) -> Generator[bytes, None, None]:
 
 def _spool(path: str, spool: IO[bytes]) -> tuple[int, int]:
     """Unpack `path` onto the next page of `spool`, and return its offset and size there."""
-    start = spool.seek(_pages(spool.tell()))
+    start = spool.seek(_padded(spool.tell()))
     for piece in inflate(path):
         try:
             spool.write(piece)
@@ -63,8 +64,8 @@ def _spool(path: str, spool: IO[bytes]) -> tuple[int, int]:
     return start, spool.tell() - start
 
 
-def _pages(size: int) -> int:
-    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+def _padded(size: int) -> int:
+    return -(-size // _HUGE_PAGE) * _HUGE_PAGE
 
 
 class Region:
@@ -88,9 +89,9 @@ class Region:
                 _spool(path, spool) if path in compressed else (0, os.path.getsize(path)) for path in paths
             ]
             self.sizes = [size for _, size in spans]
-            self.starts = np.cumsum([0, *map(_pages, self.sizes)]).tolist()
+            self.starts = np.cumsum([0, *map(_padded, self.sizes)]).tolist()
             # A read-only reservation costs no memory. Closing it also unmaps the files laid over it.
-            self.data = mmap.mmap(-1, self.starts[-1] + 1, mmap.MAP_PRIVATE, mmap.PROT_READ)
+            self.data = mmap.mmap(-1, self.starts[-1] + _HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
             base = np.frombuffer(self.data, np.uint8).ctypes.data
             for path, start, (offset, size) in zip(paths, self.starts, spans, strict=False):
                 with open(path, "rb") as file:

@@ -1,0 +1,358 @@
+"""rondel.data beside torch's DataLoader and the `tfrecord` package, at one size and at ten times that size.
+
+    python benchmarks/data.py [wait] [start] [npy] [tfrecord] [frames]
+
+Files are generated under TMPDIR (2.2 GB at most) and read from the page cache. Every contender is tried
+with several worker counts, and its best one counts. Exits with 1 if a target is missed.
+"""
+
+import argparse
+import atexit
+import io
+import multiprocessing
+import os
+import shutil
+import struct
+import sys
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+
+import google_crc32c
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+from tfrecord import example_pb2
+from tfrecord.torch.dataset import TFRecordDataset as PeerShard
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+from rondel.data import FrameDataset, Loader, NpyDataset, TFRecordDataset
+
+CORES = min(len(os.sched_getaffinity(0)), 8)
+SCALES = (1, 10)
+SHARDS = 8
+BATCH = 256
+missed = []
+
+
+def table(title, *columns):
+    print(f"\n{title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+
+
+def row(*cells, holds=None):
+    verdict = [] if holds is None else ["met" if holds else "MISSED"]
+    print(f"| {' | '.join(map(str, [*cells, *verdict]))} |", flush=True)
+    if verdict == ["MISSED"]:
+        missed.append(cells[0])
+
+
+def torch_loader(dataset, batch_size, workers, **options):
+    if workers:
+        options = {
+            "persistent_workers": True,
+            "prefetch_factor": 4,
+            "multiprocessing_context": "fork",
+        } | options
+    else:
+        options.pop("worker_init_fn", None)
+    shuffle = not isinstance(dataset, IterableDataset)
+    return DataLoader(dataset, batch_size, shuffle=shuffle, num_workers=workers, drop_last=True, **options)
+
+
+def rondel_loader(dataset, batch_size, workers):
+    return Loader(dataset, batch_size, num_workers=workers, drop_last=True)
+
+
+def rate(loader, seconds):
+    """Samples a second, after a warm-up, in the best of three windows."""
+
+    def forever():
+        while True:
+            yield from loader
+
+    batches, rates = forever(), []
+    next(batches)
+    for _ in range(4):
+        count, began = 0, time.perf_counter()
+        while (spent := time.perf_counter() - began) < seconds:
+            _held = next(batches)  # as in a for loop, a batch lives until the next has come
+            count += loader.batch_size
+        rates.append(count / spent)
+    return max(rates[1:])
+
+
+def best(make, seconds=0.15, workers=(0, CORES)):
+    """The highest rate over worker counts, and that rate in words."""
+    speed, count = max((rate(make(count), seconds), count) for count in workers)
+    return speed, f"{speed:,.0f} ({count})"
+
+
+# Rows of .npy files
+
+
+class MappedRows(Dataset):
+    """The class that users write."""
+
+    def __init__(self, folder):
+        self.arrays = [np.load(path, mmap_mode="r") for path in sorted(Path(folder).glob("*.npy"))]
+        self.rows = len(self.arrays[0])
+
+    def __len__(self):
+        return self.rows * len(self.arrays)
+
+    def __getitem__(self, index):
+        return torch.from_numpy(np.array(self.arrays[index // self.rows][index % self.rows]))
+
+
+class TunedRows(MappedRows):
+    """The same without np.memmap's slow indexing, and with its pages mapped before the clock starts."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.arrays = [np.asarray(array) for array in self.arrays]
+        self.touch()
+
+    def touch(self, _worker=None):
+        for array in self.arrays:
+            array.ravel()[::1024].sum()
+
+    def __getitem__(self, index):
+        return torch.from_numpy(self.arrays[index // self.rows][index % self.rows].copy())
+
+
+class PathList(Dataset):
+    def __init__(self, count):
+        self.paths = [f"/data/train/class{number % 1000}/picture{number}.jpg" for number in range(count)]
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return len(self.paths[index])
+
+
+@cache
+def rows_folder(row_bytes, scale):
+    """50 MB of rows times `scale`, kept until exit."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    rows = 50 * 10**6 * scale // SHARDS // row_bytes
+    shard = np.random.default_rng(0).random((rows, row_bytes // 4), np.float32)
+    for number in range(SHARDS):
+        with open(f"{folder}/{number}.npy", "wb") as file:
+            np.save(file, shard)
+            file.flush()
+            os.fsync(file.fileno())  # so that no write-back runs during a timing
+    return folder
+
+
+def copy_rate(row_bytes):
+    source = np.ones(200 * 10**6, np.uint8)
+    target, times = source.copy(), []
+    for _ in range(5):
+        began = time.perf_counter()
+        np.copyto(target, source)
+        times.append(time.perf_counter() - began)
+    return len(source) / row_bytes / min(times)
+
+
+def npy():
+    columns = "rondel (workers)", "DataLoader (workers)", "Ratio", "Of a memory copy", "Target", ""
+    table("Fully shuffled .npy rows a second, batches of 256", "Rows", *columns)
+    for row_bytes, ratio, share in (3072, 3, 0.3), (128, 10, 0):
+        for scale in SCALES:
+            folder = rows_folder(row_bytes, scale)
+            ours, ours_text = best(partial(rondel_loader, NpyDataset(folder), BATCH), workers=[0])
+            rows = TunedRows(folder)
+            peer, peer_text = best(partial(torch_loader, rows, BATCH, worker_init_fn=rows.touch))
+            copied = ours / copy_rate(row_bytes)
+            target = f"{ratio}x" + (f", {share:.0%}" if share else "")
+            cells = ours_text, peer_text, f"{ours / peer:.1f}x", f"{copied:.0%}", target
+            row(f"{row_bytes} B, {50 * scale} MB", *cells, holds=ours >= ratio * peer and copied >= share)
+
+
+def waits(loader, epochs):
+    """Microseconds of waiting in a typical epoch: for the first batch, the median and the longest other."""
+    figures, began = [], time.perf_counter()
+    for _ in range(epochs):
+        times = []
+        for _batch in loader:
+            times.append((time.perf_counter() - began) * 1e6)
+            time.sleep(0.001)  # a training step on a GPU
+            began = time.perf_counter()
+        figures.append((times[0], np.median(times[1:]), max(times[1:])))
+    return np.median(figures[1:], axis=0)
+
+
+def wait():
+    columns = "First batch", "Other batches: median", "Longest", ""
+    table("Wait in microseconds from the second epoch on, 3 KB rows, 1 ms a step", "Loader", "Data", *columns)
+    for scale in SCALES:
+        folder = rows_folder(3072, scale)
+        for name, make, dataset, workers in (
+            ("rondel", rondel_loader, NpyDataset(folder), 0),
+            ("rondel", rondel_loader, NpyDataset(folder), CORES),
+            ("DataLoader", torch_loader, TunedRows(folder), CORES),
+        ):
+            times = waits(make(dataset, BATCH, workers), 4 if scale > 1 else 10)
+            cells = f"{name}, {workers} workers", f"{50 * scale} MB", *(f"{each:,.0f}" for each in times)
+            row(*cells, holds=times[0] <= times[2]) if name == "rondel" else row(*cells, "")
+
+
+def first_epoch(build, make, repeats):
+    """Milliseconds until the first batch, and megabytes private to a worker after an epoch."""
+    warnings.simplefilter("ignore")
+    dataset, times = build(), []
+    for _ in range(repeats):
+        loader = batches = None  # stops the last round's workers
+        began = time.perf_counter()
+        batches = iter(loader := make(dataset, BATCH, 2))
+        next(batches)
+        times.append(time.perf_counter() - began)
+    for _ in batches:
+        pass
+    # Clean pages of a mapped file are the page cache's, not the worker's.
+    maps = (psutil.Process(worker.pid).memory_maps() for worker in multiprocessing.active_children())
+    private = max(sum(each.private_dirty for each in one) for one in maps)
+    del loader
+    return min(times) * 1e3, private / 1e6
+
+
+def start():
+    columns = "First batch, ms: 1x", "10x", "Private MB a worker: 1x", "10x", ""
+    table("The first epoch in a spawned rank, 2 workers", "Dataset (1x)", "Loader", *columns)
+    inherited = partial(torch_loader, multiprocessing_context=None)
+    small, large = (rows_folder(3072, scale) for scale in SCALES)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as rank:
+        own = "own class of np.load maps (50 MB)", [partial(MappedRows, small), partial(MappedRows, large)]
+        paths = "own class of paths (100,000)", [partial(PathList, 10**5), partial(PathList, 10**6)]
+        ours = "NpyDataset (50 MB)", [partial(NpyDataset, small), partial(NpyDataset, large)]
+        for (what, builds), name, make, repeats in (
+            (ours, "rondel", rondel_loader, 5),
+            (own, "rondel", rondel_loader, 5),
+            (own, "DataLoader, fork", torch_loader, 5),
+            (own, "DataLoader, as it comes", inherited, 1),
+            (paths, "rondel", rondel_loader, 5),
+            (paths, "DataLoader, fork", torch_loader, 5),
+        ):
+            results = [rank.submit(first_epoch, build, make, repeats).result() for build in builds]
+            times, sizes = zip(*results, strict=True)
+            cells = what, name, *(f"{value:,.0f}" for value in (*times, *sizes))
+            flat = times[1] < 1.5 * times[0] and sizes[1] < 1.25 * sizes[0]  # the margins are for noise
+            row(*cells, holds=flat) if name == "rondel" else row(*cells, "")
+
+
+# TFRecord
+
+
+class PeerRecords(IterableDataset):
+    """The `tfrecord` package. Each worker streams whole shards through a small shuffle buffer."""
+
+    def __init__(self, paths):
+        self.paths = paths
+
+    def __iter__(self):
+        worker = get_worker_info()
+        while True:
+            for path in self.paths[worker.id :: worker.num_workers] if worker else self.paths:
+                yield from PeerShard(path, None, shuffle_queue_size=256)
+
+
+def framed(payload):
+    def checked(data):
+        crc = google_crc32c.value(data)
+        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+    return checked(struct.pack("<Q", len(payload))) + checked(payload)
+
+
+def write_records(folder, record_bytes, count):
+    random, block = np.random.default_rng(0), []
+    for _ in range(min(count // SHARDS, 5000)):
+        example = example_pb2.Example()
+        features = example.features.feature
+        length = int((record_bytes - 70) * random.uniform(0.8, 1.2))
+        features["image"].bytes_list.value.append(random.bytes(length))
+        features["label"].int64_list.value.append(int(random.integers(1000)))
+        features["box"].float_list.value.extend(random.random(4))
+        block.append(framed(example.SerializeToString()))
+    paths = [f"{folder}/train-{number}-of-{SHARDS}" for number in range(SHARDS)]
+    shard = b"".join(block) * (count // SHARDS // len(block))
+    for path in paths:
+        with open(path, "wb") as file:
+            file.write(shard)
+            os.fsync(file.fileno())
+    return paths
+
+
+def tfrecord():
+    columns = "rondel (workers)", "tfrecord (workers)", "Ratio", "Target", ""
+    table("TFRecord records a second; only rondel shuffles fully and verifies checksums", "Records", *columns)
+    for record_bytes, count, batch_size in (110_000, 1000, 32), (100, 200_000, BATCH):
+        for scale in SCALES:
+            with tempfile.TemporaryDirectory() as folder:
+                paths = write_records(folder, record_bytes, count * scale)
+                ours, ours_text = best(partial(rondel_loader, TFRecordDataset(folder), batch_size))
+                peer, peer_text = best(partial(torch_loader, PeerRecords(paths), batch_size))
+            cells = ours_text, peer_text, f"{ours / peer:.1f}x", "1x, aiming at 2x"
+            row(f"{count * scale:,} of {record_bytes:,} B", *cells, holds=ours > peer)
+
+
+# Frames
+
+
+class PillowClips(Dataset):
+    def __init__(self, root):
+        videos = [sorted(map(str, video.iterdir())) for video in sorted(Path(root).glob("*/*"))]
+        self.clips = [frames[at : at + 4] for frames in videos for at in range(0, len(frames), 4)]
+
+    def __len__(self):
+        return len(self.clips)
+
+    def __getitem__(self, index):
+        frames = np.stack([np.asarray(Image.open(path)) for path in self.clips[index]])
+        return torch.from_numpy(frames).permute(0, 3, 1, 2), 0
+
+
+def write_frames(root, suffix, videos):
+    random, frames = np.random.default_rng(0), []
+    for _ in range(16):  # smooth shapes with grain compress about as photographs do
+        smooth = Image.fromarray(random.integers(0, 256, (30, 40, 3), np.uint8)).resize((320, 240))
+        pixels = (np.asarray(smooth) + random.normal(0, 4, (240, 320, 3))).clip(0, 255).astype(np.uint8)
+        Image.fromarray(pixels).save(encoded := io.BytesIO(), suffix, quality=85)
+        frames.append(encoded.getvalue())
+    for video in range(videos):
+        (folder := Path(root, f"class{video % 4}", f"video{video}")).mkdir(parents=True)
+        for number, frame in enumerate(frames):
+            (folder / f"{number:03}.{suffix}").write_bytes(frame)
+
+
+def frames():
+    columns = "rondel (workers)", "Pillow under DataLoader (workers)", "Ratio", "Target", ""
+    table("Clips a second: 4 frames of 320x240, batches of 4", "Frames", *columns)
+    for suffix, videos, seconds in ("jpeg", 40, 0.25), ("png", 16, 0.4):
+        for scale in SCALES:
+            with tempfile.TemporaryDirectory() as root:
+                write_frames(root, suffix, videos * scale)
+                ours, ours_text = best(partial(rondel_loader, FrameDataset(root), 4), seconds)
+                peer, peer_text = best(partial(torch_loader, PillowClips(root), 4), seconds)
+            cells = ours_text, peer_text, f"{ours / peer:.1f}x", "1.2x"
+            row(f"{videos * scale * 16:,} {suffix.upper()}", *cells, holds=ours >= 1.2 * peer)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (wait, start, npy, tfrecord, frames)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", help="all of them by default")
+    chosen = parser.parse_args().parts or parts
+    if unknown := set(chosen) - set(parts):
+        parser.error(f"no part is called {min(unknown)}; choose from {', '.join(parts)}")
+    warnings.filterwarnings("ignore", module="tfrecord")
+    torch.set_num_threads(1)  # faster for DataLoader: stacking small rows does not pay for a second thread
+    for name in chosen:
+        parts[name]()
+    sys.exit(f"\nMissed: {'; '.join(missed)}" if missed else 0)

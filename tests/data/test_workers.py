@@ -1,0 +1,255 @@
+import gc
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from itertools import islice
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from rondel.data import Loader
+
+
+class Calling:
+    def __init__(self, function, length=8):
+        self.function, self.length = function, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.function(index)
+
+
+def pids(loader):
+    return set(torch.cat(list(loader)).tolist())
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_workers_start_once_and_end_with_their_loader():
+    loader = Loader(Calling(lambda _: os.getpid()), 2, num_workers=2)
+    first = pids(loader)
+    assert len(first) == 2 and os.getpid() not in first and pids(loader) == first
+    loader.close()
+    second = pids(loader)
+    assert not any(map(running, first)) and all(map(running, second))
+    del loader
+    assert not any(map(running, second))
+
+
+def test_the_next_epoch_is_read_before_it_is_asked_for():
+    reads = multiprocessing.Value("i")
+
+    def count(items):
+        with reads.get_lock():
+            reads.value += 1
+        return time.monotonic()
+
+    loader = Loader(range(16), 2, num_workers=2, collate_fn=count)
+    list(loader)
+    eventually(lambda: reads.value == 8 + 4)
+    loader.set_epoch(1)
+    assert time.monotonic() > next(iter(loader))
+
+
+def test_workers_see_a_dataset_that_has_grown():
+    loader = Loader(data := [0, 1], 4, shuffle=False, num_workers=1)
+    list(loader), data.append(2)
+    assert [batch.tolist() for batch in loader] == [[0, 1, 2]]
+
+
+def test_batches_that_are_kept_stay_as_they_were():
+    loader = Loader(Calling(lambda i: torch.full((20000 + 9000 * i,), i), 30), shuffle=False, num_workers=2)
+    kept = [batch[0, ::2] for batch in loader]
+    list(loader)
+    assert [each.unique().tolist() for each in kept] == [[i] for i in range(30)]
+
+
+def test_any_batch_arrives_unchanged():
+    def make(_):
+        large = torch.arange(96000.0).view(2, 3, 160, 100)
+        tensors = [large.to(memory_format=torch.channels_last), large[:, 1, ::2], large.bfloat16(), large > 9]
+        tensors += [
+            torch.tensor(2),
+            torch.ones(0, 3).int(),
+            torch.eye(2).to_sparse(),
+            torch.tensor([1j]).conj(),
+        ]
+        return [*tensors, torch.ones(1).expand(5), torch.ones(2, 2)[:1, 0], large.numpy().T]
+
+    (got,) = Loader([0], collate_fn=make, num_workers=1)
+    torch.testing.assert_close(got, make(0))
+    assert got[0].is_contiguous(memory_format=torch.channels_last) and got[-1].flags.writeable
+
+
+def test_an_error_keeps_its_type_and_place_and_comes_at_its_batch():
+    class Local(Exception):
+        pass
+
+    def fail(index):
+        if index == 3:
+            raise Local("cannot be pickled")
+        return 1 // (index - 2)
+
+    loader = Loader(Calling(fail), shuffle=False, num_workers=2)
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(loader)
+    assert "1 // (index - 2)" in str(caught.value.__cause__) and loader.state_dict()["position"] == 2
+    loader.load_state_dict(loader.state_dict() | {"position": 3})
+    with pytest.raises(RuntimeError, match="Local: cannot be pickled"):
+        list(loader)
+
+
+@pytest.mark.parametrize(
+    ("die", "message"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "signal 9.*out of memory"),
+        (lambda: os._exit(3), "with 3"),
+    ],
+)
+def test_a_dead_worker_is_an_error_and_leaves_no_other_behind(die, message):
+    gc.collect()
+    before = set(multiprocessing.active_children())
+    loader = Loader(Calling(lambda index: die() if index == 5 else index), num_workers=2)
+    with pytest.raises(RuntimeError, match=f"loader worker .*{message}"):
+        list(loader)
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_a_stuck_worker_is_named_and_can_end_the_wait(monkeypatch, capsys):
+    monkeypatch.setenv("HOROVOD_STALL_CHECK_TIME_SECONDS", "0.1")
+    monkeypatch.setenv("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", "0.6")
+    with pytest.raises(TimeoutError, match="has sent no batch"):
+        list(Loader(Calling(lambda _: time.sleep(600)), num_workers=1))
+    assert "still waiting" in capsys.readouterr().err
+
+
+def test_workers_outlast_the_signals_that_ask_a_job_to_save():
+    loader = Loader(Calling(lambda _: os.getpid(), 20), num_workers=1)
+    (worker,) = pids(loader)
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
+        os.kill(worker, number)
+    assert pids(loader) == {worker}
+
+
+class Listing:
+    def __init__(self, count):
+        self.paths = [f"/data/é/{number:040}.jpg" for number in range(count)]
+        self.samples = [(f"/data/{number:040}.jpg", 1000 + number, number / 2) for number in range(count)]
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return self.paths[index], self.samples[index]
+
+
+def test_a_million_paths_are_not_copied_into_the_workers():
+    def private(worker):
+        return sum(each.private_dirty for each in psutil.Process(worker).memory_maps())
+
+    dataset = Listing(10**6)
+    loader = Loader(
+        torch.utils.data.Subset(dataset, range(10**6)),
+        500,
+        num_workers=2,
+        collate_fn=lambda items: (os.getpid(), items),
+    )
+    batches, order = iter(loader), iter(Loader(range(10**6), 500))
+    before = {worker: private(worker) for worker, _ in islice(batches, 4)}
+    for (_, items), indices in zip(islice(batches, 40), islice(order, 4, 44), strict=True):
+        assert items == [dataset[index] for index in indices.tolist()]
+    # Touching 10,000 of each list's objects would copy over 80 MB of pages.
+    assert max(private(worker) - size for worker, size in before.items()) < 15e6
+
+
+def test_a_long_list_still_acts_as_a_list_in_a_worker():
+    def use(_):
+        paths = dataset.paths
+        paths[3] = None
+        return (
+            isinstance(paths, list),
+            paths[-1],
+            paths[np.int64(1)],
+            paths[2:4],
+            paths[:1] + paths,
+            [*paths],
+            paths,
+        )
+
+    dataset = Listing(2000)
+    assert next(iter(Loader(dataset, collate_fn=use, num_workers=1))) == use(None)
+
+
+SPAWNED = """
+import os, sys, numpy as np, torch, torch.distributed as dist
+from rondel.data import Loader
+
+class Mapped:
+    def __init__(self): self.rows = np.load("rows.npy", mmap_mode="r")
+    def __len__(self): return len(self.rows)
+    def __getitem__(self, index): return int(self.rows[index]), os.getpid()
+    def __getstate__(self): raise AssertionError("the dataset was pickled")
+
+def main(rank):
+    loader = Loader(Mapped(), 4, num_workers=2)
+    dist.init_process_group("gloo", init_method="file://" + os.path.abspath("store"), rank=rank, world_size=2)
+    batches = torch.cat([torch.stack(batch) for _ in range(2) for batch in loader], 1)
+    np.save(f"{rank}.npy", batches)
+    dist.destroy_process_group()
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, nprocs=2)
+"""
+
+
+def test_spawned_ranks_find_their_rank_and_send_their_workers_no_dataset(write, tmp_path):
+    write.npy("rows.npy", np.arange(30))
+    subprocess.run(
+        [sys.executable, write.file("s.py", SPAWNED.encode())], cwd=tmp_path, check=True, timeout=200
+    )
+    rows, workers = np.hstack([np.load(tmp_path / f"{rank}.npy") for rank in range(2)])
+    assert np.bincount(rows).tolist() == [2] * 30 and len(set(workers)) == 4
+    assert not any(map(running, set(workers.tolist())))
+
+
+def test_workers_end_when_their_rank_is_killed_even_in_mid_sample():
+    def rank():
+        list(Loader(Calling(lambda _: (sender.send(os.getpid()), time.sleep(600))), num_workers=2))
+
+    receiver, sender = multiprocessing.Pipe()
+    (process := multiprocessing.get_context("fork").Process(target=rank)).start()
+    workers = receiver.recv(), receiver.recv()
+    process.kill(), process.join()
+    eventually(lambda: not any(map(running, workers)))
+
+
+def test_batches_larger_than_dev_shm_arrive():
+    private = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"]
+    if subprocess.run([*private, "true"], capture_output=True).returncode:
+        pytest.skip("this user may not mount a private /dev/shm")
+    script = """import torch, rondel.data
+loader = rondel.data.Loader([torch.ones(9_000_000)] * 2, 2, num_workers=1)
+print([int(batch.count_nonzero()) for batch in loader])"""
+    done = subprocess.run(
+        [*private, sys.executable, "-c", script], capture_output=True, text=True, timeout=200
+    )
+    assert done.stdout == "[18000000]\n", done.stderr
