@@ -1,0 +1,103 @@
+"""torch's handles for calls."""
+
+import contextlib
+import threading
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from rondel.errors import HorovodInternalError
+from rondel.runtime import reports
+from rondel.runtime.engine import Call, Engine
+
+
+class Finished(dist.Work):
+    """For blocking calls. None would do for Python's callers, but crashes those in C++."""
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+
+FINISHED = Finished()
+
+
+class Work(dist.Work):
+    """`outputs` are the value of its future."""
+
+    def __init__(self, engine: Engine, call: Call, outputs: list[Tensor]) -> None:
+        super().__init__()
+        self._engine, self._call, self._outputs = engine, call, outputs
+        self._promises: list[Future[Any]] = []
+        self._waiting = False
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        call = self._call
+        if timeout and not call.done:
+            deadline = time.monotonic() + timeout.total_seconds()
+            self._engine.until(lambda _: call.done or time.monotonic() > deadline)
+            if not call.done:
+                raise HorovodInternalError(
+                    f"{reports.title(call.key, call.spec)} did not finish within "
+                    f"{timeout.total_seconds():g} s. It goes on, and can be waited for again."
+                )
+        self._waiting = True
+        try:
+            if not call.done:
+                self._engine.wait(call)
+        finally:
+            self._waiting = False
+            self._keep_promises()
+        if call.error:
+            raise call.error
+        return True
+
+    def is_completed(self) -> bool:
+        return self._call.done
+
+    def is_success(self) -> bool:
+        return not self._call.error
+
+    def exception(self) -> BaseException | None:
+        return self._call.error
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def get_future(self) -> Future[Any]:
+        self._promises.append(promise := Future[Any]())
+        self._call.on_done = self._hand_over
+        # C++ would take an exception set on a future for its value, but sees one raised by a callback.
+        future = promise.then(self._value)
+        self._keep_promises()
+        if torch._C._current_graph_task_id() >= 0 and self._call.spec[0] != "send/recv":
+            # DDP waits for its futures in C++ when the backward pass ends. Waiting just before that tells
+            # the other ranks, so a deadlock is found, and lets errors keep their class.
+            torch.autograd.Variable._execution_engine.queue_callback(self.wait)  # type: ignore[arg-type]
+        return future
+
+    def _value(self, _: Future[Any]) -> list[Tensor]:
+        if self._call.error:
+            raise self._call.error
+        return self._outputs
+
+    def _hand_over(self, call: Call) -> None:
+        # A future's callbacks may wait for further calls, so they must not run inside the engine.
+        call.on_done = None
+        if not self._waiting:
+            threading.Thread(target=self._keep_promises, name="rondel-future", daemon=True).start()
+
+    def _keep_promises(self) -> None:
+        if self._promises and self._call.done:
+            self._call.on_done = None
+            with contextlib.suppress(IndexError):  # another thread may take the last one
+                while True:
+                    self._promises.pop().set_result(None)
