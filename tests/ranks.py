@@ -15,7 +15,7 @@ from socket import AF_UNIX, socket
 import cloudpickle
 import psutil
 
-DEADLINE = 120
+DEADLINE = 90
 
 
 class Ranks:

@@ -4,6 +4,7 @@ Any thread that waits also drives. A background thread drives while calls are pe
 """
 
 import contextlib
+import math
 import threading
 import time
 from collections import deque
@@ -49,6 +50,7 @@ class Call:
     note: Any
     perform: Callable[[Notes], Any]
     optional: bool = False
+    limit: float = math.inf  # seconds after which a waiting rank cancels it
     on_done: "Callable[[Call], None] | None" = None
     done: bool = False
     result: Any = None
@@ -84,7 +86,7 @@ class Engine:
 
     def run(self, call: Call) -> Any:
         """Make a call and wait for its result."""
-        head, entry = _encode(call)
+        head, entry = _prepare(call, self)
         with self.lock:
             met: dict[int, bytes] | int = 0
             if self.quiet:
@@ -105,7 +107,7 @@ class Engine:
     def submit(self, call: Call) -> Call:
         """Make a call and return at once."""
         with self.lock:
-            self._post(call, _encode(call)[1])
+            self._post(call, _prepare(call, self)[1])
         self.log.summon(self.rank)
         return call
 
@@ -135,6 +137,9 @@ class Engine:
                         continue
                 else:
                     self.tick()
+                if time.monotonic() - call.posted > call.limit:
+                    call.limit = math.inf
+                    self.cancel(call)
                 with self.lock:
                     state = (self._serial - call.serial, self._alone(), reports.user_line())
                     if state != told and not call.done:
@@ -341,7 +346,12 @@ class Engine:
             self._finish(call, PeerError(str(self.failure)))
 
 
-def _encode(call: Call) -> tuple[int, bytes]:
+def _prepare(call: Call, engine: Engine) -> tuple[int, bytes]:
+    """On the calling thread. Returns the length of the head, and the entry."""
+    if (tensors := call.spec[2]) and tensors[0][1] == "cuda":
+        from rondel.transport import streams
+
+        call.perform = streams.ordered(call.perform, engine.tick)
     head = events.encode_head(events.OFFER if call.optional else events.POST, call.key, call.spec)
     entry = head + events.encode_note(call.note)
     if len(entry) > events.MAX_ENTRY:

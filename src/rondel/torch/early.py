@@ -20,6 +20,8 @@ from torch.autograd import Variable
 from rondel.runtime.group import Group
 from rondel.torch.gradients import Gradients
 
+_UNPROVEN_SECONDS = 60
+
 _optimizers: "list[weakref.ref[Gradients]]" = []
 _scheduled = -1  # the backward pass at whose end the offer is made
 _stack = 0  # of the last backward pass
@@ -83,6 +85,8 @@ def _offer(group: Group, known: dict[str, Gradients], due: list[str]) -> None:
     while True:
         call = group.call("backward", None, note=note)
         call.optional = True
+        if _proven and not standing[0]:  # the others may be waiting for this rank outside rondel
+            call.limit = _UNPROVEN_SECONDS
         if not (notes := group.engine.run(call)):
             return
         stacks, standings, wanted, presences = zip(*notes.values(), strict=True)

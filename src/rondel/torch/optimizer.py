@@ -151,7 +151,7 @@ class _Distributed:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Pickled as the plain optimizer, so that the file opens without rondel.
-        return self._stepper.plain.__reduce_ex__(protocol)
+        return self._stepper.plain.__reduce_ex__(1)  # later protocols insist on the same class
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         old = self._stepper

@@ -1,0 +1,543 @@
+"""Any loop that is right in plain PyTorch gives, on N ranks, the weights of one process on the joined batch."""
+
+import copy
+import io
+import random
+import warnings
+
+import pytest
+import torch
+from torch import nn, optim
+from torch.utils.checkpoint import checkpoint
+
+import horovod.torch as hvd
+
+
+class World:
+    """Either one rank, or one process that plays all ranks."""
+
+    def __init__(self, size, rank=None):
+        self.size, self.distributed = size, rank is not None
+        self.ranks = [rank] if self.distributed else range(size)
+
+    def wrap(self, optimizer, model=None, **options):
+        if not self.distributed:
+            return optimizer
+        return hvd.DistributedOptimizer(optimizer, model and model.named_parameters(), **options)
+
+    def mean(self, loss_of):
+        return sum(loss_of(rank) for rank in self.ranks) / len(self.ranks)
+
+    def loss(self, forward, step, shape=(4, 5)):
+        return self.mean(lambda rank: (forward(data(step, rank, shape)) - 0.5).square().mean())
+
+
+def data(step, rank, shape=(4, 5)):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(100 * step + rank))
+
+
+def mlp(outputs=3):
+    return nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, outputs))
+
+
+def sgd(model):
+    return optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.1)
+
+
+def clip(model):
+    nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+
+
+def train(world, model, optimizer, forward=None, steps=3, shape=(4, 5)):
+    for step in range(steps):
+        optimizer.zero_grad()
+        world.loss(forward or model, step, shape).backward()
+        clip(model)
+        optimizer.step()
+    return model
+
+
+LOOPS = {}
+
+
+def loop(function):
+    LOOPS[function.__name__] = function
+    return function
+
+
+@loop
+def clipping(world):
+    model = mlp()
+    return train(world, model, world.wrap(sgd(model), model))
+
+
+@loop
+def leftover_batches_carry_over_the_epoch(world):
+    model = mlp()
+    optimizer = world.wrap(sgd(model), model, backward_passes_per_step=8)
+    for epoch in range(2):
+        for index in range(10):
+            world.loss(model, 10 * epoch + index).backward()
+            if index % 8 == 7:
+                clip(model)
+                optimizer.step()
+                optimizer.zero_grad()
+    return model
+
+
+@loop
+def step_after_fewer_passes_than_announced(world):
+    model = mlp()
+    optimizer = world.wrap(sgd(model), model, backward_passes_per_step=4)
+    for step in range(3):
+        world.loss(model, step).backward()
+        optimizer.step()
+        model.zero_grad(set_to_none=False)
+    return model
+
+
+@loop
+def gan(world):
+    generator, critic = mlp(5), mlp(1)
+    for_generator, for_critic = (world.wrap(optim.Adam(net.parameters()), net) for net in (generator, critic))
+    for step in range(3):
+        for_critic.zero_grad()
+        world.loss(critic, step).backward()
+        world.loss(lambda x: 1 - critic(generator(x).detach()), step + 50).backward()
+        for_critic.step()
+        for_generator.zero_grad()
+        world.loss(lambda x: critic(generator(x)), step + 50).backward()
+        for_generator.step()
+    return nn.ModuleList([generator, critic])
+
+
+def scaled(world, horovod_style):
+    model = mlp().float()
+    optimizer, scaler = world.wrap(sgd(model), model), torch.amp.GradScaler("cpu")
+    for step in range(4):
+        optimizer.zero_grad()
+        blow_up = {(1, 1): float("inf")}
+        loss = world.mean(lambda r, s=step, b=blow_up: model(data(s, r).float()).mean() * b.get((s, r), 1))
+        scaler.scale(loss).backward()
+        if horovod_style and world.distributed:
+            optimizer.synchronize()
+            scaler.unscale_(optimizer)
+            with optimizer.skip_synchronize():
+                scaler.step(optimizer)
+        else:
+            scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() == 2**15
+    return model
+
+
+LOOPS["overflow_on_one_rank"] = lambda world: scaled(world, False)
+LOOPS["overflow_with_synchronize_then_skip"] = lambda world: scaled(world, True)
+
+
+@loop
+def layers_that_some_or_all_ranks_skip(world):
+    model = nn.ModuleList([mlp(), mlp(), mlp()])
+    optimizer = world.wrap(sgd(model), model)
+    for step in range(3):
+        optimizer.zero_grad()
+        world.mean(lambda rank, step=step: model[rank == step](data(step, rank)).square().mean()).backward()
+        clip(model)
+        optimizer.step()
+    assert model[2][0].weight.grad is None
+    return model
+
+
+@loop
+def a_rank_runs_no_backward(world):
+    model = mlp()
+    optimizer = world.wrap(sgd(model), model)
+    for step in range(3):
+        optimizer.zero_grad()
+        for rank in world.ranks:
+            if rank != step:
+                (model(data(step, rank)).square().mean() / len(world.ranks)).backward()
+        optimizer.step()
+    return model
+
+
+@loop
+def ranks_run_different_numbers_of_passes(world):
+    model = mlp()
+    optimizer = world.wrap(sgd(model), model)
+    for step in range(3):
+        optimizer.zero_grad()
+        for rank in world.ranks:
+            for part in range(1 + (rank + step) % 3):
+                (model(data(step + 10 * part, rank)).square().mean() / len(world.ranks)).backward()
+        optimizer.step()
+    return model
+
+
+def saliency(world, clearing, clipping_from):
+    model = mlp()
+    optimizer = world.wrap(sgd(model), model)
+    for step in range(3):
+        if 0 in world.ranks:
+            model(data(77, 0).requires_grad_()).sum().backward()
+        (optimizer if clearing == "optimizer" else model).zero_grad(set_to_none=clearing != "in place")
+        world.loss(model, step).backward()
+        if step >= clipping_from:
+            clip(model)
+        optimizer.step()
+    if 0 in world.ranks:
+        model(data(78, 0)).sum().backward()
+    if world.distributed:
+        hvd.barrier()
+    return model
+
+
+LOOPS["saliency_on_one_rank"] = lambda world: saliency(world, "optimizer", 0)
+LOOPS["saliency_cleared_through_the_model"] = lambda world: saliency(world, "model", 1)
+LOOPS["saliency_cleared_in_place"] = lambda world: saliency(world, "in place", 1)
+
+
+@loop
+def backward_in_different_branches(world):
+    model = mlp()
+    optimizer = world.wrap(sgd(model), model)
+    for step in range(3):
+        optimizer.zero_grad()
+        for rank in world.ranks:
+            output = model(data(step, rank)) / len(world.ranks)
+            if rank == 0:
+                output.sum().backward()
+            else:
+                (2 * output).mean().backward()
+        clip(model)
+        optimizer.step()
+    return model
+
+
+@loop
+def freezing_and_thawing(world):
+    model = mlp()
+    model[0].requires_grad_(False)
+    optimizer = world.wrap(sgd(model), model)
+    train(world, model, optimizer)
+    model[0].requires_grad_(True)
+    model[2].requires_grad_(False)
+    return train(world, model, optimizer)
+
+
+@loop
+def groups_added_later(world):
+    model = mlp()
+    model[0].requires_grad_(False)
+    optimizer = world.wrap(sgd(model[2]), model)
+    train(world, model, optimizer)
+    optimizer.add_param_group({"params": model[0].requires_grad_(True).parameters(), "lr": 0.3})
+    return train(world, model, optimizer)
+
+
+@loop
+def state_from_before_wrapping(world):
+    model = mlp()
+    optimizer = optim.Adam(model.parameters())
+    train(World(1), model, optimizer)
+    return train(world, model, world.wrap(world.wrap(optimizer), model))
+
+
+class Lookahead(optim.Optimizer):
+    def __init__(self, inner, pull):
+        self.inner, self.pull, self.param_groups, self.state = inner, pull, inner.param_groups, inner.state
+        self.slow = [param.detach().clone() for param in inner.param_groups[0]["params"]]
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def step(self):
+        self.inner.step()
+        for slow, param in zip(self.slow, self.param_groups[0]["params"], strict=True):
+            param.data.copy_(slow.lerp_(param.data, self.pull))
+
+
+@loop
+def an_optimizer_around_another(world):
+    model = mlp()
+    return train(world, model, world.wrap(Lookahead(sgd(model), 0.5), model))
+
+
+@loop
+def every_optimizer_in_torch(world):
+    names = "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop".split()  # noqa: SIM905
+    makers = [getattr(optim, name) for name in names] + [lambda params: optim.Adam(params, fused=True)]
+    models = nn.ModuleList(mlp() for _ in makers)
+    for model, make in zip(models, makers, strict=True):
+        train(world, model, world.wrap(make(model.parameters())), steps=2)
+    return models
+
+
+@loop
+def line_search_with_a_closure(world):
+    model = mlp()
+    optimizer = world.wrap(optim.LBFGS(model.parameters(), max_iter=4, line_search_fn="strong_wolfe"), model)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = world.loss(model, 0)
+        loss.backward()
+        return loss
+
+    own = world.loss(model, 0)
+    assert optimizer.step(closure) == own
+    optimizer.step(closure=closure)
+    return model
+
+
+@loop
+def schedulers_and_hooks_before_and_after_wrapping(world):
+    model, calls = mlp(), []
+    plain = sgd(model)
+    schedulers = [optim.lr_scheduler.StepLR(plain, 1, 0.5)]
+    plain.register_step_post_hook(lambda *_: calls.append(1))
+    optimizer = world.wrap(plain, model, backward_passes_per_step=2)
+    schedulers.append(optim.lr_scheduler.CosineAnnealingLR(optimizer, 5))
+    for step in range(3):
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.zero_grad()
+        world.loss(model, step).backward()
+        optimizer.step()
+        for scheduler in schedulers:
+            scheduler.step()
+    assert len(calls) == 3
+    return model
+
+
+def checkpointed(world, reentrant):
+    model = nn.ModuleList([nn.Linear(5, 5), nn.Linear(5, 5)])
+    optimizer = world.wrap(sgd(model), model)
+
+    def loss_of(x, rank):
+        x = model[0](x)
+        for _ in range(1 + rank):
+            x = checkpoint(model[1], x.tanh(), use_reentrant=reentrant)
+        return x.square().mean()
+
+    for step in range(3):
+        optimizer.zero_grad()
+        world.mean(lambda rank, step=step: loss_of(data(step, rank), rank)).backward()
+        clip(model)
+        optimizer.step()
+    return model
+
+
+LOOPS["reentrant_checkpoints"] = lambda world: checkpointed(world, True)
+LOOPS["checkpoints"] = lambda world: checkpointed(world, False)
+
+
+@loop
+def tied_weights(world):
+    model = mlp(5)
+    model[2].weight = model[0].weight
+    return train(world, model, world.wrap(sgd(model), model))
+
+
+@loop
+def gradients_that_share_memory(world):
+    model = nn.ParameterList([torch.randn(15), torch.randn(15)])
+    optimizer = world.wrap(sgd(model), model)
+    for step in range(3):
+        optimizer.zero_grad()
+        world.loss(lambda x: x @ (model[0].view(5, 3) + model[1].view(5, 3)), step).backward()
+        optimizer.step()
+    return model
+
+
+@loop
+def one_layer_in_two_optimizers(world):
+    model = mlp()
+    optimizers = [world.wrap(sgd(part)) for part in (model, model[0])]
+    for step in range(3):
+        model.zero_grad()
+        world.loss(model, step).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    return model
+
+
+@loop
+def gradients_set_by_hand(world):
+    model = mlp()
+    optimizer, params = world.wrap(sgd(model), model), list(model.parameters())
+    for step in range(4):
+        optimizer.zero_grad()
+        if step % 2:
+            world.loss(model, step + 9).backward()
+        for param, grad in zip(params, torch.autograd.grad(world.loss(model, step), params), strict=True):
+            if step % 2:
+                param.grad.data.add_(grad)
+            else:
+                param.grad = grad
+        optimizer.step()
+    return model
+
+
+@loop
+def gradient_penalty_and_retained_graph(world):
+    model = mlp(1)
+    optimizer = world.wrap(sgd(model), model)
+
+    def slope(x):
+        return torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)[0]
+
+    for step in range(3):
+        optimizer.zero_grad()
+        loss = world.loss(slope, step)
+        loss.backward(retain_graph=True, inputs=[model[0].weight])
+        loss.square().detach().add(loss).backward()
+        clip(model)
+        optimizer.step()
+    return model
+
+
+@loop
+def stepping_inside_backward(world):
+    model = mlp()
+    optimizers = {param: world.wrap(optim.Adam([param])) for param in model.parameters()}
+
+    def update(param):
+        optimizers[param].step()
+        optimizers[param].zero_grad()
+
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(update)
+    for step in range(2):
+        world.loss(model, step).backward()
+    return model
+
+
+@loop
+def sparse_embedding(world):
+    models = nn.ModuleList(nn.Embedding(9, 3, sparse=True) for _ in range(2))
+    for model, as_dense in zip(models, (False, True), strict=True):
+        optimizer = world.wrap(optim.SparseAdam(model.parameters()), model, sparse_as_dense=as_dense)
+        for step in range(3):
+            optimizer.zero_grad()
+            for rank in world.ranks:
+                for _ in range(rank if step else 1):
+                    rows = torch.tensor([rank, rank + step, 8])
+                    (model(rows).square().sum() / len(world.ranks)).backward()
+            optimizer.step()
+            assert model.weight.grad.is_sparse
+    return models
+
+
+@loop
+def channels_last_and_lazy_layers(world):
+    convolution = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+    model = nn.Sequential(convolution, nn.Flatten(), nn.LazyLinear(2))
+    train(world, model, world.wrap(sgd(model), model), shape=(2, 3, 5, 5))
+    assert convolution.weight.grad.is_contiguous(memory_format=torch.channels_last)
+    return model
+
+
+@loop
+def complex_weights(world):
+    model = nn.Linear(5, 2, dtype=torch.complex128)
+    return train(world, model, world.wrap(sgd(model), model), lambda x: model(x + 1j).abs())
+
+
+@loop
+def compiled_model_and_step(world):
+    model = mlp()
+    optimizer = world.wrap(optim.SGD(model.parameters(), lr=0.1), model)
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    return train(world, model, optimizer, torch.compile(model, backend="aot_eager"))
+
+
+@loop
+def copies_of_the_optimizer(world):
+    model = mlp()
+    optimizer = world.wrap(sgd(model), model)
+    train(world, model, optimizer)
+    torch.save(optimizer, file := io.BytesIO())
+    assert b"rondel" not in file.getvalue() and b"horovod" not in file.getvalue()
+    return train(world, *copy.deepcopy((model, optimizer)))
+
+
+@loop
+def summed_over_several_passes(world):
+    model = mlp()
+    optimizer = world.wrap(sgd(model), model, op=hvd.Sum)
+    for step in range(3):
+        optimizer.zero_grad()
+        for part, forward in enumerate([model, model[0], model]):
+            (world.loss(forward, step + 10 * part) * len(world.ranks) / 10).backward()
+        if step == 1 and world.distributed:
+            optimizer.synchronize()
+        nn.utils.clip_grad_value_(model.parameters(), 0.1)
+        optimizer.step()
+    return model
+
+
+def random_loop(world, seed):
+    dice, model = random.Random(seed), nn.ModuleList([nn.Linear(5, 5) for _ in range(3)])
+    summing, passes = dice.random() < 0.3, dice.choice([1, 1, 2])
+    make = dice.choice([sgd, lambda model: optim.AdamW(model.parameters(), eps=1e-3)])
+    options = {"op": hvd.Sum} if summing else {"gradient_predivide_factor": dice.choice([1, 3])}
+    optimizer = world.wrap(
+        make(model), dice.choice([model, None]), backward_passes_per_step=passes, **options
+    )
+    for step in range(5):
+        if dice.random() < 0.8:
+            dice.choice([optimizer, model]).zero_grad(set_to_none=dice.random() < 0.5)
+        model[0].requires_grad_(dice.random() < 0.8)
+        even = dice.random() < 0.7
+        counts = [dice.randint(passes, 3)] * world.size if even else dice.choices(range(3), k=world.size)
+        paths = [[dice.sample([0, 1], dice.randint(0, 2)) for _ in range(count)] for count in counts]
+        recompute = dice.random() < 0.3
+        for rank in world.ranks:
+            for part, path in enumerate(paths[rank]):
+                x = data(step + 10 * part, rank)
+                for layer in [*path, 2]:
+                    x = checkpoint(model[layer], x, use_reentrant=False) if recompute else model[layer](x)
+                (x.tanh().mean() / (1 if summing else len(world.ranks))).backward()
+        synchronizing = dice.random() < 0.3
+        if synchronizing and world.distributed:
+            optimizer.synchronize()
+        if dice.random() < 0.5 and (even or synchronizing):
+            clip(model)
+        optimizer.step()
+    return model
+
+
+def weights(function, size, *args, distributed=True):
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            return function(World(size, hvd.rank() if distributed else None), *args).state_dict()
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def check(pool, size, function, *args):
+    want = weights(function, size, *args, distributed=False)
+    results = pool.run(weights, function, size, *args)
+    torch.testing.assert_close(results[0], want)
+    for got in results:
+        torch.testing.assert_close(got, results[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loop_gives_the_weights_of_one_process(ranks, transport, name):
+    check(ranks(3, transport), 3, LOOPS[name])
+
+
+def test_random_loops_give_the_weights_of_one_process(ranks, transport):
+    for seed in range(60 if transport == "shm" else 15):
+        print("seed", seed)
+        check(ranks(3, transport), 3, random_loop, seed)
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_any_number_of_ranks_gives_the_weights_of_one_process(ranks, size):
+    for function in (clipping, gan, summed_over_several_passes):
+        check(ranks(size), size, function)

@@ -1,0 +1,209 @@
+import pytest
+import torch
+from torch import nn, optim
+from torch.testing import assert_close
+
+import horovod.torch as hvd
+
+
+def linear(seed=0):
+    torch.manual_seed(seed)
+    return nn.Linear(2, 1)
+
+
+class Counting:
+    calls = 0
+
+    def compress(self, tensor):
+        self.calls += 1
+        return tensor * 4, "context"
+
+    def decompress(self, tensor, context):
+        assert context == "context"
+        return tensor / 4
+
+
+def test_the_wrapper_passes_for_the_optimizer(ranks):
+    def body():
+        model = linear()
+        plain = optim.SGD(model.parameters(), lr=0.1)
+        wrapped = hvd.DistributedOptimizer(plain, model.named_parameters(), hvd.Compression.fp16, 2, hvd.Sum)
+        assert (
+            isinstance(wrapped, optim.SGD) and str(type(wrapped)) == "<class 'horovod.torch.optimizer.SGD'>"
+        )
+        assert wrapped.state_dict() == plain.state_dict()
+        assert (wrapped.backward_passes_per_step, wrapped.op) == (2, hvd.Sum)
+        assert wrapped.process_set is hvd.global_process_set
+        model(torch.ones(2)).backward()
+        wrapped.zero_grad(set_to_none=False)
+        assert model.bias.grad == 0
+        wrapped.zero_grad(set_to_none=True)
+        assert model.bias.grad is None
+        weight, bias = model.parameters()
+        for options in [
+            {"named_parameters": dict(model.named_parameters())},
+            {"named_parameters": [("same", weight), ("same", bias)]},
+            {"named_parameters": [("weight", weight)]},
+            {"backward_passes_per_step": 0},
+            {"op": hvd.Sum, "gradient_predivide_factor": 2},
+            {"groups": 0},
+            {"groups": [[weight], [weight]]},
+            {"groups": [["weight"]]},
+        ]:
+            with pytest.raises(ValueError):
+                hvd.DistributedOptimizer(plain, **options)
+        with pytest.raises(ValueError, match="sparse"):
+            hvd.DistributedOptimizer(optim.SparseAdam([weight]), op=hvd.Adasum)
+        with pytest.warns(DeprecationWarning):
+            hvd.DistributedOptimizer(plain, num_groups=2, groups=[[weight, bias]])
+
+    ranks(2).run(body)
+
+
+def test_each_gradient_is_sent_once_a_step_even_with_clipping(ranks, transport):
+    def body():
+        model, compressor = linear(), Counting()
+        optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters()), None, compressor, 3)
+        for _ in range(2):
+            optimizer.zero_grad()
+            for _ in range(3):
+                model(torch.full((2,), float(hvd.rank()))).backward()
+            assert_close(model.weight.grad, torch.full((1, 2), 3.0))
+            optimizer.synchronize()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        return compressor.calls
+
+    assert ranks(3, transport).run(body) == [4] * 3
+
+
+def test_clipping_gradients_that_are_still_local_warns(ranks):
+    def body():
+        model = linear()
+        optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters()), backward_passes_per_step=2)
+        model(torch.ones(2)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        with pytest.warns(UserWarning, match="synchronize"):
+            optimizer.step()
+
+    ranks(2).run(body)
+
+
+@pytest.mark.parametrize(
+    ("options", "want"),
+    [
+        ({"compression": hvd.Compression.fp16}, torch.tensor(0.1).half().item()),
+        ({"compression": hvd.Compression.bf16}, torch.tensor(0.1).bfloat16().item()),
+        ({"op": hvd.Max}, 0.2),
+        ({"op": hvd.Product}, 0),
+    ],
+)
+def test_options_shape_the_gradient(ranks, transport, options, want):
+    def body():
+        model = linear()
+        optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters()), **options)
+        model(torch.full((2,), hvd.rank() / 10)).backward()
+        optimizer.synchronize()
+        return model.weight.grad
+
+    for got in ranks(3, transport).run(body):
+        assert_close(got, torch.full((1, 2), float(want)), rtol=1e-6, atol=0)
+
+
+def test_a_process_set_trains_apart(ranks, transport):
+    def body():
+        model, pair = linear(), hvd.add_process_set([0, 2])
+        optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters()), process_set=pair)
+        model(torch.full((2,), hvd.rank() ** 2.0)).backward()
+        optimizer.step()
+        hvd.remove_process_set(pair)
+        return model.weight.grad[0, 0].item()
+
+    assert ranks(3, transport).run(body) == [2, 1, 2]
+
+
+def test_uneven_data_ends_with_join(ranks, transport):
+    def body():
+        model, seen = linear(), []
+        optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters()))
+        for _ in range(1 + hvd.rank()):
+            optimizer.zero_grad()
+            for _ in range(2):
+                (3 * model(torch.ones(2))).backward()
+            optimizer.step()
+            seen.append(round(model.bias.grad.item(), 4))
+        return seen, hvd.join()
+
+    assert ranks(3, transport).run(body) == [([6], 2), ([6, 4], 2), ([6, 4, 2], 2)]
+
+
+def test_parameters_are_broadcast_in_every_form(ranks, transport):
+    def body():
+        def build(seed):
+            torch.manual_seed(seed)
+            model = nn.Sequential(nn.Conv2d(2, 3, 2).requires_grad_(False), nn.BatchNorm2d(3))
+            model(torch.randn(2, 2, 3, 3))
+            return model.to(memory_format=torch.channels_last)
+
+        for form in (nn.Module.state_dict, nn.Module.named_parameters, lambda net: list(net.parameters())):
+            model = build(hvd.rank())
+            hvd.broadcast_parameters(form(model), root_rank=1)
+            whole = form is nn.Module.state_dict
+            assert_close(
+                *[list(net.state_dict().values() if whole else net.parameters()) for net in (model, build(1))]
+            )
+
+    ranks(3, transport).run(body)
+
+
+def test_optimizer_state_arrives_with_its_types(ranks):
+    def body():
+        model = linear().bfloat16()
+        adam, stateless = optim.Adam(model.parameters()), optim.SGD(model.parameters(), lr=1 + hvd.rank())
+        odd = {
+            "text": "ab",
+            "none": None,
+            "count": 3,
+            "exact": torch.tensor([1.001]),
+            "seen": torch.tensor(7),
+        }
+        if hvd.rank() == 1:
+            model(torch.ones(2).bfloat16()).backward()
+            adam.step()
+            adam.state[model.bias] |= odd
+            adam.param_groups[0]["betas"] = (0.5, 0.6)
+        before = model.weight.clone()
+        for optimizer in (adam, stateless):
+            hvd.broadcast_optimizer_state(optimizer, root_rank=1)
+        assert torch.equal(model.weight, before) and stateless.param_groups[0]["lr"] == 2
+        return repr(adam.state_dict())
+
+    (state,) = set(ranks(2).run(body))
+    assert "'exact': tensor([1.0010])" in state and "'text': 'ab'" in state and "(0.5, 0.6)" in state
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shape", "options"),
+    [
+        ([3, 5, 1], (4,), {}),
+        ([2, 0, 1], (4, 3, 2), {"momentum": None, "affine": False}),
+        ([1, 1, 1], (4,), {"track_running_stats": False}),
+    ],
+)
+def test_sync_batch_norm_equals_batch_norm_on_the_joined_batch(ranks, transport, sizes, shape, options):
+    def run(layer, rows):
+        for seed in range(2):
+            torch.manual_seed(seed)
+            x, weights = (100 + torch.randn(sum(sizes), *shape))[rows], torch.randn(sum(sizes), *shape)[rows]
+            y = layer(x.requires_grad_())
+            (y * weights).sum().backward()
+        return y.detach(), x.grad, layer.state_dict(), [param.grad for param in layer.parameters()]
+
+    def body():
+        start = sum(sizes[: hvd.rank()])
+        return run(hvd.SyncBatchNorm(4, **options), slice(start, start + sizes[hvd.rank()]))
+
+    want = run((nn.BatchNorm1d if len(shape) == 1 else nn.BatchNorm2d)(4, **options), slice(None))
+    outputs, gradients, states, own = zip(*ranks(3, transport).run(body), strict=True)
+    got = torch.cat(outputs), torch.cat(gradients), states[1], [sum(each) for each in zip(*own, strict=True)]
+    assert_close(got, want, rtol=1e-3, atol=1e-3)
