@@ -1,0 +1,66 @@
+"""One rank of the benchmark. Its folder holds plan.json, and gets report.json."""
+
+import json
+import sys
+from functools import partial
+from pathlib import Path
+
+import memory
+import real_horovod
+import torch
+import training
+from models import TASKS
+
+import rondel.torch as hvd
+from rondel.bench.arena import Arena, gather
+from rondel.bench.options import KINDS
+from rondel.bench.timing import compare
+
+TRAINING_ROUNDS = 3  # for each round of collectives, since a turn is one sample
+
+
+def steps(arena, model, horovod):
+    ways = {
+        "no communication": training.alone,
+        "rondel hvd": partial(training.with_horovod_api, hvd),
+        "rondel": partial(training.with_ddp, None),
+        "Gloo": partial(training.with_ddp, arena.gloo),
+    }
+    runs = [
+        training.Training(name, TASKS[model], way, arena.rank, arena.size, arena.barrier)
+        for name, way in ways.items()
+    ]
+    turns = {run.name: run.turn for run in runs} | ({"Horovod": partial(horovod, model)} if horovod else {})
+    medians = compare(turns, TRAINING_ROUNDS * arena.rounds, gather)
+    for run in runs[1:]:
+        run.check(gather)
+    return [{"model": model, "library": name, "seconds": seconds} for name, seconds in medians.items()]
+
+
+def main(folder):
+    plan = json.loads((folder / "plan.json").read_text())
+    torch.set_num_threads(1)
+    costs = memory.measure(plan["sizes"][-1], plan["steps"]) if "memory" in plan["parts"] else None
+    hvd.init()
+    arena = Arena(plan["rounds"])
+    door = {"allreduce": [lambda _, target: partial(hvd.allreduce_, target, op=hvd.Sum)]}
+    arena.ways = {"rondel hvd": door, **arena.ways}
+    horovod = plan["horovod"] and real_horovod.connect(folder, arena.rank, arena.barrier)
+    if horovod:
+        arena.guests["allreduce"] = {"Horovod": partial(horovod, "allreduce")}
+    if "allreduce" in plan["parts"]:
+        arena.measure("allreduce", plan["sizes"])
+    for kind in KINDS[1:] if "collectives" in plan["parts"] else ():
+        arena.measure(kind, plan["other_sizes"])
+    models = (plan["models"] or TASKS) if "training" in plan["parts"] else ()
+    arena.report |= {
+        "training": [row for model in models for row in steps(arena, model, horovod)],
+        "memory": costs,
+    }
+    arena.close()
+    if arena.rank == 0:
+        (folder / "report.json").write_text(json.dumps(arena.report))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

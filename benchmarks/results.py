@@ -1,0 +1,139 @@
+"""The tables, the targets and the headline plot of a report."""
+
+import operator
+from statistics import geometric_mean
+
+from rondel.bench.display import colour, curves, figure_text, grouped, size_text, table
+
+CALLS = {"rondel hvd": "rondel: hvd.allreduce_", "rondel": "rondel: dist.all_reduce"}
+STEPS = {"rondel hvd": "rondel: DistributedOptimizer", "rondel": "rondel: DDP", "Gloo": "Gloo: DDP"}
+CEILING = "no communication"
+TESTS = {"≥": operator.ge, ">": operator.gt, "≤": operator.le, "<": operator.lt}
+
+
+def allreduces(report, wanted=True):
+    return [each for each in report["collectives"] if (each["collective"] == "allreduce") == wanted]
+
+
+def times(results):
+    """Seconds by case, then by library."""
+    cases = {}
+    for each in results:
+        case = each.get("model") or f"{each['collective']} {size_text(each['bytes'])}".removeprefix(
+            "allreduce "
+        )
+        cases.setdefault(case, {})[each["library"]] = each["seconds"]
+    return cases
+
+
+def speeds(cases, ours, peer):
+    return {case: row[peer] / row[ours] for case, row in cases.items() if peer in row}
+
+
+def targets(report):
+    """Yields (measure, figure or None if it lacks a peer, test, limit, unit)."""
+    reduced, others, steps = map(times, (allreduces(report), allreduces(report, False), report["training"]))
+    mpi = next((each["library"] for each in report["collectives"] if "MPI" in each["library"]), "MPI")
+
+    def worst(what, cases, ours, peer, test, limit):
+        found = speeds(cases, ours, peer)
+        case = min(found, key=found.get, default="no case")
+        return f"{what} against {peer}, at worst ({case})", found.get(case), test, limit, "x"
+
+    if reduced:
+        found = speeds(reduced, "rondel hvd", mpi)
+        mean = geometric_mean(found.values()) if found else None
+        yield f"hvd.allreduce_ against {mpi}, geometric mean", mean, "≥", 1.3, "x"
+        yield f"hvd.allreduce_ against {mpi} at 100 MB", found.get("100 MB"), "≥", 2, "x"
+        yield worst("hvd.allreduce_", reduced, "rondel hvd", mpi, "≥", 0.5)
+        yield worst("hvd.allreduce_", reduced, "rondel hvd", "Gloo", "≥", 2.5)
+        yield worst("dist.all_reduce", reduced, "rondel", "Gloo", "≥", 2.5)
+    if others:
+        yield worst("other collectives", others, "rondel", "Gloo", ">", 1)
+        yield worst("other collectives", others, "rondel", mpi, "≥", 0.9)
+    if steps:
+        yield worst("DistributedOptimizer", steps, "rondel hvd", "Gloo", ">", 1)
+        yield worst("DistributedOptimizer", steps, "rondel hvd", CEILING, "≥", 0.93)
+        yield worst("DDP on rondel", steps, "rondel", "Gloo", "≥", 1)
+    if costs := report["memory"]:
+        size = size_text(costs["bytes"])
+        yield f"peak memory of init and an allreduce of {size}", costs["allreduce"] / 1e6, "≤", 32, " MB"
+        yield f"memory beyond {size} of gradients", costs["training"] / 1e6, "≤", 32, " MB"
+        yield f"growth of memory over {costs['steps']:,} steps", costs["growth"] / 1e6, "<", 1, " MB"
+        yield "an idle rank's share of a core", costs["idle"] * 100, "<", 2, "%"
+
+
+def verdicts(report):
+    return [
+        [measure, "-", f"{test} {limit}{unit}", "not measured"]
+        if figure is None
+        else [
+            measure,
+            f"{figure:.2f}{unit}",
+            f"{test} {limit}{unit}",
+            "met" if TESTS[test](figure, limit) else "MISSED",
+        ]
+        for measure, figure, test, limit, unit in targets(report)
+    ]
+
+
+def tables(report):
+    for title, results, scale, names in (
+        ("Allreduce, µs", allreduces(report), 1e6, CALLS),
+        ("Other collectives through torch.distributed, µs", allreduces(report, False), 1e6, {}),
+        ("Training step, ms", report["training"], 1e3, STEPS),
+    ):
+        if results:
+            header = ["", *(names.get(name, name) for name in grouped(results, "library"))]
+            rows = times(results).items()
+            yield table(
+                title, header, ([case, *(figure_text(t * scale) for t in row.values())] for case, row in rows)
+            )
+    yield table(
+        "Targets (x: rondel's speed over the peer's)", ["measure", "found", "target", ""], verdicts(report)
+    )
+
+
+def plot(report, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure((11.5, 4.6), layout="constrained")
+    panels = [
+        (draw, rows)
+        for draw, rows in ((draw_calls, allreduces(report)), (draw_steps, report["training"]))
+        if rows
+    ]
+    for index, (draw, results) in enumerate(panels):
+        draw(figure.add_subplot(1, len(panels), index + 1), results)
+    note = "{ranks} ranks on {cpu}, one thread each, torch {torch}; medians, with the libraries taking turns"
+    figure.supxlabel(note.format(**report), fontsize=9, color="0.4")
+    figure.savefig(path, dpi=130)
+
+
+def draw_calls(axes, results):
+    curves(axes, results, "seconds", 1e6)
+    axes.set_title("Allreduce: lower is faster", loc="left", weight="bold")
+    axes.set_ylabel("microseconds")
+    lines, names = axes.get_legend_handles_labels()
+    axes.legend(
+        lines, [CALLS.get(name, name) for name in names], frameon=False, loc="lower right", fontsize=9
+    )
+
+
+def draw_steps(axes, results):
+    cases = times(results)
+    names = [name for name in grouped(results, "library") if name != CEILING]
+    width = 0.84 / len(names)
+    for index, name in enumerate(names):
+        places = [case + (index + 0.5) * width - 0.42 for case in range(len(cases))]
+        shares = [100 * speed for speed in speeds(cases, name, CEILING).values()]
+        bars = axes.bar(places, shares, width * 0.92, color=colour(name), label=STEPS.get(name, name))
+        axes.bar_label(
+            bars, fmt="%.0f", label_type="edge", padding=-13, color="white", weight="bold", fontsize=9
+        )
+    axes.axhline(100, color="0.3", linewidth=1, linestyle="--")
+    axes.set_xticks(range(len(cases)), cases)
+    axes.set(ylabel=f"% of the speed with {CEILING}", ylim=(0, 122), yticks=range(0, 101, 20))
+    axes.set_title("Training step: higher is faster", loc="left", weight="bold")
+    axes.legend(frameon=False, ncols=2, loc="upper center", fontsize=9, borderaxespad=0)
+    axes.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,71 @@
+"""Each library's quickest ways to do each collective, through its public Python calls."""
+
+import copy
+import dataclasses
+import os
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from rondel import placement, settings
+from rondel.bench.workloads import Bind, partner
+from rondel.rendezvous import Meeting
+from rondel.transport import mpi_start
+
+Ways = dict[str, list[Bind]]  # by collective; the quickest counts
+
+
+def _pairing(rank: int, ranks: int, send: Any, recv: Any) -> Any:
+    other = partner(rank, ranks)
+    return (send if rank < other else recv if rank > other else lambda *_, **__: None), other
+
+
+def on_torch(group: Any) -> Ways:
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    move, other = _pairing(dist.get_rank(), dist.get_world_size(), dist.send, dist.recv)
+    return {
+        "allreduce": [lambda _, target: partial(dist.all_reduce, target, group=group)],
+        "broadcast": [lambda _, target: partial(dist.broadcast, target, 0, group)],
+        "allgather": [lambda source, target: partial(gather, target, source, group)],
+        "reducescatter": [lambda source, target: partial(scatter, target, source, group=group)],
+        "alltoall": [lambda source, target: partial(dist.all_to_all_single, target, source, group=group)],
+        "send/recv": [lambda _, target: partial(move, target, other, group)],
+    }
+
+
+def gloo_group(meeting: Meeting) -> Any:
+    """torch's own Gloo, on the network that rondel uses."""
+    os.environ["GLOO_SOCKET_IFNAME"] = meeting.interface
+    return dist.new_group(backend="gloo")
+
+
+def on_mpi(meeting: Meeting) -> tuple[str, Ways] | str:
+    """Collective. The library's name and its ways, or why it is absent."""
+    if meeting.launcher not in placement.MPI_LAUNCHERS and settings.transport() != "mpi":
+        return "start the job with mpirun or `rondel run --mpi` to include it"
+    store = copy.copy(meeting.store)
+    store.prefix += "bench/"
+    world, obstacles = mpi_start.start(dataclasses.replace(meeting, store=store))
+    if not world:
+        return next(filter(None, obstacles))
+    from mpi4py import MPI
+
+    def buffer(tensor: Tensor) -> list[Any]:
+        return [tensor.numpy(), MPI.FLOAT]
+
+    def apart(call: Any) -> Bind:
+        return lambda source, target: partial(call, buffer(source), buffer(target))
+
+    comm = world.comm
+    move, other = _pairing(comm.rank, comm.size, comm.Send, comm.Recv)
+    return MPI.get_vendor()[0], {
+        "allreduce": [lambda _, target: partial(comm.Allreduce, MPI.IN_PLACE, buffer(target))],
+        "broadcast": [lambda _, target: partial(comm.Bcast, buffer(target), 0)],
+        "allgather": [lambda _, target: partial(comm.Allgather, MPI.IN_PLACE, buffer(target))],
+        "reducescatter": [apart(comm.Reduce_scatter_block), apart(comm.Reduce_scatter)],
+        "alltoall": [apart(comm.Alltoall)],
+        "send/recv": [lambda _, target: partial(move, buffer(target), other)],
+    }

@@ -1,0 +1,88 @@
+"""The timed collectives: fresh values for each call, and the result that it must give."""
+
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rondel.bench.timing import Turn, WrongResult
+
+Bind = Callable[[Tensor, Tensor], Callable[[], object]]  # makes a call ready for a source and a target
+
+# Bus bandwidth over algorithm bandwidth among n ranks, as nccl-tests defines it.
+BUS_FACTORS: dict[str, Callable[[int], float]] = {
+    "allreduce": lambda n: 2 * (n - 1) / n,
+    "broadcast": lambda n: 1,
+    "allgather": lambda n: (n - 1) / n,
+    "reducescatter": lambda n: (n - 1) / n,
+    "alltoall": lambda n: (n - 1) / n,
+    "send/recv": lambda n: 1,
+}
+_SPLIT = ("allgather", "reducescatter", "alltoall")
+_BATCH_BYTES, _TURN_BYTES = 1 << 20, 48 << 20
+
+
+def partner(rank: int, ranks: int) -> int:
+    """The lower half of the ranks sends to the upper half. An odd one out gets itself."""
+    half = ranks // 2
+    return rank if rank == 2 * half else (rank + half) % (2 * half)
+
+
+def fitted(kind: str, size: int, ranks: int) -> int:
+    """The size nearby that holds whole elements, in equal parts if there are parts."""
+    step = 4 * (ranks if kind in _SPLIT else 1)
+    return max(1, size // step) * step
+
+
+class Workload:
+    """float32 arrays of a fitted size. Small ones are timed in batches, with an array for each call."""
+
+    def __init__(self, kind: str, size: int, rank: int, ranks: int) -> None:
+        self.kind, self._rank, self._ranks = kind, rank, ranks
+        self.size, self._batch = size, max(1, min(32, _BATCH_BYTES // size))
+        parts = ranks if kind in _SPLIT else 1
+        # Small whole numbers, so that any order of summing gives the same bits.
+        self._pattern = torch.arange(self._batch * size // 4, dtype=torch.int32).remainder_(251).float()
+        self._pattern = self._pattern.view(self._batch, parts, -1)
+        self._targets = self._sources = torch.zeros_like(self._pattern)
+        if kind == "allgather":
+            self._sources = self._targets[:, rank : rank + 1]
+        elif kind in _SPLIT:
+            self._targets = torch.zeros_like(self._pattern[:, : 1 if kind == "reducescatter" else parts])
+        self._scratch, self._stamp = torch.empty_like(self._targets), 0
+
+    def _refresh(self) -> None:
+        self._stamp = self._stamp % 1000 + 1
+        torch.add(self._pattern[:, : self._sources.shape[1]], self._rank + self._stamp, out=self._sources)
+
+    def _expected(self) -> Tensor:
+        kind, rank, ranks, stamp, pattern = self.kind, self._rank, self._ranks, self._stamp, self._pattern
+        if kind in _SPLIT:
+            pattern = pattern[:, 0 if kind == "allgather" else rank, None]
+        stamps = torch.arange(stamp, stamp + ranks, dtype=torch.float32)[:, None]
+        if kind in ("allreduce", "reducescatter"):
+            return torch.add(stamps.sum(), pattern, alpha=ranks, out=self._scratch)
+        if kind not in _SPLIT:
+            stamps = stamps[0 if kind == "broadcast" else min(rank, partner(rank, ranks))]
+        return torch.add(stamps, pattern, out=self._scratch)
+
+    def turn(self, name: str, bind: Bind, barrier: Callable[[], object]) -> Turn:
+        calls = [bind(self._sources[i].view(-1), self._targets[i].view(-1)) for i in range(self._batch)]
+        samples = max(1, min(6, _TURN_BYTES // self.size))
+
+        def sample() -> float:
+            self._refresh()
+            barrier()
+            barrier()  # a rank that fell asleep in the first has woken by now
+            start = time.perf_counter()
+            for call in calls:
+                call()
+            seconds = (time.perf_counter() - start) / len(calls)
+            barrier()  # so that no check takes memory bandwidth from a rank that is still timed
+            if not torch.equal(self._targets.view(torch.int32), self._expected().view(torch.int32)):
+                raise WrongResult(f"{name} gave rank {self._rank} a wrong {self.kind} of {self.size} bytes.")
+            return seconds
+
+        # The first sample warms up. A lone one is too large for that to matter.
+        return lambda: [sample() for _ in range(samples + (samples > 1))][-samples:]

@@ -1,0 +1,66 @@
+"""`rondel bench`: time collectives beside Gloo and MPI, as one rank of a job."""
+
+import argparse
+import json
+from pathlib import Path
+
+from rondel.bench import display, options
+from rondel.bench.timing import WrongResult
+from rondel.errors import HorovodInternalError, StartError
+from rondel.messages import say
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="rondel bench",
+        description="Time collectives beside Gloo and MPI, and check their results. Start it as you start "
+        "a training script: `rondel run -np 2 rondel bench`, `srun rondel bench`, or `mpirun -np 2 rondel "
+        "bench`, which adds MPI. Sizes and bandwidths are those of nccl-tests.",
+    )
+    add = parser.add_argument
+    add("--json", action="store_true", help="print one line of JSON in place of the tables")
+    add("--plot", type=options.picture, metavar="FILE", help="have rank 0 draw a .png, .svg or .pdf")
+    add(
+        "--sizes", type=options.sizes, default=options.SIZES, help="of the whole array (default: %(default)s)"
+    )
+    add(
+        "--collectives",
+        type=options.kinds,
+        default=options.KINDS,
+        metavar="NAMES",
+        help=f"some of {','.join(options.KINDS)} (default: all)",
+    )
+    add("--rounds", type=options.count, default=5, help="turns for each library (default: %(default)s)")
+    args = parser.parse_args(argv)
+    try:
+        report = _measure(args)
+    except (WrongResult, StartError, HorovodInternalError) as error:
+        say(str(error))
+        return 1
+    if not report:
+        return 0
+    print(
+        json.dumps(report) if args.json else f"{display.heading(report)}\n{display.bandwidth_tables(report)}"
+    )
+    if args.plot and report["collectives"]:
+        try:
+            Path(args.plot).parent.mkdir(parents=True, exist_ok=True)
+            display.plot(report, args.plot)
+        except OSError as error:
+            say(f"could not write the plot: {error}")
+            return 1
+    return 0
+
+
+def _measure(args: argparse.Namespace) -> display.Report | None:
+    """The report, on rank 0."""
+    from rondel.bench.arena import Arena
+
+    arena = Arena(args.rounds)
+    if arena.size == 1:
+        say("one rank alone sends nothing. Use a launcher, as in `rondel run -np 2 rondel bench`.")
+    for kind in args.collectives:
+        if kind != "send/recv" or arena.size > 1:
+            arena.measure(kind, args.sizes)
+    arena.close()
+    return None if arena.rank else arena.report
