@@ -5,12 +5,10 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-
 #include "collectives.h"
 #include "log.h"
+#include "shortcuts.h"
 
-namespace nb = nanobind;
 using namespace rondel;
 
 namespace {
@@ -28,23 +26,6 @@ std::vector<Span> spans(const Spans& given) {
   for (const auto& [address, bytes] : given) result.push_back({pointer(address), bytes});
   return result;
 }
-
-// An allreduce with everything but the addresses worked out beforehand.
-struct Shortcut {
-  Log& log;
-  Group& group;
-  Reduction how;
-  std::string entry;
-  size_t bytes;
-  Seconds patience;
-
-  int run(Address source, Address target) {
-    const Log::Met met = log.meet(entry, entry.size(), group.size(), patience, nullptr);
-    const Operand operand{pointer(source), pointer(target), bytes};
-    if (met == Log::kAgreed) group.allreduce(&operand, 1, how);
-    return met;
-  }
-};
 
 nb::object meet(Log& log, const nb::bytes& entry, size_t head, size_t members, double patience) {
   std::vector<Entry> entries;
@@ -119,6 +100,10 @@ NB_MODULE(_core, module) {
       .def("__init__", [](Shortcut* self, Log& log, Group& group, const Reduction& how, const nb::bytes& entry,
                           size_t bytes, double patience) {
         new (self) Shortcut{log, group, how, std::string(view(entry)), bytes, Seconds(patience)};
-      }, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
-      .def("run", &Shortcut::run, Released());
+      }, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
+
+  nb::class_<Shortcuts>(module, "Shortcuts")
+      .def(nb::init<nb::handle>())
+      .def_ro("known", &Shortcuts::known)
+      .def("attempt", &Shortcuts::attempt, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg().none());
 }

@@ -48,7 +48,7 @@ class Ranks:
         return self._log.read_text()
 
     def run(self, function, *args, **kwargs):
-        """Every rank's result. If a rank raises, the ranks are ended and the test fails with its traceback."""
+        """Every rank's result. If a rank raises, all are ended and the test fails with its traceback."""
         with contextlib.suppress(ValueError):  # test modules cannot be imported by name
             cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
         with self._reporting():

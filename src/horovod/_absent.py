@@ -2,4 +2,4 @@ from typing import NoReturn
 
 
 def refuse(module: str) -> NoReturn:
-    raise ImportError(f"{module} is not available: this horovod package is rondel, which is for PyTorch only.")
+    raise ImportError(f"{module} is missing: this horovod package is rondel, which is for PyTorch only.")

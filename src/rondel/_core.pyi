@@ -1,6 +1,7 @@
 """The native core; the headers in csrc/ describe each part. Addresses and sizes are plain integers."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 _Spans = Sequence[tuple[int, int]]
 
@@ -42,5 +43,9 @@ class Shortcut:
     def __init__(
         self, log: Log, group: Group, how: Reduction, entry: bytes, size: int, patience: float, /
     ) -> None: ...
-    def run(self, source: int, target: int, /) -> int:
-        """2 if the allreduce is done; else as `Log.meet`."""
+
+class Shortcuts:
+    known: dict[Any, Shortcut | None]
+    def __init__(self, lock: Any, /) -> None: ...
+    def attempt(self, engine: Any, name: Any, op: Any, source: Any, target: Any, /) -> int:
+        """2: done. 1: the entry is in the log, and the lock is still held. 0: not taken. -1: not known."""

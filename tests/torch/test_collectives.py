@@ -1,4 +1,4 @@
-"""Each collective against plain PyTorch. Every rank can build every rank's input, and checks its own result."""
+"""Each collective against plain PyTorch. A rank builds every rank's input, and checks its own result."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""Any loop that is right in plain PyTorch gives, on N ranks, the weights of one process on the joined batch."""
+"""A loop that is right in plain PyTorch gives, on N ranks, the weights of one process on the joined batch."""
 
 import copy
 import io

@@ -9,7 +9,7 @@ __all__ = [
 
 
 def get_version_mismatch_message(name: str, version: str, installed_version: str) -> str:
-    return f"{name} is at version {version}, but the extension was built for {installed_version}. Install it again."
+    return f"{name} is at {version}, but the extension was built for {installed_version}. Install it again."
 
 
 class HorovodVersionMismatchError(ImportError):

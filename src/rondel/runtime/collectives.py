@@ -13,10 +13,11 @@ from rondel.runtime.engine import Call, Notes
 from rondel.runtime.events import Spec
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
+from rondel.transport import streams
 
 
 class _NoRows(MismatchError, IndexError):
-    """Horovod raises IndexError from the blocking call, and HorovodInternalError from the asynchronous one."""
+    """Horovod raises IndexError from the blocking call, and HorovodInternalError from the other."""
 
 
 def _describe(tensors: Sequence[Tensor], free_rows: bool = False) -> tuple[Any, ...]:
@@ -133,7 +134,7 @@ def alltoall(group: Group, name: str | None, tensor: Tensor, splits: list[int]) 
 
 
 def reducescatter(group: Group, name: str | None, tensors: Sequence[Tensor], op: Op) -> Call:
-    """The result is, for each tensor, this member's rows of the reduction; earlier members get the spare ones."""
+    """The result is this member's rows of each tensor's reduction; earlier members get the spare ones."""
     described = _describe(tensors)
     reductions.check(op, tensors)
     if not all(shape for _, _, shape in described):
@@ -153,7 +154,9 @@ def stand_in(group: Group, spec: Spec, notes: Notes) -> None:
     """Take part, with zeros or no rows, in a call that the ranks that have not joined are making."""
     kind, options, described = spec
     zeros = [
-        torch.zeros([max(0, size) for size in shape], dtype=getattr(torch, dtype), device=device)
+        torch.zeros(
+            [max(0, size) for size in shape], dtype=getattr(torch, dtype), device=streams.usual(device)
+        )
         for dtype, device, shape, *_ in described
     ]
     if kind == "allreduce":

@@ -104,7 +104,8 @@ class Gradients:
     def reduce(self, group: Group, presences: Sequence[bytes], doubtful: bool = False) -> None:
         """Reduce every gradient that some member has. A `doubtful` reduction can be taken back."""
         kinds = presences[0] if len(set(presences)) == 1 else _combine(presences, len(self.params))
-        dense, sparse = [], []
+        dense: list[tuple[Tensor, Watch, int]] = []
+        sparse = dense.copy()
         for param, watch, kind in zip(self.params, self.watches, kinds, strict=True):
             if kind != _ABSENT:
                 if watch.undo:
@@ -161,7 +162,7 @@ _CHANGED_TOO_EARLY = (
 
 
 def _combine(presences: Sequence[bytes], count: int) -> bytes:
-    """A gradient is dense if it is on any rank. Ranks that hold different parameters disagree in the allreduce."""
+    """A gradient is dense if it is on any rank. Ranks with different parameters will disagree later."""
     columns = zip(*[each.ljust(count, b"\0")[:count] for each in presences], strict=True)
     return bytes([_DENSE if _DENSE in kinds else max(kinds) for kinds in columns])
 

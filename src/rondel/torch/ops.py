@@ -72,7 +72,7 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     # Written out, since each Python call here is a twentieth of a small allreduce.
-    how = average is None and prescale_factor == 1 and postscale_factor == 1 and OPS.get(op)
+    how = average is None and prescale_factor == 1.0 == postscale_factor and OPS.get(op)
     run = torch.compiler.disable(shortcut.allreduce) if is_dynamo_compiling() else shortcut.allreduce
     run(
         process_set._group or refuse(process_set),
@@ -232,7 +232,7 @@ def alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Send `splits[i]` rows to member i. With `splits`, also returns how many came from each. Differentiable."""
+    """Send `splits[i]` rows to member i; with `splits`, also return how many each sent. Differentiable."""
     group = _group(process_set)
     result, rows = differentiable.alltoall(group, name, tensor, arguments.splits(tensor, splits, group.size))
     return result if splits is None else (result, arguments.received_splits(rows, splits))
@@ -309,7 +309,7 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 
 
 def join(device: int = -1) -> int:
-    """Say that this rank has no more data, and stand in with zeros until all have. Returns the last to join."""
+    """Stand in with zeros until all ranks have run out of data. Returns the rank that joined last."""
     group = _group(global_process_set)
     with torch.cuda.device(device) if device >= 0 and torch.cuda.is_available() else contextlib.nullcontext():
         return group.engine.run(group.call("join", None, lambda notes: next(reversed(notes))))

@@ -171,7 +171,7 @@ def _distributed_class(base: type) -> type:
 
 def _wrap(stepper: _Stepper) -> Any:
     # Both objects share one state, so a scheduler that holds the plain one goes on working.
-    wrapped: Any = object.__new__(_distributed_class(type(stepper.plain)))
+    wrapped: Any = object.__new__(_distributed_class(cast(type, type(stepper.plain))))
     wrapped.__dict__, wrapped._stepper = stepper.plain.__dict__, stepper
     if patched := vars(wrapped).get("step"):  # by such a scheduler
         inner = getattr(patched, "plain_step", patched)

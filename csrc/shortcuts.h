@@ -1,0 +1,94 @@
+// The usual allreduce as one call from Python: at four bytes, the interpreter would cost more than the work.
+// Tensors are read through their Python attributes, so nothing here depends on torch's binary interface.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "collectives.h"
+#include "log.h"
+
+namespace rondel {
+
+namespace nb = nanobind;
+
+// An allreduce with everything but the addresses worked out beforehand.
+struct Shortcut {
+  Log& log;
+  Group& group;
+  Reduction how;
+  std::string entry;
+  size_t bytes;
+  Seconds patience;
+};
+
+// Guarded by the GIL.
+class Shortcuts {
+ public:
+  static constexpr int kUnknown = -1;
+
+  explicit Shortcuts(nb::handle lock) : acquire_(lock.attr("acquire")), release_(lock.attr("release")) {}
+
+  // A Shortcut or None, by (name, op, dtype, shape).
+  const nb::dict known;
+
+  // Returns kUnknown, or a Log::Met. After kAppended the lock is still held.
+  int attempt(nb::handle engine, nb::handle name, nb::handle op, nb::handle source, nb::handle target) {
+    char* const from = address(source);
+    char* const to = target.is(source) ? from : address(target);
+    if (!from || !to) return Log::kFull;
+    const nb::object found = find(name, op, get(source, dtype_), get(source, shape_));
+    if (!found.is_valid()) return kUnknown;
+    if (found.is_none() || !acquire_(nb::handle(Py_False)).is(Py_True)) return Log::kFull;
+    Log::Met met = Log::kFull;
+    try {
+      if (get(engine, quiet_).is(Py_True)) met = run(*nb::inst_ptr<Shortcut>(found), from, to);
+    } catch (...) {
+      release_();
+      throw;
+    }
+    if (met != Log::kAppended) release_();
+    return met;
+  }
+
+ private:
+  static nb::object intern(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
+  static nb::object get(nb::handle object, nb::handle name) { return nb::getattr(object, name, nb::none()); }
+
+  static nb::object call(nb::handle object, nb::handle method) {
+    PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), method.ptr());
+    if (!result) PyErr_Clear();  // not a dense tensor, as the general path will say
+    return nb::steal(result);
+  }
+
+  char* address(nb::handle tensor) const {
+    if (!get(tensor, is_cpu_).is(Py_True) || !call(tensor, is_contiguous_).is(Py_True)) return nullptr;
+    const nb::object pointer = call(tensor, data_ptr_);
+    return pointer.is_valid() ? reinterpret_cast<char*>(nb::cast<uintptr_t>(pointer)) : nullptr;
+  }
+
+  nb::object find(nb::handle name, nb::handle op, const nb::object& dtype, const nb::object& shape) {
+    const auto last = [&](size_t index) { return nb::handle(PyTuple_GET_ITEM(last_key_.ptr(), index)); };
+    if (last_.is_valid() && last(0).is(name) && last(1).is(op) && last(2).is(dtype) && last(3).equal(shape)) {
+      return last_;
+    }
+    last_key_ = nb::make_tuple(name, op, dtype, shape);
+    return last_ = nb::borrow(PyDict_GetItem(known.ptr(), last_key_.ptr()));
+  }
+
+  static Log::Met run(Shortcut& shortcut, char* from, char* to) {
+    nb::gil_scoped_release released;
+    const Log::Met met =
+        shortcut.log.meet(shortcut.entry, shortcut.entry.size(), shortcut.group.size(), shortcut.patience, nullptr);
+    const Operand operand{from, to, shortcut.bytes};
+    if (met == Log::kAgreed) shortcut.group.allreduce(&operand, 1, shortcut.how);
+    return met;
+  }
+
+  const nb::object acquire_, release_;
+  const nb::object is_cpu_ = intern("is_cpu"), is_contiguous_ = intern("is_contiguous"),
+                   data_ptr_ = intern("data_ptr"), dtype_ = intern("dtype"), shape_ = intern("shape"),
+                   quiet_ = intern("quiet");
+  nb::object last_key_, last_;
+};
+
+}  // namespace rondel
