@@ -233,7 +233,7 @@ class Cluster:
                 "ProctrackType=proctrack/linuxproc",
                 "SelectType=select/cons_tres",
                 "SelectTypeParameters=CR_CPU",
-                "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0",
+                "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1",
                 "ReturnToService=2",
                 "MailProg=/bin/true",
                 "NodeName=node[1-3] NodeAddr=10.77.0.[1-3] CPUs=4",

@@ -152,6 +152,7 @@ class _TorchStore:
 
     def withdraw(self) -> None:
         self._ask("set", self._KEY, "")  # not deleted, or a `get` after a `check` could block
+        del self._store  # ends a server of ours now, before any rank can go on to use its port
 
     def fetch(self) -> str | None:
         return (

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,7 +44,7 @@ _LAUNCHERS = (
     _Launcher("PALS", "PALS_RANKID", "PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_SIZE", ("PALS_APID",)),
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, and is one process.
     _Launcher("srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "",
-              ("SLURM_CLUSTER_NAME", "SLURM_STEP_ID", "SLURM_STEP_NODELIST", "SLURM_SRUN_COMM_PORT")),
+              ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST")),
     # Set by hand, or by Kubernetes operators, for torch's env://.
     _Launcher("env", "RANK", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", ("MASTER_ADDR", "MASTER_PORT")),
 )
@@ -60,6 +61,15 @@ def find() -> Placement:
 
 def launched() -> Placement:
     """What the launcher says, whatever has been joined since."""
+    found = _candidates()
+    place = next(found, Placement("alone", 0, 1, 1))
+    if place.launcher == "rondel" or "RANK" not in os.environ:
+        return place
+    # A task that starts several ranks itself, as with mp.spawn, numbers them in torch's variables.
+    return next((inner for inner in found if inner.launcher == "env" and inner.size > place.size), place)
+
+
+def _candidates() -> Iterator[Placement]:
     for row in _LAUNCHERS:
         if not os.environ.get(row.sign) or (row.name == "srun" and _typed_in_srun_shell()):
             continue
@@ -69,12 +79,8 @@ def launched() -> Placement:
         rank, size = _number(row.rank), _number(row.size)
         if rank >= size:
             raise StartError(f"{row.rank}={rank} does not fit {row.size}={size}. Ranks count from 0.")
-        if row.name == "srun":
-            return Placement(row.name, rank, size, _srun_local_size())
-        return Placement(
-            row.name, rank, size, _number(row.local_size) if row.local_size in os.environ else None
-        )
-    return Placement("alone", 0, 1, 1)
+        local_size = _number(row.local_size) if os.environ.get(row.local_size) else None
+        yield Placement(row.name, rank, size, _srun_local_size() if row.name == "srun" else local_size)
 
 
 def job_name(launcher: str) -> str:

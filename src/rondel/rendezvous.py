@@ -71,6 +71,8 @@ class Meeting:
                 f"{who} did not {what} within {limit:g} s. {details}".strip()
                 + f"\n{fix}, or allow more time with HOROVOD_START_TIMEOUT."
             )
+        if self.server:  # the caller may next hold the GIL until the others follow, as MPI_Init does
+            self.server.flush(self.store.prefix + topic)
         return [found[rank] for rank in ranks]
 
     def close(self) -> None:

@@ -18,6 +18,7 @@ class StoreServer:
     def __init__(self, address: str, secret: bytes, port: int = 0) -> None:
         self._values: dict[str, Any] = {}
         self._gatherings: dict[str, tuple[dict[int, Any], threading.Event]] = {}
+        self._owed: dict[wire.Channel, tuple[list[Any], threading.Event]] = {}  # requests not yet answered
         self._changed = threading.Condition()
         self._closed = False
         self._clients: dict[wire.Channel, threading.Thread] = {}
@@ -58,6 +59,12 @@ class StoreServer:
         with self._changed:
             return dict(values)
 
+    def flush(self, topic: str) -> None:
+        """Wait until the replies to a finished `gather` are on their way."""
+        for owed, sent in self._owed.copy().values():
+            if owed == ["gather", topic]:
+                sent.wait(10)
+
     def answer(self, request: bytes) -> bytes:
         verb, *arguments = json.loads(request)
         verbs: dict[str, Callable[..., Any]] = {"get": self.get, "set": self.set, "gather": self.gather}
@@ -67,7 +74,13 @@ class StoreServer:
         self._clients[channel] = threading.current_thread()
         try:
             while not self._closed and (request := channel.receive()):
-                channel.send(self.answer(request))
+                sent = threading.Event()
+                self._owed[channel] = json.loads(request)[:2], sent
+                try:
+                    channel.send(self.answer(request))
+                finally:
+                    sent.set()
+                    del self._owed[channel]
         finally:
             del self._clients[channel]
             channel.close()

@@ -26,6 +26,7 @@ def given(monkeypatch):
         (f"{STEP} SLURM_NODEID=1 SLURM_PROCID=2", ("srun", 2, 7, 2)),
         (f"{STEP} PMI_RANK=6 PMI_SIZE=7 PMI_FD=9", ("srun", 6, 7, 1)),
         (f"{STEP} RANK=0 WORLD_SIZE=1", ("srun", 6, 7, 1)),
+        (f"{STEP} RANK=13 WORLD_SIZE=14", ("env", 13, 14, None)),
         (f"{STEP} {TORCHRUN}", ("torchrun", 1, 4, 2)),
         (f"{STEP} {OPEN_MPI}", ("Open MPI", 2, 3, 1)),
         (f"{OPEN_MPI} {TORCHRUN}", ("torchrun", 1, 4, 2)),

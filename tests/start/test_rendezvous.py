@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ from rondel.store import Store, StoreServer
 MEET = [sys.executable, Path(__file__).with_name("meet.py")]
 # Open MPI's own TCP transport hangs on docker0 and on an ib0 that not all hosts have.
 MPI_TCP = {"OMPI_MCA_btl_tcp_if_include": "10.77.0.0/24"}
-BRIEF = {"HOROVOD_START_TIMEOUT": "3"}
+BRIEF = {"HOROVOD_START_TIMEOUT": "1"}
 # Each host has a /var/tmp of its own.
 NO_SHARED_DISK = ["env", "-C", "/var/tmp", "HOME=/var/tmp"]
 
@@ -69,6 +70,11 @@ def test_srun_needs_only_one_of_home_and_working_directory_shared(cluster, tmp_p
     for private in (["HOME=/var/tmp"], ["HOME=/nowhere"], ["-C", "/var/tmp"]):
         (got,) = shown(cluster, "srun", "-N2", "env", *private, *MEET, "meet", cwd=tmp_path)
         assert got["hosts"] == [[0], [1]]
+
+
+def test_the_parts_of_a_heterogeneous_job_are_one_job(cluster):
+    (got,) = shown(cluster, "srun", "-n1", "-w", "node2", ":", "-n2", "-w", "node3", *MEET, "meet")
+    assert got["hosts"] == [[0], [1, 2]]
 
 
 def test_two_steps_on_the_same_hosts_do_not_mix(cluster):
@@ -207,7 +213,7 @@ def test_a_missing_rank_is_named_under_mpirun(cluster):
         "meet",
         env=BRIEF,
     )
-    assert "rank 1 did not call init() within 3 s. The others are on node1." in got[0]["error"]
+    assert "rank 1 did not call init() within 1 s. The others are on node1." in got[0]["error"]
 
 
 def test_rondel_run_meets_again_and_in_a_second_script(cluster):
@@ -226,6 +232,14 @@ def test_a_restart_by_torchrun_does_not_read_the_old_address(cluster):
     second.communicate(timeout=120)
     assert first.returncode == second.returncode == 0, err
     assert json.loads(out)["interfaces"] == ["ib0", "ib0"]
+
+
+def test_torchs_variables_set_by_hand_serve_twice(cluster):
+    job = ["env", "MASTER_ADDR=10.77.0.1", "MASTER_PORT=29500", "WORLD_SIZE=2"]
+    other = cluster.start("node2", *job, "RANK=1", *MEET, "meet", "meet")
+    got = shown(cluster, *job, "RANK=0", *MEET, "meet", "meet")
+    other.communicate(timeout=60)
+    assert [(each["hosts"], each["listening"]) for each in got] == [([[0], [1]], [])] * 2
 
 
 def test_children_of_spawn_ignore_the_variables_of_their_parent(tmp_path):
@@ -264,6 +278,32 @@ def test_the_store_admits_only_the_job():
     assert store.get(["key", "other"]) == {"key": [1]}
     store.close()
     server.close()
+
+
+def test_rank_0_leaves_an_exchange_only_when_all_have_their_answers(monkeypatch):
+    # Its next call may hold the GIL until the others follow, as `from mpi4py import MPI` does.
+    server, answered = StoreServer("127.0.0.1", b"secret"), []
+    answer = server.answer
+
+    def slowly_for_rank_1(request):
+        reply, rank = answer(request), json.loads(request)[2]
+        time.sleep(0.3 * rank)
+        answered.append(rank)
+        return reply
+
+    monkeypatch.setattr(server, "answer", slowly_for_rank_1)
+    first, second = (
+        rendezvous.Meeting("test", rank, 2, Store(wire.dial("127.0.0.1", server.port, b"secret"), "0/"), b"")
+        for rank in range(2)
+    )
+    first.server = server
+    other = threading.Thread(target=second.exchange, args=("topic", "b"))
+    other.start()
+    assert first.exchange("topic", "a") == ["a", "b"]
+    assert sorted(answered) == [0, 1]
+    other.join()
+    second.close()
+    first.close()
 
 
 def test_an_exchange_costs_one_request_a_rank(monkeypatch):

@@ -50,7 +50,7 @@ def examine() -> dict[str, Any] | None:
 
 
 def blank(launcher: str, size: int) -> dict[str, Any]:
-    unknown = {"transport": None, "rdma": False, "hosts": [], "links": []}
+    unknown: dict[str, Any] = {"transport": None, "rdma": False, "hosts": [], "links": []}
     return {"format": FORMAT, "launcher": launcher, "size": size, **unknown}
 
 
