@@ -11,7 +11,11 @@ def ranks():
         yield pools.get
 
 
-@pytest.fixture(params=["shm", "gloo"])
-def transport(request):
-    """Each insists on its transport, so that a fallback cannot pass in its place."""
-    return request.param
+def pytest_generate_tests(metafunc):
+    """Each `transport` insists on itself, so that a fallback cannot pass in its place.
+
+    "hosts" and "mpi" spread the ranks over two hosts. MPI only moves data, so it gets the tests of that.
+    """
+    if "transport" in metafunc.fixturenames:
+        moves_data = metafunc.definition.path.name in ("test_contract.py", "test_collectives.py")
+        metafunc.parametrize("transport", ["shm", "gloo", "hosts", *["mpi"] * moves_data])

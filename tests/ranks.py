@@ -14,6 +14,9 @@ from socket import AF_UNIX, socket
 
 import cloudpickle
 import psutil
+import pytest
+
+from rondel.launch import mpi
 
 DEADLINE = 90
 
@@ -47,13 +50,16 @@ class Ranks:
     def output(self):
         return self._log.read_text()
 
-    def run(self, function, *args, **kwargs):
-        """Every rank's result. If a rank raises, all are ended and the test fails with its traceback."""
+    def send(self, function, *args, **kwargs):
         with contextlib.suppress(ValueError):  # test modules cannot be imported by name
             cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
+        for link in self._links:
+            link.send_bytes(cloudpickle.dumps((function, args, kwargs)))
+
+    def run(self, function, *args, **kwargs):
+        """Every rank's result. If a rank raises, all are ended and the test fails with its traceback."""
         with self._reporting():
-            for link in self._links:
-                link.send_bytes(cloudpickle.dumps((function, args, kwargs)))
+            self.send(function, *args, **kwargs)
             results, deadline = {}, time.monotonic() + DEADLINE
             while pending := [link for link in self._links if link not in results]:
                 ready = wait(pending, deadline - time.monotonic())
@@ -86,16 +92,67 @@ def local(size, transport="shm", **env):
     return Ranks(size, launch, {"RONDEL_TRANSPORT": transport, "OMP_NUM_THREADS": "1", **env})
 
 
+def on_hosts(cluster, size, engine):
+    """On two hosts, the first of which gets the odd rank, with "Gloo" or "MPI" between them."""
+
+    def launch(command, env, **options):
+        hosts = f"node1:{size - size // 2},node2:{size // 2}"
+        run = [sys.executable, "-m", "rondel", "run", "-H", hosts, *["--mpi"] * (engine == "MPI"), *command]
+        return cluster.start("node1", *run, env=env, **options)
+
+    def prepare():
+        from rondel.runtime import job
+        from rondel.torch import overlap, watches
+
+        overlap._LEAST_BYTES = watches._TRADE_BYTES = 0  # so that small models go the way of large ones
+        return job.current.routes.name
+
+    pool = Ranks(size, launch, {"RONDEL_TRANSPORT": "shm", "OMP_NUM_THREADS": "1"})
+    assert set(pool.run(prepare)) == {"shared memory + " * (size > 2) + engine}
+    return pool
+
+
+def on_gpus(size, how):
+    """`how` is "shared gpu" or "nccl". With too few GPUs, NCCL is told that the ranks' hosts differ."""
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+    def prepare():
+        rank = int(os.environ["HOROVOD_RANK"])
+        if how == "nccl" and torch.cuda.device_count() < size:
+            os.environ.update(NCCL_HOSTID=str(rank), NCCL_SOCKET_IFNAME="lo")
+        torch.cuda.set_device(rank % torch.cuda.device_count() if how == "nccl" else 0)
+
+    pool = local(size)
+    pool.run(prepare)
+    return pool
+
+
 class Pools(contextlib.ExitStack):
     def __init__(self):
         super().__init__()
-        self._running = {}
+        self._running, self._cluster = {}, None
 
     def get(self, size, transport="shm"):
         key = size, transport
         if key not in self._running or not self._running[key].alive:
-            self._running[key] = self.enter_context(contextlib.closing(local(size, transport)))
+            self._running[key] = self.enter_context(contextlib.closing(self._start(size, transport)))
         return self._running[key]
+
+    def _start(self, size, transport):
+        from cluster import Cluster, or_skip  # a plug-in, which pytest wants to be the first to import
+
+        if transport in ("nccl", "shared gpu"):
+            return on_gpus(size, transport)
+        if transport not in ("hosts", "mpi"):
+            return local(size, transport)
+        if transport == "mpi" and (lack := mpi.missing()):
+            pytest.skip(lack)
+        # Not the fixture's cluster, which is swept after each test.
+        self._cluster = self._cluster or self.enter_context(or_skip(Cluster(slurm=False)))
+        return on_hosts(self._cluster, size, "MPI" if transport == "mpi" else "Gloo")
 
 
 def _serve(address):

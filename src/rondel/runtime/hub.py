@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from rondel import wire
 from rondel.errors import PeerError
@@ -21,19 +21,26 @@ from rondel.runtime.tree import Branch
 
 HOLD_SECONDS = 0.2  # the longest that an entry is held back
 
+Entries = list[tuple[int, bytes]]  # each with its rank
+
 
 class Batch:
     """Collects the entries of `ranks`, and decides when they must be passed on."""
 
     def __init__(self, ranks: Collection[int]) -> None:
-        self.entries: list[tuple[int, bytes]] = []
+        self._entries: Entries = []
         self._ranks = set(ranks)
         self._posts: dict[Key, dict[int, int]] = {}
         self._waiting: set[int] = set()
 
+    def take(self) -> bytes:
+        """All that has been collected, as a message. Equal entries, the usual case, are spelt out once."""
+        entries, self._entries, alike = self._entries, [], dict[bytes, bytes]()
+        return marshal.dumps([(rank, alike.setdefault(entry, entry)) for rank, entry in entries])
+
     def add(self, rank: int, entry: bytes) -> bool:
         """Returns whether the batch is due."""
-        self.entries.append((rank, entry))
+        self._entries.append((rank, entry))
         event = events.decode(entry)
         if event.kind == events.WAIT:
             self._waiting.add(rank)
@@ -57,40 +64,64 @@ class Batch:
 
 
 class Hub:
-    """A thread in the first rank of a host. It never blocks on one slow reader."""
+    """In the first rank of a host. It never blocks on one slow reader.
 
-    def __init__(self, rank: int, branch: Branch, own: wire.Channel) -> None:
-        self.messages = 0  # exchanged with the hub of rank 0
-        self._parent = branch.parent
-        self._links = {**branch.links, rank: own}
-        self._below = {**branch.below, rank: [rank]}  # its own rank last: it may close the hub on reading
-        self._batch = Batch([rank for ranks in self._below.values() for rank in ranks])
+    Its thread serves the sockets. Its own rank calls it directly, which saves waking that thread twice.
+    """
+
+    def __init__(self, rank: int, branch: Branch, deliver: Callable[[Entries | None], None]) -> None:
+        """`deliver` gets the log for this rank, and None once no more can come."""
+        self.messages = self.bytes = 0  # exchanged with the hub of rank 0
+        self._parent, self._deliver = branch.parent, deliver
+        self._links, self._below = dict(branch.links), dict(branch.below)
+        self._batch = Batch([rank, *(below for ranks in self._below.values() for below in ranks)])
         self._due: float | None = None
         self._unsent = {peer: bytearray() for peer in self._links}
+        self._lock = threading.Lock()
         self._selector = selectors.DefaultSelector()
+        self._stop, self._stopped = socket.socketpair()
+        self._selector.register(self._stopped, selectors.EVENT_READ)
         for peer, link in self._links.items():
             self._selector.register(link.fileno(), selectors.EVENT_READ, peer)
-        self._own = rank
         self._thread = threading.Thread(target=self._serve, name="rondel-hub", daemon=True)
         self._thread.start()
 
+    def add(self, rank: int, entry: bytes) -> None:
+        with self._lock:
+            self._collect([(rank, entry)])
+
+    def close(self) -> None:
+        with self._stop, contextlib.suppress(OSError):  # it has ended by itself
+            self._stop.send(b".", socket.MSG_NOSIGNAL)
+        self._thread.join(5)
+
     def _serve(self) -> None:
-        while self._own in self._links and (self._parent is None or self._parent in self._links):
-            limit = None if self._due is None else max(0, self._due - time.monotonic())
-            for key, _ in self._selector.select(limit):
-                self._send(key.data, b"")
-                self._receive(key.data)
-            if self._due is not None and time.monotonic() >= self._due:
-                self._pass_on()
-        for link in self._links.values():
-            link.close()
+        serving = True
+        while serving:
+            due = self._due
+            ready = self._selector.select(HOLD_SECONDS if due is None else max(0, due - time.monotonic()))
+            with self._lock:
+                for key, _ in ready:
+                    if key.data is None:
+                        serving = False
+                    else:
+                        self._send(key.data, b"")
+                        self._receive(key.data)
+                if self._due is not None and time.monotonic() >= self._due:
+                    self._pass_on()
+                serving &= self._parent is None or self._parent in self._links
+        with self._lock:
+            while self._links:
+                self._links.popitem()[1].close()
         self._selector.close()
+        self._stopped.close()
+        self._deliver(None)
 
     def _receive(self, peer: int) -> None:
         try:
             while message := self._links[peer].receive(0):
                 if peer == self._parent:
-                    self.messages += 1
+                    self._count(message)
                     self._send_down(message)
                 else:
                     self._collect(marshal.loads(message))
@@ -104,31 +135,35 @@ class Hub:
                 [(r, events.encode(events.LEAVE, note=why)) for r, why in zip(ranks, reasons, strict=False)]
             )
 
-    def _collect(self, entries: list[tuple[int, bytes]]) -> None:
-        if sum(self._batch.add(rank, entry) for rank, entry in entries):
+    def _collect(self, entries: Entries) -> None:
+        if sum([self._batch.add(rank, entry) for rank, entry in entries]):
             self._pass_on()
         elif entries and self._due is None:
             self._due = time.monotonic() + HOLD_SECONDS
 
     def _pass_on(self) -> None:
-        message = marshal.dumps(self._batch.entries)
-        self._batch.entries, self._due = [], None
+        message, self._due = self._batch.take(), None
         if self._parent is None:
             self._send_down(message)
         else:
-            self.messages += 1
+            self._count(message)
             self._send(self._parent, wire.frame(message))
 
+    def _count(self, message: bytes) -> None:
+        self.messages += 1
+        self.bytes += len(message)
+
     def _send_down(self, message: bytes) -> None:
+        framed = wire.frame(message)
         for child in self._below:
-            self._send(child, wire.frame(message))
+            self._send(child, framed)
+        self._deliver(marshal.loads(message))  # last, since this rank may close the hub on reading it
 
     def _send(self, peer: int, data: bytes) -> None:
         unsent = self._unsent[peer]
-        waited = bool(unsent)
-        unsent += data
-        if unsent and peer in self._links:
-            link = self._links[peer]
+        if (data or unsent) and (link := self._links.get(peer)):
+            waited = bool(unsent)
+            unsent += data
             with contextlib.suppress(OSError):  # full, or closed, which reading will show
                 del unsent[: link.socket.send(unsent, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)]
             if waited != bool(unsent):
@@ -136,30 +171,29 @@ class Hub:
                     link.fileno(), selectors.EVENT_READ | selectors.EVENT_WRITE * bool(unsent), peer
                 )
 
-    def join(self) -> None:
-        self._thread.join(5)
-
 
 class SocketLog:
     """One rank's end. `wait` raises PeerError(rank) when the rank that brought it the log has gone."""
 
     def __init__(self, rank: int, branch: Branch) -> None:
         self._rank, self._source = rank, branch.parent or 0
-        self.hub = None
-        if branch.below or branch.parent is None:
-            self._link, theirs = map(wire.Channel, socket.socketpair())
-            self.hub = Hub(rank, branch, theirs)
-        else:
-            self._link = branch.links[branch.parent]
         self._entries: deque[tuple[int, bytes]] = deque()
         self._position = self._received = 0
-        self._receiving = False
+        self._receiving = self._ended = False
         self._news = threading.Condition()
         self._summons = threading.Event()
+        self.hub = None
+        if branch.below or branch.parent is None:
+            self.hub = Hub(rank, branch, self._take)
+        else:
+            self._link = branch.links[branch.parent]
 
     def append(self, entry: bytes) -> bool:
-        with contextlib.suppress(OSError):  # `wait` reports it, after what has arrived is read
-            self._link.send(marshal.dumps([(self._rank, entry)]))
+        if self.hub:
+            self.hub.add(self._rank, entry)
+        else:
+            with contextlib.suppress(OSError):  # `wait` reports it, after what has arrived is read
+                self._link.send(marshal.dumps([(self._rank, entry)]))
         return True
 
     def meet(self, entry: bytes, head: int, members: int, patience: float) -> int:
@@ -175,25 +209,34 @@ class SocketLog:
         return self._position
 
     def wait(self, position: int, limit: float, spin: bool) -> bool:
-        with self._news:  # one thread receives, and the others wait for its news
-            if not self._news.wait_for(lambda: self._received > position or not self._receiving, limit):
+        def settled() -> bool:
+            return self._received > position or self._ended or not (self.hub or self._receiving)
+
+        with self._news:  # the hub or one thread receives, and the others wait for its news
+            if not self._news.wait_for(settled, limit):
                 return False
             if self._received > position:
                 return True
+            if self._ended:
+                raise PeerError(self._source)
             self._receiving = True
+        entries: Entries | None = []
         try:
-            message = self._link.receive(limit)
-            if message:
+            if message := self._link.receive(limit):
                 entries = marshal.loads(message)
-                self._entries += entries
-                self._received += len(entries)
-            return message is not None
         except OSError:
+            entries = None
             raise PeerError(self._source) from None
         finally:
-            with self._news:
-                self._receiving = False
-                self._news.notify_all()
+            self._take(entries)
+        return bool(entries)
+
+    def _take(self, entries: Entries | None) -> None:
+        with self._news:
+            self._entries += entries or ()
+            self._received += len(entries or ())
+            self._receiving, self._ended = False, self._ended or entries is None
+            self._news.notify_all()
 
     def summon(self, rank: int) -> None:
         self._summons.set()
@@ -204,6 +247,4 @@ class SocketLog:
         return summoned
 
     def leave(self) -> None:
-        self._link.close()
-        if self.hub:
-            self.hub.join()
+        (self.hub or self._link).close()

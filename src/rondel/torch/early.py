@@ -19,6 +19,7 @@ from torch.autograd import Variable
 
 from rondel.runtime.group import Group
 from rondel.torch.gradients import Gradients
+from rondel.torch.overlap import Pass
 
 _UNPROVEN_SECONDS = 60
 
@@ -27,6 +28,7 @@ _scheduled = -1  # the backward pass at whose end the offer is made
 _stack = 0  # of the last backward pass
 _proven: set[int] = set()
 _clearings = 0
+_pass: Pass | None = None
 
 
 def follow(gradients: Gradients) -> None:
@@ -37,15 +39,32 @@ def follow(gradients: Gradients) -> None:
 def cleared() -> None:
     global _clearings
     _clearings += 1
+    _end_pass()
 
 
 def stepped() -> None:
     global _clearings
     _proven.add(_stack)
     _clearings = 0
+    _end_pass()
 
 
-def on_gradient(*_: Any) -> None:
+def _end_pass() -> None:
+    """Also called outside backward, since a pass that raises never reaches its end."""
+    global _pass
+    ended, _pass = _pass, None
+    if ended:
+        ended.close()
+
+
+def on_gradient(param: torch.Tensor) -> None:
+    global _pass
+    _schedule()
+    _pass = _pass or Pass(filter(None, [reference() for reference in _optimizers]))
+    _pass.add(param)
+
+
+def _schedule(*_: Any) -> None:
     global _scheduled
     if (current := torch._C._current_graph_task_id()) != _scheduled:
         _scheduled = current
@@ -67,7 +86,7 @@ def _after_backward() -> None:
     if outer := torch._C._current_autograd_node():  # reentrant checkpointing: wait for the enclosing pass
         for node, _ in outer.next_functions:
             if node:
-                node.register_prehook(on_gradient)
+                node.register_prehook(_schedule)
                 return
     _stack = _hash_stack()
     by_group: dict[Group, dict[str, Gradients]] = {}
@@ -76,12 +95,14 @@ def _after_backward() -> None:
             by_group.setdefault(group, {})[gradients.name] = gradients
     for group, known in by_group.items():
         if due := [name for name, gradients in known.items() if gradients.due()]:
-            _offer(group, known, due)
+            _offer(group, known, due, _pass or Pass(()))
+    _end_pass()
 
 
-def _offer(group: Group, known: dict[str, Gradients], due: list[str]) -> None:
+def _offer(group: Group, known: dict[str, Gradients], due: list[str], guesses: Pass) -> None:
     standing = (True, 0) if _stack in _proven else (False, _clearings)
-    note = _stack, standing, due, {name: gradients.presence() for name, gradients in known.items()}
+    presence = {name: gradients.presence() for name, gradients in known.items()}
+    note = _stack, standing, due, presence, guesses.claim(group)
     while True:
         call = group.call("backward", None, note=note)
         call.optional = True
@@ -89,7 +110,7 @@ def _offer(group: Group, known: dict[str, Gradients], due: list[str]) -> None:
             call.limit = _UNPROVEN_SECONDS
         if not (notes := group.engine.run(call)):
             return
-        stacks, standings, wanted, presences = zip(*notes.values(), strict=True)
+        stacks, standings, wanted, presences, claims = zip(*notes.values(), strict=True)
         alike = len(set(stacks)) == 1
         if alike or len(set(standings)) == 1:
             break
@@ -97,4 +118,5 @@ def _offer(group: Group, known: dict[str, Gradients], due: list[str]) -> None:
             return
     for name in sorted({name for names in wanted for name in names}):
         if all(name in each for each in presences):
-            known[name].reduce(group, [each[name] for each in presences], doubtful=not (alike or standing[0]))
+            ready = guesses.agreed(known[name], dict(zip(notes, claims, strict=True)))
+            known[name].reduce(group, [each[name] for each in presences], not (alike or standing[0]), ready)

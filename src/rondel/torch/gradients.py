@@ -4,7 +4,7 @@ import warnings
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +39,7 @@ class Gradients:
         optimizer: torch.optim.Optimizer,
         names: dict[int, str],
         options: Options,
-        on_gradient: Callable[[], None],
+        on_gradient: Callable[[Tensor], None],
     ) -> None:
         self.optimizer, self.options = optimizer, options
         self.params: list[Tensor] = []
@@ -101,8 +101,13 @@ class Gradients:
             return loss
         return sum(sorted(losses)) / (1 if self.options.op.name == "Sum" else group.size)
 
-    def reduce(self, group: Group, presences: Sequence[bytes], doubtful: bool = False) -> None:
-        """Reduce every gradient that some member has. A `doubtful` reduction can be taken back."""
+    def reduce(
+        self, group: Group, presences: Sequence[bytes], doubtful: bool = False, ready: Container[Watch] = ()
+    ) -> None:
+        """Reduce every gradient that some member has. A `doubtful` reduction can be taken back.
+
+        Those that are `ready` have been reduced into their spares.
+        """
         kinds = presences[0] if len(set(presences)) == 1 else _combine(presences, len(self.params))
         dense: list[tuple[Tensor, Watch, int]] = []
         sparse = dense.copy()
@@ -116,8 +121,11 @@ class Gradients:
         share = {"Average": group.size / active, "Sum": 1 / active}.get(name, 1.0)
         grads = _dense_gradients([param for param, _, _ in dense])
         before = [grad.detach().clone() for grad in grads] if doubtful else ()
-        self.reduce_dense(group, grads, self.options.op)
+        rest = [grad for (_, watch, _), grad in zip(dense, grads, strict=True) if watch not in ready]
+        self.reduce_dense(group, rest, self.options.op)
         for (_, watch, _), grad in zip(dense, grads, strict=True):
+            if watch in ready:
+                watch.adopt(grad)
             watch.mark(grad, share)
         for (_, watch, _), grad, local in zip(dense, grads, before, strict=False):
             watch.undo = weakref.ref(grad), local.sub_(grad.detach(), alpha=share)

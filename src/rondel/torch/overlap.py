@@ -11,6 +11,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,8 @@ from rondel.torch.watches import Watch
 _BUCKETS = 12  # each costs a round of control messages, and the last cannot overlap
 _LEAST_BYTES = 2 << 20
 _MOST_TENSORS = 2000
-_SWAP_BYTES = 64 << 10  # a smaller result is quicker to copy
+# Other compressors may keep state, so they must see each gradient just once.
+_SENT_AS = {Compression.none: None, Compression.fp16: torch.float16, Compression.bf16: torch.bfloat16}
 
 Claim = tuple[int, list[str]]  # the number of a rank's pass, and the names of its buckets that are intact
 _numbers = itertools.count()
@@ -50,7 +52,7 @@ class Pass:
 
     def __init__(self, optimizers: Iterable[Gradients]) -> None:
         self._number = next(_numbers)
-        self._places: dict[int, tuple[Gradients, int]] = {}
+        self._places: dict[int, tuple[Gradients, int, Watch]] = {}
         self._filling: dict[tuple[Gradients, torch.device], _Bucket] = {}
         self._offered: list[_Bucket] = []
         self._rooms: dict[Gradients, int] = {}
@@ -58,16 +60,18 @@ class Pass:
         if worthwhile := [gradients for gradients in optimizers if _worthwhile(gradients)]:
             holders = Counter([id(param) for gradients in optimizers for param in gradients.params])
             for gradients in worthwhile:
-                trained = [(i, p) for i, p in enumerate(gradients.params) if p.requires_grad]
-                self._places |= {id(p): (gradients, i) for i, p in trained if holders[id(p)] == 1}
+                trained = [
+                    (i, p) for i, p in enumerate(gradients.params) if p.requires_grad and holders[id(p)] == 1
+                ]
+                self._places |= {id(p): (gradients, i, gradients.watches[i]) for i, p in trained}
                 self._rooms[gradients] = max(_LEAST_BYTES, sum([_bytes(p) for _, p in trained]) // _BUCKETS)
 
     def add(self, param: Tensor) -> None:
         """`param` has just got its gradient."""
         if not (place := self._places.pop(id(param), None)):
             return
-        gradients, index = place
-        grad, watch, group = param.grad, gradients.watches[index], gradients.options.process_set._group
+        gradients, index, watch = place
+        grad, group = param.grad, gradients.options.process_set._group
         if not group or grad is None or watch.passes < gradients.options.passes:
             return
         # Another hook might write through `.data`, which leaves no trace.
@@ -108,20 +112,20 @@ class Pass:
             self._offer(self._filling.pop(key))
         return self._number, [each.name for each in self._offered if each.group is group and each.intact()]
 
-    def agreed(self, gradients: Gradients, claims: dict[int, Claim]) -> list[tuple[Tensor, Watch]]:
-        """The parameters whose spare holds their reduced gradient. All members get the same answer.
+    def agreed(self, gradients: Gradients, claims: dict[int, Claim]) -> set[Watch]:
+        """The watches whose spare holds the reduced gradient. All members get the same answer.
 
         Each posted its buckets before its claim, so those that all have claimed are finished by now.
         """
         numbers = {rank: number for rank, (number, _) in claims.items()}
         names = set.intersection(*[set(names) for _, names in claims.values()])
-        return [
-            (param, watch)
+        return {
+            watch
             for bucket in self._offered
             if bucket.gradients is gradients and bucket.name in names
             if bucket.call and bucket.call.result == numbers
-            for param, watch, _, _ in bucket.held
-        ]
+            for _, watch, _, _ in bucket.held
+        }
 
     def close(self) -> None:
         """Withdraw the offers that nobody has taken up."""
@@ -141,33 +145,15 @@ def _worthwhile(gradients: Gradients) -> bool:
     options = gradients.options
     if not (group := options.process_set._group) or group.size == 1 or not gradients.params:
         return False
-    if options.compression not in (Compression.none, Compression.fp16):  # another may count its calls
+    if not any(options.compression is known for known in _SENT_AS):
         return False
     return gradients.params[0].is_cuda or not group.routes.share_memory(group.members)
 
 
-def _spare(watch: Watch, grad: Tensor, compression: object) -> Tensor:
+def _spare(watch: Watch, grad: Tensor, compression: Any) -> Tensor:
     """Kept from step to step, since fresh memory costs more than the copy into it."""
-    dtype = torch.float16 if compression is Compression.fp16 and grad.is_floating_point() else grad.dtype
+    dtype = (_SENT_AS[compression] if grad.is_floating_point() else None) or grad.dtype
     spare = watch.spare
     if spare is None or (spare.dtype, spare.device, spare.shape) != (dtype, grad.device, grad.shape):
         spare = watch.spare = torch.empty_like(grad, dtype=dtype)
     return spare
-
-
-def adopt(param: Tensor, watch: Watch) -> None:
-    """Put the spare's values into the gradient: by trading memory, if nothing else can see the gradient's."""
-    grad, spare = param.grad, watch.spare
-    assert grad is not None and spare is not None
-    if (
-        grad.is_cpu
-        and grad.nbytes >= _SWAP_BYTES
-        and grad.dtype == spare.dtype
-        and grad.stride() == spare.stride()
-    ):
-        memory = grad.untyped_storage()
-        unseen = torch._C._storage_Use_Count(memory._cdata) == 2  # by `grad` and `memory`
-        if unseen and memory.nbytes() == grad.nbytes and memory.resizable() and not memory.is_shared():
-            watch.spare, grad.data = grad.data, spare
-            return
-    grad.data.copy_(spare)

@@ -21,6 +21,8 @@ from rondel.transport.routes import NATIVE
 if NATIVE:
     from rondel import _core
 
+_TRADE_BYTES = 64 << 10  # less is quicker to copy
+
 
 def _nothing() -> None:
     return None
@@ -38,6 +40,7 @@ class Watch:
         self.undo: tuple[weakref.ref[Tensor], Tensor] | None = (
             None  # a gradient, and how to make it local again
         )
+        self.spare: Tensor | None = None  # receives a reduction that was started early; see overlap.py
         self._accumulator: Any = None
 
     def accumulated(self, param: Tensor) -> None:
@@ -55,6 +58,19 @@ class Watch:
             if node is not self._accumulator:
                 node.register_prehook(lambda _: self.unshare())
                 self._accumulator = node
+
+    def adopt(self, grad: Tensor) -> None:
+        """Give `grad` the spare's values: by trading memory, if nothing else can see the gradient's."""
+        spare = self.spare
+        assert spare is not None
+        alike = grad.dtype == spare.dtype and grad.stride() == spare.stride()
+        if grad.is_cpu and grad.nbytes >= _TRADE_BYTES and alike:
+            memory = grad.untyped_storage()
+            unseen = torch._C._storage_Use_Count(memory._cdata) == 2  # but by `grad` and `memory`
+            if unseen and memory.nbytes() == grad.nbytes and memory.resizable() and not memory.is_shared():
+                self.spare, grad.data = grad.data, spare
+                return
+        grad.data.copy_(spare)
 
     def forget(self) -> None:
         self.passes, self.reduced, self.undo = 0, _nothing, None
@@ -80,13 +96,13 @@ class Watch:
 _watches = WeakIdKeyDictionary()
 
 
-def watch(param: Tensor, on_gradient: Callable[[], None]) -> Watch:
+def watch(param: Tensor, on_gradient: Callable[[Tensor], None]) -> Watch:
     if param not in _watches:
         found = Watch(param)
 
         def hook(param: Tensor) -> None:
             found.accumulated(param)
-            on_gradient()
+            on_gradient(param)
 
         if param.is_floating_point() or param.is_complex():
             trainable = param.requires_grad  # a frozen parameter takes no hook, yet may be thawed later

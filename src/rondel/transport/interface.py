@@ -40,3 +40,25 @@ class Transport(Protocol):
     def alltoall(self, sources: Sequence[Tensor], targets: Sequence[Tensor], longest: int) -> None:
         """`sources[i]` goes to member i and `targets[i]` comes from it. No part on any member has over
         `longest` bytes."""
+
+
+Finish = Callable[[], None]  # waits for something that was started
+
+
+class Link(Protocol):
+    """An existing engine among some ranks. Each call starts a collective on flat arrays, and returns at once.
+
+    Calls are finished in the order in which they were started.
+    """
+
+    def reduce(self, array: Tensor, op: str) -> Finish:
+        """In place, on integers or floats of 32 or 64 bits."""
+
+    def broadcast(self, array: Tensor, root: int) -> Finish:
+        """In place, on bytes."""
+
+    def exchange(self, outbox: Tensor, sent: list[int], inbox: Tensor, due: list[int]) -> Finish:
+        """The next `sent[i]` bytes go to member i, and the next `due[i]` come from it."""
+
+    def close(self) -> None:
+        """Gives up unfinished calls, which then touch their arrays no more. May be repeated."""

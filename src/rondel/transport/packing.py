@@ -1,13 +1,15 @@
-"""Gives an engine that reduces one flat array the meaning of `Reduction`, for any list of tensors."""
+"""Fits lists of tensors, and the meaning of `Reduction`, to engines that take one flat array."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from rondel.transport.interface import Reduction
 
-BATCH_BYTES = 8 << 20
+Batch = tuple[list[Tensor], list[Tensor]]  # flat sources and their targets
+
+_FOLDS = {"sum": torch.sum, "min": torch.amin, "max": torch.amax, "product": torch.prod}
 
 
 def flat(tensor: Tensor) -> Tensor:
@@ -24,24 +26,38 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.int64
 
 
-def batches(
-    sources: Sequence[Tensor], targets: Sequence[Tensor], most: int
-) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """Cut and join flat tensors into batches of `most` elements."""
-    batch, room = [], most
+def batches(sources: Sequence[Tensor], targets: Sequence[Tensor], most: int) -> Iterator[Batch]:
+    """Cut large flat tensors, and join small ones, into batches of at most `most` elements."""
+    small: Batch = [], []
+    room = most
     for source, target in zip(sources, targets, strict=True):
-        at = 0
-        while take := min(room, len(source) - at):
-            batch.append((source[at : at + take], target[at : at + take]))
-            at, room = at + take, room - take
-            if not room:
-                yield batch
-                batch, room = [], most
-    if batch:
-        yield batch
+        size = source.numel()
+        if size > most // 8:  # joining would cost more in copies than it saves in calls
+            pieces = -(-size // most)
+            for piece, place in zip(source.tensor_split(pieces), target.tensor_split(pieces), strict=True):
+                yield [piece], [place]
+        elif size:
+            if size > room:
+                yield small
+                small, room = ([], []), most
+            small[0].append(source)
+            small[1].append(target)
+            room -= size
+    if small[0]:
+        yield small
 
 
-def scale_(total: Tensor, factor: float, divisor: int = 1) -> None:
+def join(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
+
+
+def spread(array: Tensor, targets: Sequence[Tensor]) -> None:
+    """The reverse of `join`."""
+    if array is not targets[0]:
+        torch._foreach_copy_(list(targets), array.split_with_sizes([target.numel() for target in targets]))
+
+
+def _scale_(total: Tensor, factor: float, divisor: int = 1) -> None:
     if factor == 1 and divisor == 1:
         return
     if total.is_floating_point():
@@ -52,22 +68,34 @@ def scale_(total: Tensor, factor: float, divisor: int = 1) -> None:
         total.copy_(total.double().mul_(factor / divisor))
 
 
-@torch.inference_mode()
-def allreduce(
-    sources: Sequence[Tensor],
-    targets: Sequence[Tensor],
-    how: Reduction,
-    reduce: Callable[[Tensor, str], None],
-) -> None:
-    """`reduce(array, op)` reduces a float32, float64 or int64 array in place."""
-    dtype = wide(sources[0].dtype)
-    for batch in batches([*map(flat, sources)], [*map(flat, targets)], BATCH_BYTES // dtype.itemsize):
-        if len(batch) == 1 and batch[0][1].dtype == dtype:
-            total = batch[0][1].copy_(batch[0][0])
-        else:
-            total = torch.cat([source.to(dtype) for source, _ in batch])
-        scale_(total, how.prescale)
-        reduce(total, how.op)
-        scale_(total, how.postscale, how.divisor)
-        for (_, target), part in zip(batch, total.split([len(target) for _, target in batch]), strict=True):
-            target.copy_(part)
+def _reorder_(keys: Tensor, dtype: torch.dtype) -> Tensor:
+    """Between the bits of values of `dtype` and signed integers of the same order, in either direction."""
+    limits = torch.iinfo(keys.dtype)
+    if dtype.is_floating_point:
+        return keys.bitwise_xor_((keys >> (limits.bits - 1)) & limits.max)
+    return keys.bitwise_xor_(limits.min) if dtype == torch.uint64 else keys
+
+
+def encode(array: Tensor, how: Reduction) -> Tensor:
+    """A copy that is ready to be reduced: wide and prescaled.
+
+    Engines lose a NaN in a minimum or maximum, so those are taken over integers, in which NaN always wins.
+    """
+    total = array.to(wide(array.dtype), copy=True)
+    _scale_(total, how.prescale)
+    if how.op not in ("min", "max"):
+        return total
+    nan, keys = total.isnan(), total.view(torch.int32 if total.itemsize == 4 else torch.int64)
+    return _reorder_(keys, array.dtype).masked_fill_(nan, getattr(torch.iinfo(keys.dtype), how.op))
+
+
+def decode_(total: Tensor, how: Reduction, dtype: torch.dtype) -> Tensor:
+    """The result, still wide, from the reduction of what `encode` made of arrays of `dtype`."""
+    if how.op in ("min", "max"):
+        total = _reorder_(total, dtype).view(wide(dtype))
+    _scale_(total, how.postscale, how.divisor)
+    return total
+
+
+def fold(rows: Tensor, op: str) -> Tensor:
+    return _FOLDS[op](rows, 0)  # type: ignore[operator]

@@ -1,21 +1,25 @@
 """Chooses the transport for each group and device."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import torch
 
-from rondel import settings
+from rondel import placement, settings
 from rondel.errors import StartError, name_ranks
 from rondel.messages import say_once
 from rondel.rendezvous import Meeting
+from rondel.transport import mpi, mpi_start, nccl
 from rondel.transport.gloo import Gloo
-from rondel.transport.interface import Tick, Transport
+from rondel.transport.interface import Link, Tick, Transport
 from rondel.transport.staged import Staged
+from rondel.transport.tiers import ROUND_BYTES, Tiers
 
 if TYPE_CHECKING:
     from rondel.transport.shm import Host
 
+_CPU = torch.device("cpu")
 NATIVE = find_spec("rondel._core") is not None
 _NO_CORE = (
     "has no native core, since rondel was installed without a C++ compiler. To get it, install a compiler "
@@ -24,47 +28,116 @@ _NO_CORE = (
 )
 
 
+def _cause(obstacles: list[str | None]) -> str:
+    first = next(filter(None, obstacles))
+    return f"{name_ranks(rank for rank, text in enumerate(obstacles) if text == first)}: {first}."
+
+
 class Routes:
     """Collective to construct."""
 
     def __init__(self, meeting: Meeting, tick: Tick) -> None:
         self._meeting, self._tick = meeting, tick
         self._transports: dict[tuple[int, ...], Transport] = {}
-        self.host = self._share_memory()
+        self._on_gpus: dict[tuple[int, ...], tuple[Transport, torch.device]] = {}
+        self._links: dict[tuple[str, tuple[int, ...]], Link] = {}
+        self._host_of = {rank: host[0] for host in meeting.hosts for rank in host}
+        mpi_launcher = meeting.launcher in placement.MPI_LAUNCHERS
+        cards = meeting.exchange("transport", [settings.transport(), None if NATIVE else _NO_CORE])
+        self._wishes = {wish for wish, _ in cards}
+        self.host = None if "gloo" in self._wishes else self._share_memory([lack for _, lack in cards])
         self.local = self.host is not None and len(meeting.hosts) == 1
-        self.name = "shared memory" if self.local else "Gloo"
-        self.rdma = False
+        wanted = "mpi" in self._wishes or (mpi_launcher and self._wishes == {"auto"})
+        self._mpi = self._start_mpi() if wanted and not self.local and "gloo" not in self._wishes else None
+        self.rdma = bool(self._mpi and self._mpi.rdma)
+        self.name = "shared memory" if self.local else "MPI" if self._mpi else "Gloo"
+        if self.host and 1 < len(meeting.hosts) < meeting.size:
+            self.name = f"shared memory + {self.name}"
 
-    def _share_memory(self) -> "Host | None":
-        meeting = self._meeting
-        wishes = meeting.exchange("transport", [settings.transport(), None if NATIVE else _NO_CORE])
-        if any(wish == "gloo" for wish, _ in wishes):
-            return None
-        obstacles = [obstacle for _, obstacle in wishes]
+    def _share_memory(self, obstacles: list[str | None]) -> "Host | None":
         if not any(obstacles):
             from rondel.transport import shm
 
-            host, obstacles = shm.share(meeting, self._tick)
+            host, obstacles = shm.share(self._meeting, self._tick)
             if host:
                 return host
-        first = next(filter(None, obstacles))
-        cause = f"{name_ranks(rank for rank, text in enumerate(obstacles) if text == first)}: {first}."
-        if any(wish == "shm" for wish, _ in wishes):
-            raise StartError(f"RONDEL_TRANSPORT=shm cannot be met. {cause}")
-        if meeting.rank == 0:
-            say_once(f"using Gloo, which is slower than shared memory. {cause}")
+        self._do_without("shm", "using Gloo, which is slower than shared memory.", obstacles)
         return None
+
+    def _start_mpi(self) -> mpi_start.World | None:
+        if len(self._meeting.hosts) == 1:
+            return None
+        world, obstacles = mpi_start.start(self._meeting)
+        if not world:
+            self._do_without("mpi", "using Gloo between hosts, not MPI.", obstacles)
+        return world
+
+    def _do_without(self, wish: str, news: str, obstacles: list[str | None]) -> None:
+        if wish in self._wishes:
+            raise StartError(f"RONDEL_TRANSPORT={wish} cannot be met. {_cause(obstacles)}")
+        if self._meeting.rank == 0:
+            say_once(f"{news} {_cause(obstacles)}")
+
+    def share_memory(self, members: tuple[int, ...]) -> bool:
+        """Whether CPU tensors pass among `members` without a network."""
+        return self.host is not None and (self.local or len({self._host_of[rank] for rank in members}) == 1)
 
     def find(self, members: tuple[int, ...], device: torch.device) -> Transport:
         """Collective among `members` the first time, so call it only for an agreed collective."""
+        if device.type == "cuda":
+            # One GPU of a rank serves all its others, since ranks need not change devices in step.
+            if members not in self._on_gpus:
+                self._on_gpus[members] = self._between_gpus(members, device)
+            transport, home = self._on_gpus[members]
+        else:
+            transport, home = self._between_cpus(members), _CPU
+        return transport if device == home else Staged(transport, home)
+
+    def _between_cpus(self, members: tuple[int, ...]) -> Transport:
+        if self.host and self.share_memory(members):
+            return self.host.transport(members)
         if members not in self._transports:
-            if self.host and any(set(members) <= set(host) for host in self._meeting.hosts):
-                self._transports[members] = self.host.transport(members)
-            else:
-                self._transports[members] = Gloo(self._meeting, members, self._tick)
-        transport = self._transports[members]
-        return transport if device.type == "cpu" else Staged(transport)
+            hosts: dict[int, list[int]] = {}
+            for index, rank in enumerate(members):
+                hosts.setdefault(self._host_of[rank] if self.host else rank, []).append(index)
+            me = members.index(self._meeting.rank)
+            near = next(tuple(members[index] for index in host) for host in hosts.values() if me in host)
+            inner = self.host.transport(near) if self.host and len(near) > 1 else None
+            connect = self._connector("MPI" if self._mpi else "Gloo", members)
+            self._transports[members] = Tiers(list(hosts.values()), me, inner, connect, ROUND_BYTES)
+        return self._transports[members]
+
+    def _between_gpus(self, members: tuple[int, ...], device: torch.device) -> tuple[Transport, torch.device]:
+        meeting, me = self._meeting, members.index(self._meeting.rank)
+        obstacle = (
+            "RONDEL_TRANSPORT is gloo."
+            if "gloo" in self._wishes
+            else nccl.obstacle(meeting, members, device, self._tick)
+        )
+        if me == 0 and len(members) > 1:
+            say_once("CUDA tensors go " + (f"through host memory: {obstacle}" if obstacle else "over NCCL."))
+        if obstacle:
+            return self._between_cpus(members), _CPU
+        apart = [[index] for index in range(len(members))]  # NCCL has tiers of its own
+        return Tiers(apart, me, None, self._connector("NCCL", members), nccl.ROUND_BYTES), device
+
+    def _connector(self, engine: str, members: tuple[int, ...]) -> Callable[[tuple[int, ...]], Link]:
+        def connect(indices: tuple[int, ...]) -> Link:
+            ranks = tuple(members[index] for index in indices)
+            if (engine, ranks) not in self._links:
+                self._links[engine, ranks] = self._open(engine, ranks)
+            return self._links[engine, ranks]
+
+        return connect
+
+    def _open(self, engine: str, ranks: tuple[int, ...]) -> Link:
+        if engine == "MPI" and self._mpi:
+            return mpi.Mpi(mpi.communicator(self._mpi.comm, list(ranks)), self._tick)
+        return (nccl.Nccl if engine == "NCCL" else Gloo)(self._meeting, ranks, self._tick)
 
     def close(self) -> None:
-        self._transports.clear()
-        self.host = None
+        for link in self._links.values():
+            link.close()
+        if self._mpi:
+            mpi.Mpi(self._mpi.comm, self._tick).close()
+        self._transports, self._on_gpus, self._links, self.host, self._mpi = {}, {}, {}, None, None

@@ -1,4 +1,7 @@
-"""Carries GPU tensors over a CPU transport, through host memory."""
+"""Carries tensors over a transport that works on another device, such as GPU tensors through host memory.
+
+The copies are ordered on the current streams, and those to or from the host block until they are done.
+"""
 
 from collections.abc import Sequence
 
@@ -9,45 +12,43 @@ from rondel.transport.interface import Reduction, Transport
 from rondel.transport.packing import flat
 
 
-def _down(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [flat(tensor).cpu() for tensor in tensors]
-
-
-def _room(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [torch.empty(tensor.numel(), dtype=tensor.dtype) for tensor in tensors]
-
-
 @torch.inference_mode()
-def _up(copies: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+def _back(copies: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
     for copy, target in zip(copies, targets, strict=True):
         flat(target).copy_(copy)
 
 
 class Staged:
-    def __init__(self, inner: Transport) -> None:
-        self._inner = inner
+    def __init__(self, inner: Transport, device: torch.device) -> None:
+        self._inner, self._device = inner, device
+
+    def _copies(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [flat(tensor).to(self._device, copy=True) for tensor in tensors]
+
+    def _room(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor.new_empty(tensor.numel(), device=self._device) for tensor in tensors]
 
     def allreduce(self, sources: Sequence[Tensor], targets: Sequence[Tensor], how: Reduction) -> None:
-        copies = _down(sources)
+        copies = self._copies(sources)
         self._inner.allreduce(copies, copies, how)
-        _up(copies, targets)
+        _back(copies, targets)
 
     def reducescatter(self, sources: Sequence[Tensor], target: Tensor, how: Reduction) -> None:
-        copies = _room([target])
-        self._inner.reducescatter(_down(sources), copies[0], how)
-        _up(copies, [target])
+        copies = self._room([target])
+        self._inner.reducescatter(self._copies(sources), copies[0], how)
+        _back(copies, [target])
 
     def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
-        copies = _down(tensors)
+        copies = self._copies(tensors)
         self._inner.broadcast(copies, root)
-        _up(copies, tensors)
+        _back(copies, tensors)
 
     def allgather(self, source: Tensor, targets: Sequence[Tensor]) -> None:
-        copies = _room(targets)
-        self._inner.allgather(flat(source).cpu(), copies)
-        _up(copies, targets)
+        copies = self._room(targets)
+        self._inner.allgather(self._copies([source])[0], copies)
+        _back(copies, targets)
 
     def alltoall(self, sources: Sequence[Tensor], targets: Sequence[Tensor], longest: int) -> None:
-        copies = _room(targets)
-        self._inner.alltoall(_down(sources), copies, longest)
-        _up(copies, targets)
+        copies = self._room(targets)
+        self._inner.alltoall(self._copies(sources), copies, longest)
+        _back(copies, targets)

@@ -1,0 +1,192 @@
+"""Decides with all ranks whether MPI can be used, starts it, and keeps it from holding up the exit.
+
+MPI_Init cannot be undone or interrupted, and with a library that does not suit the launcher it aborts or
+waits for ever. So it is called only once every rank has found that its library suits.
+"""
+
+import atexit
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rondel import placement, settings
+from rondel.messages import say
+from rondel.rendezvous import Meeting
+from rondel.transport import mpi, polling
+
+_TRIAL_SECONDS = 15
+# In a process of its own: once loaded without being started, mpi4py would be broken for the script.
+_PROBE = (
+    "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.Get_library_version())"
+)
+_RDMA_DEVICES = ("/dev/infiniband/uverbs", "/dev/hfi1", "/dev/cxi")
+
+
+class World(NamedTuple):
+    comm: Any  # numbered as the job's ranks are
+    rdma: bool
+
+
+def start(meeting: Meeting) -> tuple[World | None, list[str | None]]:
+    """Collective. Returns MPI if every rank can use it, and what stood in each rank's way."""
+    if any(obstacles := meeting.exchange("mpi/suits", _misfit(meeting))):
+        return None, obstacles
+    with _or_exit(meeting, "MPI_Init"):
+        MPI = _initialize(meeting)
+    world, obstacle = MPI.COMM_WORLD, None
+    if world.size < meeting.size:
+        obstacle = f"its MPI sees {world.size} of the {meeting.size} ranks, so it does not suit the launcher"
+    elif MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        obstacle = "its MPI was started without MPI_THREAD_MULTIPLE"
+    places, obstacles = map(list, zip(*meeting.exchange("mpi/started", [world.rank, obstacle]), strict=True))
+    if any(obstacles):
+        return None, obstacles
+    obstacle = _try_out(world, places, meeting)
+    rdma, obstacles = map(list, zip(*meeting.exchange("mpi/tried", [_has_rdma(), obstacle]), strict=True))
+    if any(obstacles):
+        return None, obstacles
+    with _or_exit(meeting, "MPI_Comm_create_group"):
+        return World(mpi.communicator(world, places), all(rdma)), obstacles
+
+
+def _misfit(meeting: Meeting) -> str | None:
+    if (loaded := sys.modules.get("mpi4py.MPI")) and loaded.Is_initialized():
+        return "the script has finalized MPI" if loaded.Is_finalized() else None
+    if meeting.launcher not in (*placement.MPI_LAUNCHERS, "srun"):
+        return "it was not started by mpirun or srun. Use one of them, or `rondel run --mpi`"
+    if loaded:
+        return "the script has loaded mpi4py without starting MPI"
+    if meeting.size != placement.launched().size:
+        return "MPI has to be started by all ranks of the launcher. Import mpi4py.MPI before init()"
+    if not find_spec("mpi4py"):
+        return "mpi4py is not installed (pip install mpi4py)"
+    try:
+        probe = subprocess.run(
+            [sys.executable, "-c", _PROBE], capture_output=True, text=True, errors="replace", timeout=60
+        )
+    except subprocess.TimeoutExpired:
+        return "mpi4py does not load within a minute"
+    if probe.returncode:
+        return f"mpi4py does not load ({probe.stderr.strip().splitlines()[-1:] or probe.returncode})"
+    library = " ".join(probe.stdout.strip("\0 \n").partition("\n")[0].partition(",")[0].split())
+    open_mpi = "Open MPI" in library or "Spectrum" in library
+    if meeting.launcher != "srun" and open_mpi != (meeting.launcher == "Open MPI"):
+        return (
+            f"mpi4py uses {library}, but the launcher is {meeting.launcher}'s. Put the launcher's libmpi on "
+            "LD_LIBRARY_PATH, or build mpi4py with its mpicc (pip install --no-binary mpi4py mpi4py)"
+        )
+    return None
+
+
+def _initialize(meeting: Meeting) -> Any:
+    import mpi4py
+
+    ours = "mpi4py.MPI" not in sys.modules
+    if ours:
+        os.environ.setdefault("RDMAV_FORK_SAFE", "1")
+        os.environ.setdefault("OMPI_MCA_mpi_warn_on_fork", "0")
+        mpi4py.rc.initialize = mpi4py.rc.finalize = False
+    from mpi4py import MPI
+
+    if ours:
+        if not _open_mpi_knows_its_network():  # it would try docker0 and the like, and wait for ever
+            os.environ["OMPI_MCA_btl_tcp_if_include"] = meeting.interface  # noqa: SIM112
+        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    _farewell.arm(finalize=ours)
+    return MPI
+
+
+def _open_mpi_knows_its_network() -> bool:
+    """Whether the user or the site has named interfaces, beside which Open MPI would refuse ours."""
+    folders = [folder for word in _maps().split() if "/libmpi.so" in word for folder in Path(word).parents]
+    files = {
+        Path(folder, "etc", each, "openmpi-mca-params.conf") for folder in folders for each in ("", "openmpi")
+    }
+    files |= {
+        *Path("/etc").glob("openmpi*/openmpi-mca-params.conf"),
+        Path.home() / ".openmpi/mca-params.conf",
+    }
+    lines = [name.removeprefix("OMPI_MCA_") for name in os.environ]
+    for file in files:
+        with contextlib.suppress(OSError):  # most are not there
+            lines += file.read_text(errors="replace").splitlines()
+    return any(line.lstrip().startswith("btl_tcp_if_") for line in lines)
+
+
+def _maps() -> str:
+    return Path("/proc/self/maps").read_text(errors="replace")
+
+
+@contextlib.contextmanager
+def _or_exit(meeting: Meeting, what: str) -> Iterator[None]:
+    def give_up() -> None:
+        say(
+            f"rank {meeting.rank} on {meeting.host_names[meeting.rank]}: {what} has not returned after "
+            f"{timer.interval:g} s. Repair MPI, or do without it: RONDEL_TRANSPORT=shm."
+        )
+        os._exit(1)
+
+    timer = threading.Timer(settings.start_timeout(), give_up)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _try_out(world: Any, places: list[int], meeting: Meeting) -> str | None:
+    """MPI picks its own network, and on the wrong one it waits without a word."""
+    leaders = [places[ranks[0]] for ranks in meeting.hosts]
+    if world.rank not in leaders:
+        return None
+    deadline, at = time.monotonic() + _TRIAL_SECONDS, leaders.index(world.rank)
+    requests = [
+        world.Irecv(bytearray(1), leaders[at - 1], 32767),
+        world.Issend(b".", leaders[(at + 1) % len(leaders)], 32767),
+    ]
+    polling.until(lambda: requests[0].Testall(requests) or time.monotonic() > deadline, lambda _: None)
+    if not any(requests):
+        return None
+    mpi.abandoned.append(requests)
+    return (
+        f"MPI passed no message between hosts in {_TRIAL_SECONDS} s. Tell it which network to use: "
+        f"`--mca btl_tcp_if_include` for Open MPI, UCX_NET_DEVICES or FI_TCP_IFACE for MPICH"
+    )
+
+
+def _has_rdma() -> bool:
+    """Whether the MPI library has mapped a network adapter into this process."""
+    return any(map(_maps().__contains__, _RDMA_DEVICES))
+
+
+class _Farewell:
+    """MPI_Finalize waits for all ranks. One that has failed must go without, so that mpirun ends the job."""
+
+    def __init__(self) -> None:
+        self._finalize, self._owner = False, 0
+
+    def arm(self, finalize: bool) -> None:
+        if not self._owner:
+            self._finalize, self._owner = finalize, os.getpid()
+            atexit.register(self._leave)
+
+    def _leave(self) -> None:
+        from mpi4py import MPI, run
+
+        if os.getpid() != self._owner or MPI.Is_finalized():
+            return
+        failed = hasattr(sys, "last_value") or mpi.abandoned
+        if self._finalize and not failed:
+            MPI.Finalize()
+        elif failed and not self._finalize:
+            run.set_abort_status(1)
+
+
+_farewell = _Farewell()
