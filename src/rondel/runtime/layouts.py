@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_PIECE_BYTES = 8 << 20
+_PIECE_BYTES = 4 << 20
 _ROWS = ()  # contiguous
 _SCATTERED = (-1,)
 
@@ -85,8 +85,9 @@ def apply(move: Move, sources: Sequence[Tensor], targets: Sequence[Tensor], note
             direct.append(index)
             continue
         with torch.inference_mode():
+            room = source.new_empty(min(source.numel(), _PIECE_BYTES // source.itemsize))
             for piece, place in zip(_pieces(source.data), _pieces(target.data), strict=True):
-                copy = torch.empty(piece.shape, dtype=piece.dtype, device=piece.device).copy_(piece)
+                copy = room[: piece.numel()].view(piece.shape).copy_(piece)
                 move([copy], [copy])
                 place.copy_(copy)
     if direct:

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo test lint format installable sanitize bench soak check venv
+
+demo: venv
+	horovodrun -np 2 python examples/fashion_mnist.py
+
+test: venv
+	pytest --durations=10 --ignore=tests/install
+
+lint: venv
+	ruff check .
+	ruff format --check .
+	lint-imports
+	mypy
+
+format: venv
+	ruff check --fix-only .
+	ruff format .
+
+installable: venv
+	pytest tests/install
+
+sanitize:
+	bash csrc/sanitize.sh
+
+bench: venv
+	python benchmarks/run.py
+	python benchmarks/data.py
+
+soak: venv
+	python benchmarks/soak.py
+
+check: lint sanitize installable test
+
+venv: $(READY)
+
+$(READY): pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
