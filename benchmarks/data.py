@@ -184,8 +184,8 @@ def waits(loader, epochs):
             times.append((time.perf_counter() - began) * 1e6)
             time.sleep(0.001)  # a training step on a GPU
             began = time.perf_counter()
-        figures.append((times[0], np.median(times[1:]), max(times[1:])))
-    return np.median(figures[1:], axis=0)
+        figures.append(times)
+    return np.median([(first, np.median(rest), max(rest)) for first, *rest in figures[1:]], axis=0)
 
 
 def wait():

@@ -125,11 +125,12 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(change):
 
 
 def test_the_rank_comes_from_the_launcher_unless_it_is_given(monkeypatch):
+    assert len(alone := Loader(range(6), 2)) == 3
     for name, value in {"RANK": 2, "WORLD_SIZE": 3, "LOCAL_RANK": 2, "TORCHELASTIC_RUN_ID": "none"}.items():
         monkeypatch.setenv(name, str(value))
     assert epoch(Loader(range(6), 2, shuffle=False)) == [[4, 5]]
     assert epoch(Loader(range(6), 2, shuffle=False, rank=1)) == [[2, 3]]
-    assert len(Loader(range(6), 2, world_size=1)) == 3
+    assert len(Loader(range(6), 2, world_size=1)) == 3 and len(copy.copy(alone)) == 1
     with pytest.raises(ValueError, match="Pass rank too"):
         len(Loader(range(6), world_size=2))
 

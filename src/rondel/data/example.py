@@ -96,17 +96,23 @@ def _entry(data: Buffer, at: int, end: int) -> tuple[str, list[tuple[int, int]]]
         raise Malformed(f"the name {name[:50]!r} is not UTF-8") from None
 
 
-def _remember(entry: bytes, name: str, kind: int) -> None:
-    key = name.encode()
-    size = len(entry) - len(key) - 10
-    if kind and size > 0:
-        head = bytes(
-            [10, len(entry) - 2, 10, len(key), *key, 18, size + 4, kind << 3 | 2, size + 2, 10, size]
-        )
-        if entry.startswith(head):
-            if len(_heads) >= _MAX_HEADS:
-                _heads.clear()
-            _heads[head] = name, kind, len(entry)
+def _usual(data: Buffer, at: int, end: int) -> tuple[str, int, int] | None:
+    """For an entry that is an ASCII name and then one run of values: the name, kind and start of the run."""
+    if at + 2 > end or data[at] != 0x0A or data[at + 1] > 127:
+        return None
+    name = data[at + 2 : (at := at + 2 + data[at + 1])]
+    tags = []
+    for _ in range(3):  # the feature, its list and the run must each fill all that is left
+        tags.append(data[at] if at < end else 0)
+        if tags[-1] not in (0x0A, 0x12, 0x1A):
+            return None
+        size, at = _varint(data, at + 1, end)
+        if at + size != end:
+            return None
+    kind = tags[1] >> 3
+    if tags[0] != 0x12 or tags[2] != 0x0A or not name.isascii() or (kind == FLOATS and size % 4):
+        return None
+    return name.decode(), kind, at
 
 
 def parse(data: Buffer, at: int, end: int) -> dict[str, Raw]:
@@ -124,11 +130,16 @@ def parse(data: Buffer, at: int, end: int) -> dict[str, Raw]:
                 features[name] = kind, [data[value:at]] if kind == BYTES else data[value:at]
                 continue
             inner, start, after = _field(data, at, stop)
-            if inner == 0x0A:
+            if inner == 0x0A and (usual := _usual(data, start, after)):
+                name, kind, run = usual
+                features[name] = kind, [data[run:after]] if kind == BYTES else data[run:after]
+                if run == value and after - at < 130:
+                    if len(_heads) >= _MAX_HEADS:
+                        _heads.clear()
+                    _heads[data[at:value]] = name, kind, after - at
+            elif inner == 0x0A:
                 name, spans = _entry(data, start, after)
-                features[name] = raw = _feature(data, spans)
-                if after - at < 130:
-                    _remember(data[at:after], name, raw[0])
+                features[name] = _feature(data, spans)
             at = after
         if tag == 0x12:
             sequences.update(_sequences(data, at, stop))

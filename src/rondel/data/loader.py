@@ -1,6 +1,7 @@
 """The loader: which batch comes next on this rank, and how far training has come."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -63,6 +64,11 @@ class Loader:
         if rank is not None and world_size is not None:
             self._plan()
 
+    @cached_property
+    def _launched(self) -> placement.Placement:
+        """Kept, as reading the launchers' variables takes as long as a batch, and they do not change."""
+        return placement.launched()
+
     def _plan(self) -> Plan:
         rank, size = self._rank, self._size
         if size == 1 and rank is None:
@@ -72,7 +78,7 @@ class Loader:
             if dist.is_available() and dist.is_initialized():
                 found = dist.get_rank(), dist.get_world_size()
             else:
-                place = placement.find()
+                place = placement.joined or self._launched
                 found = place.rank, place.size
             if rank is None and size is not None and size != found[1]:
                 raise ValueError(f"world_size is {size}, but the job has {found[1]} ranks. Pass rank too.")
@@ -145,7 +151,8 @@ class Loader:
         self._source = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_source": None}
+        """A copy may run in another process, with its own rank and workers."""
+        return {key: value for key, value in vars(self).items() if key != "_launched"} | {"_source": None}
 
     def state_dict(self) -> dict[str, int | bool]:
         """How far the batches handed out so far have come. The same on all ranks, at any world size."""

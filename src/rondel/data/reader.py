@@ -27,29 +27,21 @@ class Reader:
         self._guard = nullcontext if in_worker else self._draws.set_aside
         self._ready: dict[tuple[Any, ...], tuple[np.ndarray, np.ndarray]] = {}
 
-    def _plan_ahead(self, step: Step) -> None:
-        """Work out a block of steps. The last block of an epoch brings the first of the next with it."""
+    def _plan_block(self, step: Step) -> None:
         plan, epoch, position = step
-        count = max(1, _BLOCK // plan.batch_size)
-        rest = plan.steps(position)
-        self._ready.clear()
-        for number, steps in [
-            (epoch, rest[:count]),
-            (epoch + 1, plan.steps(0)[: count * (len(rest) <= count)]),
-        ]:
-            if steps:
-                outer = inner = plan.batches(number, steps)
-                if self._subsets:
-                    joined = resolve(self._subsets, np.concatenate(outer))
-                    inner = np.split(joined, range(plan.batch_size, len(joined), plan.batch_size))
-                self._ready.update(
-                    ((plan, number, at), (a, b)) for at, a, b in zip(steps, outer, inner, strict=True)
-                )
+        steps = plan.steps(position)[: max(2, _BLOCK // plan.batch_size)]
+        outer = inner = plan.batches(epoch, steps)
+        if self._subsets:
+            joined = resolve(self._subsets, np.concatenate(outer))
+            inner = np.split(joined, range(plan.batch_size, len(joined), plan.batch_size))
+        self._ready = {(plan, epoch, at): (a, b) for at, a, b in zip(steps, outer, inner, strict=True)}
 
     def read(self, step: Step) -> Any:
         if step not in self._ready:
-            self._plan_ahead(step)
-        outer, indices = self._ready[step]
+            self._plan_block(step)
+        outer, indices = self._ready.pop(step)
+        if not self._ready and (following := step.following()):
+            self._plan_block(following)  # now, so that it never falls on the first batch of an epoch
         dataset = self._dataset
         if self._ours and dataset.transform is None and self._collate_fn is None:
             return dataset._batch(indices)
