@@ -66,6 +66,9 @@ class Engine:
         self.rank, self.hosts, self.log, self._blame = rank, hosts, log, blame
         self.matcher = Matcher(len(hosts))
         self.stand_in: Callable[[Key, Spec, Notes], None] = lambda key, spec, notes: None
+        # Given a rank whose connection has closed, and words for that: the rank and the words to blame.
+        self.inquire: Callable[[int, str], tuple[int, str]] = lambda rank, text: (rank, text)
+        self.waiters: list[None] = []  # an item for each thread in `wait` or `until`
         self.timeline: Timeline | None = None
         self.failure: HorovodInternalError | None = None
         self.saw_subgroup = False
@@ -80,7 +83,8 @@ class Engine:
         self._ready: deque[Verdict] = deque()
         self._serial = 0
         self._callers: set[int] = set()
-        self._closed = False
+        self._closed = self._raised = False
+        self._peer_errors: deque[BaseException] = deque(maxlen=256)
         self._background = threading.Thread(target=self._drive, name="rondel-progress", daemon=True)
         self._background.start()
 
@@ -129,6 +133,7 @@ class Engine:
 
     def wait(self, call: Call) -> Any:
         told = None
+        self.waiters.append(None)
         try:
             patient_until = time.monotonic() + PATIENCE
             while (position := self._advance(call)) is not None:
@@ -150,6 +155,7 @@ class Engine:
                     self._append(events.encode(events.RESUME))
             raise
         finally:
+            self.waiters.pop()
             if self._pending:
                 self.log.summon(self.rank)
         if call.error:
@@ -158,17 +164,29 @@ class Engine:
 
     def until(self, found: Callable[[Matcher], Any]) -> Any:
         """Drive until `found` returns something true, and return that."""
-        while True:
-            position = self._advance()
-            with self.lock:
-                if result := found(self.matcher):
-                    return result
-            if not self._await_entry(position or 0, _TICK, False):
-                self.tick()
+        self.waiters.append(None)
+        try:
+            while True:
+                position = self._advance()
+                with self.lock:
+                    if result := found(self.matcher):
+                        return result
+                if not self._await_entry(position or 0, _TICK, False):
+                    self.tick()
+        finally:
+            self.waiters.pop()
+
+    def pending(self) -> list[Call]:
+        return list(self._pending)
+
+    def has_raised(self) -> bool:
+        """Whether the script has been given a PeerError."""
+        return self._raised or any(error.__traceback__ for error in list(self._peer_errors))
 
     def tick(self, awaited: int | None = None) -> None:
         """Every wait calls this ten times a second."""
         if self.failure:
+            self._raised |= threading.current_thread() is not self._background
             raise type(self.failure)(*self.failure.args)
 
     def fail(self, rank: int, text: str) -> None:
@@ -242,9 +260,12 @@ class Engine:
         try:
             return self.log.wait(position, limit, spin)
         except PeerError as lost:  # the log reached this rank through one that has gone
-            rank = lost.args[0]
-            self.fail(rank, self.matcher.left.get(rank, "has died."))
+            self.fail(*self._cause(0 if 0 in self.matcher.left else lost.args[0]))
             return False
+
+    def _cause(self, rank: int) -> tuple[int, str]:
+        why = self.matcher.left.get(rank, "has died.")
+        return (rank, why) if why.startswith("has left") else self.inquire(rank, why)
 
     def _read(self, until: Call | None = None) -> None:
         # Stopping at the caller's own verdict leaves the others' next calls unread, and so the engine quiet.
@@ -294,8 +315,8 @@ class Engine:
         elif outcome is Outcome.DEADLOCK:
             self._finish(own.token, DeadlockError(reports.deadlock(requests, self.hosts)))
         elif outcome is Outcome.ORPHANED:
-            rank = self.matcher.leaver(own.key) or 0
-            text = f"{self.matcher.left[rank]} {reports.title(own.key, own.spec)} needs it."
+            rank, why = self._cause(self.matcher.leaver(own.key) or 0)
+            text = f"{why}\nIt is needed for {reports.title(own.key, own.spec)} at {own.token.line}."
             if rank != self.rank:
                 self._blame(rank, text)
             self._finish(own.token, PeerError(f"{reports.who([rank], self.hosts)} {text}"))
@@ -328,6 +349,8 @@ class Engine:
             self._pending.remove(call)
             self._names.discard(call.key)
             call.error, call.done = error, True
+            if isinstance(error, PeerError):
+                self._peer_errors.append(error)
         if call.on_done:
             call.on_done(call)
 

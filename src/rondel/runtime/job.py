@@ -10,10 +10,9 @@ from typing import Any
 from rondel import banner, placement, rendezvous, settings
 from rondel.errors import HorovodInternalError, StartError, name_ranks
 from rondel.messages import say
-from rondel.runtime import collectives, tree
+from rondel.runtime import collectives, health, tree
 from rondel.runtime.engine import Engine
 from rondel.runtime.group import Group
-from rondel.runtime.health import Health
 from rondel.runtime.hub import SocketLog
 from rondel.runtime.timeline import Timeline
 from rondel.transport.routes import Routes
@@ -27,10 +26,11 @@ class Job:
         self.routes = Routes(meeting, lambda awaited: self.engine.tick(awaited))
         host = self.routes.host if self.routes.local else None
         log = host.log if host else SocketLog(self.rank, tree.connect(meeting, "log"))
-        branch = tree.connect(meeting, "health")
+        watchdog = health.connect(meeting)
         self.engine: Engine = Engine(self.rank, meeting.host_names, log, self._blame)
         self.engine.stand_in = lambda key, spec, notes: collectives.stand_in(self.group(key[0]), spec, notes)
-        self.health = Health(branch, self.engine.fail)
+        self.health = health.Health(watchdog, self.engine)
+        self.engine.inquire = self.health.inquire
         banner.announce(meeting, self.routes.name, self.routes.rdma)
         if path := settings.timeline():
             self.record(path)
@@ -49,8 +49,9 @@ class Job:
                 self.engine.timeline, self.engine.quiet = Timeline(path, mark_cycles), False
 
     def _blame(self, rank: int, text: str) -> None:
-        if rank == self.rank:
-            self.health.report(rank, text)
+        self.health.blame(rank, text)
+        if self.meeting.launcher != "rondel":
+            return
         with contextlib.suppress(OSError):  # so that the launcher reports the cause, not its echoes
             store = copy.copy(self.meeting.store)
             store.prefix = ""
@@ -58,17 +59,17 @@ class Job:
 
     def close(self) -> None:
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        raised = isinstance(error, Exception)
         self.engine.leave(
-            f"has left after {type(error).__name__}: {str(error)[:300]}\n" if raised else "has left."
+            f"has left after {health.brief(error)}" if isinstance(error, Exception) else "has left."
         )
+        self.health.leave()
         log = self.engine.log
         if isinstance(log, SocketLog) and log.hub and self.engine.saw_subgroup and not error:
             with contextlib.suppress(HorovodInternalError):  # groups without this rank still need its hub
                 self.engine.until(lambda matcher: len(matcher.left) == self.size)
         self.record(None)
         self.engine.close()
-        self.health.close()
+        self.health.close(sys.exc_info()[1])
         self.routes.close()
         self.meeting.close()
 

@@ -11,8 +11,10 @@ import torch
 from rondel.errors import name_ranks
 from rondel.runtime.events import Key, Spec
 from rondel.runtime.matcher import Request
+from rondel.tables import table, who
 
-_MAX_ROWS = 12
+__all__ = ["deadlock", "mismatch", "table", "title", "user_line", "who"]
+
 _LIBRARIES = (*(os.path.dirname(p) + os.sep for p in (os.path.dirname(__file__), torch.__file__)), "<frozen")
 
 
@@ -27,26 +29,6 @@ def user_line(frame: FrameType | None = None) -> str:
 def title(key: Key, spec: Spec) -> str:
     members, _, name = key
     return spec[0] + (f' "{name}"' if name else "") + (f" among {name_ranks(members)}" if members else "")
-
-
-def who(ranks: Sequence[int], hosts: Sequence[str]) -> str:
-    """Ranks, with their host if they are on one of several."""
-    names = {hosts[rank] for rank in ranks}
-    return name_ranks(ranks) + (f" ({names.pop()})" if len(names) == 1 and len(set(hosts)) > 1 else "")
-
-
-def table(rows: Mapping[int, tuple[str, ...]], hosts: Sequence[str]) -> str:
-    """A line for each set of ranks that say the same thing, the rarest kept if there are too many."""
-    alike: dict[tuple[str, ...], list[int]] = {}
-    for rank in sorted(rows):
-        alike.setdefault(rows[rank], []).append(rank)
-    kept = sorted(sorted(alike.items(), key=lambda item: len(item[1]))[:_MAX_ROWS], key=lambda item: item[1])
-    lines = [(who(ranks, hosts), *row) for row, ranks in kept]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    text = ["  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-    if len(alike) > _MAX_ROWS:
-        text.append(f"  and {len(alike) - _MAX_ROWS} more variants")
-    return "\n".join(text)
 
 
 def _tensor(request: Request, index: int) -> str:

@@ -1,0 +1,106 @@
+"""`rondel status`."""
+
+import argparse
+import json
+import socket
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from rondel import survey, tables
+from rondel.messages import say
+
+_MAX_ROWS = 32
+
+
+def _ranks(job: dict[str, Any]) -> list[dict[str, Any]]:
+    cards = job["cards"]
+    slow, waits = set(survey.stragglers(cards)), survey.awaited(cards, 0)
+    rows = []
+    for rank, card in enumerate(cards):
+        row = {"rank": rank, "host": job["hosts"][rank], "straggler": rank in slow, "call": None}
+        if rank in waits:
+            call, holders = waits[rank]
+            seconds = round(call["seconds"], 1)
+            row["call"] = {"name": call["call"], "line": call["line"], "seconds": seconds}
+            row["call"]["missing"] = holders if seconds >= 1 else []  # before that, cards are out of date
+        rows.append(row | {name: card[name] for name in ("state", "step", "waiting_share", "stack")})
+    return rows
+
+
+def _doing(row: dict[str, Any], hosts: Sequence[str]) -> str:
+    if not (call := row["call"]):
+        return str(row["state"])
+    text = f"{call['name']} at {call['line']}" + (" (pending)" if row["state"] != "waiting" else "")
+    if call["missing"]:
+        text += f", {call['seconds']:.0f} s for {tables.who(call['missing'], hosts)}"
+    return text
+
+
+def describe(job: dict[str, Any], now: float, stacks: bool, every: bool) -> str:
+    hosts, rows = job["hosts"], _ranks(job)
+    size, count = len(hosts), len(set(hosts))
+    age = timedelta(seconds=max(0, round(now - job["started"])))
+    lines = [
+        f"{job['command']}: {size} rank{'s' * (size > 1)} on {count} host{'s' * (count > 1)}, "
+        f"launcher {job['launcher']}, running for {age}"
+    ]
+    grain = 1 if every or size <= _MAX_ROWS else 10
+    said = {
+        row["rank"]: (
+            "-" if row["step"] is None else str(row["step"]),
+            "-" if row["waiting_share"] is None else f"{round(row['waiting_share'] * 100 / grain) * grain}%",
+            _doing(row, hosts) + "  <- straggler" * row["straggler"],
+        )
+        for row in rows
+    }
+    if grain == 1:
+        cells = [(str(rank), hosts[rank], *said[rank]) for rank in range(size)]
+        lines += tables.align([("rank", "host", "step", "waiting", "now"), *cells])
+    else:
+        kept, more = tables.alike(said, _MAX_ROWS - 8)
+        groups = [(tables.who(ranks, hosts), *words) for words, ranks in kept]
+        lines += tables.align([("ranks", "step", "waiting", "now"), *groups])
+        lines += [f"  and {more} more variants; --all lists every rank"] * bool(more)
+        if slow := [row["rank"] for row in rows if row["straggler"]]:
+            lines.append(f"The others wait for {tables.who(slow, hosts)}.")
+    if stacks:
+        lines += survey.whereabouts(dict(enumerate(job["cards"])), hosts, brief=False)
+    return "\n".join(lines)
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="rondel status",
+        description="Show what each rank of your running jobs is doing. Run it on any host of a job. "
+        "The exit status is 1 if no job answers.",
+    )
+    parser.add_argument("--stacks", action="store_true", help="add each rank's Python stack")
+    parser.add_argument("--all", action="store_true", help=f"a row for each rank, also above {_MAX_ROWS}")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options = parser.parse_args(argv)
+    jobs = []
+    for name in survey.find():
+        try:
+            job = survey.ask(name, options.stacks)
+        except TimeoutError as error:
+            say(str(error))
+            continue
+        if job and job["version"] != survey.VERSION:
+            say("a job runs another release of rondel. Use that release's `rondel status`.")
+        elif job:
+            jobs.append(job)
+    jobs.sort(key=lambda job: job["started"])
+    if options.json:
+        facts = ("command", "launcher", "started")
+        listed = [{name: job[name] for name in facts} | {"ranks": _ranks(job)} for job in jobs]
+        print(json.dumps({"version": survey.VERSION, "jobs": listed}))
+    elif jobs:
+        print("\n\n".join(describe(job, time.time(), options.stacks, options.all) for job in jobs))
+    else:
+        say(
+            f"no job of yours answers on {socket.gethostname()}. Run this on one of the job's hosts; "
+            "under Slurm: srun --jobid ID --overlap -N1 -n1 rondel status"
+        )
+    return 0 if jobs else 1
