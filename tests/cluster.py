@@ -10,6 +10,8 @@ Tests take the fixture `cluster`; other programs write `with Cluster() as cluste
 Hosts share files, as over NFS, but not processes, /run, /dev/shm or /var/tmp (their $TMPDIR). They have the
 traps of real clusters: each has a docker0 at 172.17.0.1 and resolves its own name to 127.0.1.1; sshd listens
 on 12345, which `ssh node2` knows and `ssh 10.77.0.2` does not; a login has the system's PATH only.
+
+PYTEST_DONT_REWRITE: it may be imported before pytest loads it as a plugin.
 """
 
 import contextlib

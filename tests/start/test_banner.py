@@ -2,10 +2,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from start import sysfs
 
 from rondel import banner, network, rendezvous
 from rondel.network import InfiniBandPort
+from start import sysfs
 
 
 def test_a_job_of_one_rank_prints_nothing(capsys):

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from cluster import or_skip
-from start import sysfs
 
+from cluster import or_skip
 from rondel.doctor import findings, links, text
+from start import sysfs
 
 # What `rondel doctor --json` wrote, in format 1, for three healthy hosts.
 HEALTHY = json.loads(Path(__file__).with_name("doctor-1.json").read_text())

@@ -7,18 +7,20 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from start import train
 
 SCRIPT = Path(train.__file__)
 EXAMPLE = Path(__file__).parents[2] / "examples/train.sbatch"
 DOORS = ["horovod", "backend"]
+AWAIT = " && while squeue -h | grep -q .; do sleep 0.2; done"  # `sbatch --wait` sleeps up to 32 s
 # $TRAIN is the script with its arguments. Open MPI leaves PATH behind, and so needs $PYTHON.
 LINES = {
     "addresses": (3, "horovodrun -np 3 -H10.77.0.1:1,10.77.0.2:1,10.77.0.3:1 -p 12345 python $TRAIN"),
     "hosts in sbatch": (
         2,
-        "HOSTS=node2:1,node3:1 sbatch -W -o log -w node2,node3 -n2 --wrap "
-        "'horovodrun -np $SLURM_NTASKS -H $HOSTS --gloo --network-interface ib0 python -u $TRAIN'",
+        "HOSTS=node2:1,node3:1 sbatch -o log -w node2,node3 -n2 --wrap "
+        "'horovodrun -np $SLURM_NTASKS -H $HOSTS --gloo --network-interface ib0 python -u $TRAIN'" + AWAIT,
     ),
     "hostfile": (
         2,
@@ -57,10 +59,10 @@ def test_the_line_gives_the_weights_of_one_process(cluster, tmp_path, name):
 def test_srun_in_the_example_batch_file_gives_the_weights_of_one_process(cluster, tmp_path):
     (tmp_path / "train.py").symlink_to(SCRIPT)
     smaller = ["--ntasks-per-node=1", "--cpus-per-task=1"]
-    done = cluster.run(
-        "node1", "sbatch", "-W", *smaller, EXAMPLE, tmp_path, *DOORS, cwd=tmp_path, timeout=200
-    )
-    assert done.returncode == 0, [path.read_text() for path in tmp_path.glob("*.out")]
+    submit = ["sh", "-c", f'sbatch "$@"{AWAIT}', "sh", *smaller, EXAMPLE, tmp_path, *DOORS]
+    cluster.run("node1", *submit, cwd=tmp_path, timeout=200, check=True)
+    (log,) = tmp_path.glob("train-*.out")
+    assert "rondel: 2 ranks on 2 hosts" in log.read_text() and "srun: error" not in log.read_text()
     check(tmp_path, DOORS, 2)
     assert EXAMPLE.read_text() in (EXAMPLE.parents[1] / "docs/slurm.md").read_text()
 

@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 import pytest
-from cluster import Cluster, or_skip
 
+from cluster import Cluster, or_skip
 from rondel import rendezvous, wire
 from rondel.errors import StartError
 from rondel.store import Store, StoreServer
