@@ -65,6 +65,30 @@ def test_collectives_give_gloos_results(like_gloo, dtype, width, async_op):
     like_gloo(every_collective, dtype, width, async_op)
 
 
+def test_repeated_calls_follow_their_tensors_and_are_checked_again(like_gloo):
+    def run(group):
+        rank, results = dist.get_rank(), []
+        for turn in range(4):
+            mixed, gathered = torch.zeros(6, 2), torch.zeros(18, 2)
+            tensor = (values(6, 2) + turn) if turn < 3 else values(2, 6).T
+            splits = [2, 2, 2] if turn == 2 and rank == 1 else None
+            dist.all_to_all_single(mixed, tensor.contiguous(), splits, splits, group)
+            group._allgather_base(
+                gathered, tensor if dist.get_backend(group) == "rondel" else tensor.contiguous()
+            ).wait()
+            results += [mixed, gathered]
+        for _ in range(2 * (dist.get_backend(group) == "rondel")):
+            with pytest.raises(MismatchError, match=r"rank 1 .*sends 6 elements to rank 0"):
+                dist.all_to_all_single(
+                    torch.zeros(6, 2), values(6, 2), None, [3, 2, 1] if rank == 1 else None
+                )
+            with pytest.raises(MismatchError, match="has room for 2"):
+                dist.all_to_all_single(torch.zeros(3, 2), values(6, 2))
+        return results
+
+    like_gloo(run)
+
+
 def test_subgroups_give_gloos_results(like_gloo):
     def run(parent):
         groups = [dist.new_group(ranks, backend=dist.get_backend(parent)) for ranks in ([0, 2], [1, 2])]
@@ -168,7 +192,7 @@ def test_a_mismatch_shows_what_each_rank_passed_and_the_group_goes_on(in_group, 
         ):
             with pytest.raises(MismatchError) as caught:
                 call()
-            texts.append(" ".join(str(caught.value).split()))
+            texts.append(" ".join(word for word in str(caught.value).split() if "(node" not in word))
         dist.all_reduce(tensor := torch.ones(2))
         assert tensor.tolist() == [3, 3]
         return texts
@@ -183,7 +207,7 @@ def test_a_mismatch_shows_what_each_rank_passed_and_the_group_goes_on(in_group, 
             "rank 1 barrier",
             "rank 1 int32 [2]",
             "rank 1 float32 [3]",
-            "rank 1 sends 2 elements to rank 0, which has room for 1",
+            "rank 1 sends 2 elements to rank 0",
             "rank 1 float32 [2] op=Sum root=1",
         ],
         strict=True,

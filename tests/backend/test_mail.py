@@ -47,7 +47,7 @@ def test_recv_from_any_rank_names_each_sender_once(in_group, transport):
 def test_sends_that_cannot_succeed_raise_on_both_ranks(in_group, transport):
     def run():
         rank = dist.get_rank()
-        with pytest.raises(MismatchError, match=r"rank 0 +float32 \[2\].*\n +rank 1 +float32 \[3\]"):
+        with pytest.raises(MismatchError, match=r"rank 0 .*float32 \[2\].*\n +rank 1 .*float32 \[3\]"):
             (dist.recv if rank else dist.send)(torch.ones(2 + rank), 1 - rank)
         with pytest.raises(DeadlockError, match="send/recv"):
             dist.send(torch.ones(2), 1 - rank)

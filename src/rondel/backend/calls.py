@@ -233,10 +233,14 @@ def _row_counts(group: Group, tensor: Tensor, splits: Sequence[int]) -> list[int
 
 
 def alltoall_single(
-    group: Group, output: Tensor, tensor: Tensor, output_splits: Sequence[int], input_splits: Sequence[int]
+    group: Group,
+    output: Tensor,
+    tensor: Tensor,
+    output_splits: Sequence[int] = (),
+    splits: Sequence[int] = (),
 ) -> Call:
     _alike("alltoall", [output, tensor])
-    sources = _cut(layouts.plain(tensor), _row_counts(group, tensor, input_splits))
+    sources = _cut(layouts.plain(tensor), _row_counts(group, tensor, splits))
     due = _row_counts(group, output, output_splits)
     return _writing(
         [output], lambda targets: _exchange(group, "alltoall", {}, sources, _cut(targets[0], due))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rondel.backend import calls
 from rondel.backend.mail import AnyReceipt, Mail, Receipt
+from rondel.backend.repeats import Repeats
 from rondel.backend.work import FINISHED, Work
 from rondel.runtime import shortcut
 from rondel.runtime.engine import Call
@@ -50,6 +51,8 @@ class ProcessGroupRondel(_ProcessGroup):
         super().__init__(group.index, group.size)
         self._group, self._engine, self._close = group, group.engine, close
         self._mail = Mail(group, space, timeout)
+        self._allgathers = Repeats(group, calls.allgather_single)
+        self._alltoalls = Repeats(group, calls.alltoall_single)
         self._name = self._description = ""
 
     def _start(self, call: Call, outputs: Tensors, opts: Any) -> dist.Work:
@@ -95,7 +98,7 @@ class ProcessGroupRondel(_ProcessGroup):
         return self._start(calls.together(parts), [tensor for row in outputs for tensor in row], opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
-        return self._start(calls.allgather_single(self._group, output, input), [output], opts)
+        return self._start(self._allgathers.call(output, input), [output], opts)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
         parts = [calls.allgather_single(self._group, *pair) for pair in zip(outputs, inputs, strict=True)]
@@ -136,7 +139,10 @@ class ProcessGroupRondel(_ProcessGroup):
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_splits: list[int], splits: list[int], opts: Any = None
     ) -> dist.Work:
-        call = calls.alltoall_single(self._group, output, input, output_splits, splits)
+        if output_splits or splits:
+            call = calls.alltoall_single(self._group, output, input, output_splits, splits)
+        else:
+            call = self._alltoalls.call(output, input)
         return self._start(call, [output], opts)
 
     alltoall_base = all_to_all_single

@@ -1,0 +1,135 @@
+"""`dist.init_process_group("rondel")` needs no other argument under any launcher."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import horovod.torch as hvd
+
+SCRIPT = [sys.executable, str(Path(__file__).with_name("script.py"))]
+RONDEL = [sys.executable, "-m", "rondel", "run", "-np", "2"]
+TWO = ["rank 0 of 2: 3", "rank 1 of 2: 3"]
+
+
+def output(*command, **env):
+    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def results(text):
+    return sorted(re.findall(r"rank \d of .*", text))
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        RONDEL,
+        [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--no-python"],
+        ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2"],
+    ],
+    ids=["rondel run", "torchrun", "mpirun"],
+)
+def test_a_script_starts_under(launcher):
+    if not shutil.which(launcher[0]):
+        pytest.skip(f"{launcher[0]} is not installed")
+    assert results(output(*launcher, *SCRIPT)) == TWO
+
+
+def test_a_script_starts_under_srun_on_two_hosts(cluster, tmp_path):
+    assert results(cluster.run("node1", "srun", "-N2", *SCRIPT, check=True, cwd=tmp_path).stdout) == TWO
+
+
+def test_a_script_starts_its_own_ranks(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    assert results(output(*SCRIPT, "spawn", tmp_path / "store", **master)) == TWO
+
+
+def test_the_entry_point_spares_the_import_and_leaves_other_backends_as_they_were(tmp_path):
+    (info := tmp_path / "entry-0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: entry\nVersion: 0\n")
+    (info / "entry_points.txt").write_text("[torch.backends]\nrondel = rondel.backend:_register\n")
+    program = """if True:
+        import sys, torch, torch.distributed as dist
+        print(*sorted(name for name in sys.modules if name.startswith("rondel")))
+        try:
+            dist.init_process_group("gloo")
+        except ValueError as error:
+            print("RANK expected" in str(error))
+        dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
+        print(dist.group.WORLD.name())
+        dist.destroy_process_group()
+        dist.init_process_group("rondel")
+        dist.all_reduce(tensor := torch.tensor(4.0), dist.ReduceOp.AVG)
+        print(dist.group.WORLD.name(), dist.get_world_size(), tensor.item())
+    """
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    assert output(sys.executable, "-c", program, PYTHONPATH=path).splitlines() == [
+        "rondel rondel.backend rondel.errors rondel.messages",
+        "True",
+        "gloo",
+        "rondel 1 4.0",
+    ]
+
+
+def test_the_timeout_ends_a_call_on_all_ranks_and_names_the_late_one(tmp_path):
+    errors = sorted(re.findall(r"(\d) got: (.*)", output(*RONDEL, *SCRIPT, "stall", tmp_path / "over")))
+    assert [rank for rank, _ in errors] == ["0", "1"]
+    for _, text in errors:
+        assert re.search(r"timed out after 1 s in allreduce at script.py:\d+, waiting for rank 1\.", text)
+
+
+def test_ranks_may_be_numbered_unlike_those_of_hvd(ranks, transport):
+    def run():
+        import rondel.backend  # noqa: F401
+
+        dist.init_process_group("rondel", rank=(hvd.rank() + 1) % 3, world_size=3)
+        mine, everyone = torch.tensor([hvd.rank()]), list(torch.zeros(3, 1, dtype=torch.int64))
+        dist.all_gather(everyone, mine)
+        if (pair := dist.new_group([0, 2])) != dist.GroupMember.NON_GROUP_MEMBER:
+            dist.send(mine, 2, pair) if dist.get_rank() == 0 else dist.recv(mine, 0, pair)
+        dist.barrier()
+        dist.destroy_process_group()
+        return torch.cat(everyone).tolist(), mine.item()
+
+    assert ranks(3, transport).run(run) == [([2, 0, 1], 0), ([2, 0, 1], 2), ([2, 0, 1], 2)]
+
+
+def test_ranks_that_do_not_fit_the_job_are_refused(ranks):
+    def run():
+        import rondel.backend  # noqa: F401
+
+        with pytest.raises(ValueError, match="no process took ranks 1-2"):
+            dist.init_process_group("rondel", rank=0, world_size=3)
+        with pytest.raises(
+            ValueError, match=r"2 ranks was asked for, but hvd.init\(\) has formed a job of 3"
+        ):
+            dist.init_process_group("rondel", store=dist.HashStore(), rank=0, world_size=2)
+        dist.init_process_group("rondel", store=dist.HashStore(), rank=0, world_size=1)
+        dist.all_reduce(tensor := torch.ones(1))
+        dist.destroy_process_group()
+        return tensor.item(), hvd.allreduce(tensor, op=hvd.Sum).item()
+
+    assert ranks(3, "shm").run(run) == [(1, 3)] * 3
+
+
+def test_a_subgroup_of_another_backend_can_use_rondel(ranks):
+    def run():
+        import rondel.backend  # noqa: F401
+
+        dist.init_process_group("gloo")
+        dist.all_reduce(tensor := torch.ones(1), group=(group := dist.new_group(backend="rondel")))
+        dist.barrier()
+        dist.destroy_process_group()
+        return group.name(), tensor.item()
+
+    assert ranks(2, "shm").run(run) == [("rondel", 2)] * 2

@@ -1,0 +1,102 @@
+"""The benchmarks check their results and report them whole. No test here depends on a time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rondel.bench import options
+from rondel.bench.timing import WrongResult, compare
+from rondel.bench.workloads import Workload
+from rondel.cli import main
+
+RUN = Path(__file__).parents[2] / "benchmarks/run.py"
+
+
+def run_command(*argv):
+    import contextlib
+    import io
+
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert main(["bench", "--rounds", "1", *argv]) == 0
+    return output.getvalue()
+
+
+def test_the_report_has_each_collective_with_the_bandwidths_of_nccl_tests(ranks, tmp_path):
+    plot = tmp_path / "new folder/plot.png"
+    text, *others = ranks(3, "shm").run(run_command, "--json", "--sizes", "300000", "--plot", str(plot))
+    report = json.loads(text)
+    assert others == ["", ""] and plot.read_bytes().startswith(b"\x89PNG")
+    assert (report["format"], report["ranks"], report["transport"]) == (1, 3, "shared memory")
+    assert "mpirun" in report["absent"]["MPI"]
+    recorded = json.loads(Path(__file__).with_name("report_v1.json").read_text())
+    assert (
+        recorded.keys() <= report.keys()
+        and recorded["collectives"][0].keys() <= report["collectives"][0].keys()
+    )
+    factors = dict(zip(options.KINDS, [4 / 3, 1, 2 / 3, 2 / 3, 2 / 3, 1], strict=True))
+    rows = report["collectives"]
+    assert [(row["collective"], row["library"]) for row in rows] == [
+        (kind, library) for kind in factors for library in ("rondel", "Gloo")
+    ]
+    for row in rows:
+        assert row["algbw"] == pytest.approx(300000 / row["seconds"] / 1e9)
+        assert row["busbw"] == pytest.approx(row["algbw"] * factors[row["collective"]])
+
+
+def test_the_table_has_a_row_for_each_size_that_was_really_sent(ranks):
+    text, _ = ranks(2, "shm").run(run_command, "--sizes", "4,8,64K", "--collectives", "all_gather")
+    assert [line.split("|")[1].strip() for line in text.splitlines()[-2:]] == ["8 B", "64 KiB"]
+    assert text.count("\n|") == 4 and "MPI is absent" in text and "Gloo µs" in text
+
+
+@pytest.mark.parametrize("kind", options.KINDS)
+def test_a_library_that_does_nothing_is_caught(kind):
+    turn = Workload(kind, 64, rank=1, ranks=2).turn("idle", lambda *_: lambda: None, lambda: None)
+    with pytest.raises(WrongResult, match=f"idle gave rank 1 a wrong {kind}"):
+        turn()
+
+
+def test_libraries_take_turns_and_the_slowest_rank_counts():
+    order = []
+    turns = {name: lambda name=name: order.append(name) or [len(order)] for name in "ab"}
+    assert compare(turns, 3, lambda own: [own, {"a": [9, 0, 0], "b": [0, 0, 0]}]) == {"a": 5, "b": 3}
+    assert "".join(order) == "abbaab"
+
+
+def test_sizes_are_read_as_people_write_them():
+    assert options.sizes(" 100MB,4, 4 B,1.5k,64KiB,1M,") == [4, 1536, 65536, 1 << 20, 10**8]
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("--sizes", size) for size in ("", "3", "-4", "5GiB", "4 bits", "1e9")]
+    + [("--collectives", "scan"), ("--rounds", "0"), ("--plot", "plot.txt")],
+)
+def test_bad_options_are_named_before_anything_starts(option, value, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", f"{option}={value}"])
+    assert f"argument {option}: " in (error := capsys.readouterr().err) and value in error
+
+
+def test_make_bench_gives_a_verdict_on_every_target(tmp_path):
+    tiny = ["--sizes=64KiB", "--other-sizes=256KiB", "--rounds=1", "--steps=100", "--models", "MNIST CNN"]
+    files = ["--plot", tmp_path / "plot.png", "--json", tmp_path / "report.json", "--horovod", tmp_path]
+    done = subprocess.run([sys.executable, RUN, *tiny, *files], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert "has no horovodrun" in report["absent"]["Horovod"]
+    assert [row["library"] for row in report["training"]] == [
+        "no communication",
+        "rondel hvd",
+        "rondel",
+        "Gloo",
+    ]
+    verdicts = [
+        line.split("|")[-2].strip() for line in done.stdout.partition("Targets")[2].splitlines()[4:-2]
+    ]
+    assert len(verdicts) == 14 and set(verdicts) <= {"met", "MISSED", "not measured"}
+    assert verdicts.count("not measured") == (4 if "MPI" in report["absent"] else 1)  # that one is at 100 MB
+    assert (tmp_path / "plot.png").stat().st_size > 10_000
