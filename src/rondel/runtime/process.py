@@ -73,7 +73,7 @@ class Process:
             if len(stat) > 49 and (status := int(stat[49])) and stat[0] not in "Tt":  # 0 may mean "hidden"
                 return -(status & 0x7F) or status >> 8
             time.sleep(0.002)
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):  # an older kernel, or no handle
             info = fcntl.ioctl(self._handle, _PIDFD_GET_INFO, struct.pack("Q56x", _PIDFD_INFO_EXIT))
             known, status = struct.unpack("Q52xi", info)
             if known & _PIDFD_INFO_EXIT:

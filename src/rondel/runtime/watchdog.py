@@ -7,7 +7,7 @@ A watchdog goes by the number of its host's first rank, and ends with its host's
     up              waited SECONDS, cards SURVEY CARDS, status ASKER STACKS
     down            survey SURVEY STACKS, answer ASKER CARDS
     to everybody    failed RANK TEXT (calls end), gone RANK TEXT (it ended well, without leaving)
-    between hosts   fatal RANK TEXT POLITELY SAID (processes end), deserted (its ranks have left), beat, bye
+    between hosts   fatal RANK TEXT POLITELY (processes end), deserted (its ranks have left), beat, bye
 """
 
 import contextlib
@@ -54,6 +54,14 @@ class Plan(NamedTuple):
 
 def _in_thread(work: Callable[..., object], *arguments: Any) -> None:
     threading.Thread(target=work, args=arguments, daemon=True).start()
+
+
+def _crash(fault: threading.ExceptHookArgs) -> None:
+    """Ranks notice a watchdog that has gone, but not one that lacks a thread."""
+    try:
+        sys.excepthook(fault.exc_type, fault.exc_value or fault.exc_type(), fault.exc_traceback)
+    finally:
+        os._exit(1)
 
 
 class Watchdog:
@@ -175,7 +183,7 @@ class Watchdog:
             self._send(list(self._links), "gone", rank, "has exited with status 0, without finishing.")
         else:
             self._fail(rank, text)
-            self._end_job(rank, text, -(status or 0) in _POLITE)
+            self._end_job(rank, text, -(status or 0) in _POLITE or (status or 0) > 128)
 
     def _lost(self, peer: int, silent: bool) -> None:
         plan, ranks = self._plan, self._behind[peer]
@@ -188,7 +196,7 @@ class Watchdog:
         else:
             text = "has died" + (", as has all of the job on its host." if ranks[1:] else ".")
         self._fail(peer, text)
-        self._end_job(peer, text)
+        self._end_job(peer, text, said=peer == 0 and plan.first != plan.hosts[1][0])  # one speaks for all
 
     def _fail(self, rank: int, text: str) -> None:
         if self._first("failed"):
@@ -196,9 +204,9 @@ class Watchdog:
 
     def _end_job(self, rank: int, text: str, politely: bool = False, said: bool = False) -> None:
         if self._plan.grace is not None and self._first("fatal"):
-            if not said and (said := self._parent is None):
+            if not said and self._parent is None:
                 self._say(f"{tables.who([rank], self._plan.names, always=True)} {text}")
-            self._send(self._others(), "fatal", rank, text, politely, said)
+            self._send(self._others(), "fatal", rank, text, politely)
             _in_thread(self._stop_ranks, self._plan.grace if politely else _KILL_SECONDS)
 
     def _stop_ranks(self, grace: float) -> None:
@@ -307,6 +315,7 @@ class Watchdog:
 def main() -> None:
     """The last argument is the descriptor of the link to the first rank, which sends the plan."""
     os.chdir("/")
+    threading.excepthook = _crash
     first = wire.Channel(socket.socket(fileno=int(sys.argv[-1])))
     with contextlib.suppress(ConnectionError):
         plan = Plan(*json.loads(first.receive() or b""))

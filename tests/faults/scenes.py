@@ -1,0 +1,274 @@
+"""A rank's script: scenes.py DOOR SCENE CULPRIT. It runs in the job's folder, and logs there to "output".
+
+A line that a report must name ends in a comment, by which the tests find its number.
+"""
+
+import ctypes
+import gc
+import json
+import os
+import re
+import select
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import horovod.torch as hvd
+import rondel.backend.start
+from rondel.errors import name_ranks
+from rondel.runtime import job
+
+
+class Horovod:
+    start, stop, rank = staticmethod(hvd.init), staticmethod(hvd.shutdown), staticmethod(hvd.rank)
+
+    def total(self, tensor):
+        return hvd.allreduce(tensor, op=hvd.Sum)  # horovod blocking
+
+    def post(self, tensor):
+        handle = hvd.allreduce_async_(tensor, op=hvd.Sum)  # horovod posted
+        return lambda: hvd.poll(handle), lambda: hvd.synchronize(handle)
+
+    def other_call(self):
+        hvd.broadcast(torch.ones(1), 0)  # horovod other
+
+    def prepare(self, model, optimizer):
+        return model, hvd.DistributedOptimizer(optimizer)
+
+
+class Backend:
+    stop, rank = staticmethod(dist.destroy_process_group), staticmethod(dist.get_rank)
+
+    def start(self):
+        dist.init_process_group("rondel")
+        self.second = dist.new_group()
+
+    def total(self, tensor):
+        dist.all_reduce(tensor)  # backend blocking
+        return tensor
+
+    def post(self, tensor):
+        work = dist.all_reduce(tensor, async_op=True)  # backend posted
+        return work.is_completed, work.wait
+
+    def other_call(self):
+        dist.broadcast(torch.ones(1), 0, group=self.second)  # backend other
+
+    def prepare(self, model, optimizer):
+        return torch.nn.parallel.DistributedDataParallel(model), optimizer
+
+
+def tell(text):
+    os.write(1, f"{text}\n".encode())
+
+
+def until(pattern, times=1):
+    while len(re.findall(pattern, Path("output").read_text())) < times:
+        time.sleep(0.05)  # dawdles
+
+
+def check_sum():
+    assert door.total(torch.tensor([rank + 1.0])).item() == size * (size + 1) / 2
+
+
+def fatal(act):
+    """One rank fails, one is busy in its own code, and the others wait in a collective."""
+
+    def scene():
+        if rank == culprit:
+            time.sleep(0.3)
+            tell(f"fault at {time.time()}")
+            act()
+        if rank == max(set(range(size)) - {culprit}):
+            time.sleep(600)
+        check_sum()
+
+    return scene
+
+
+def stalled(act):
+    def scene():
+        if rank == culprit:
+            act()
+        check_sum()
+
+    return scene
+
+
+def _raise():
+    raise ValueError("bad batch")
+
+
+def _raise_beside_a_thread():
+    threading.Thread(target=time.sleep, args=(600,)).start()
+    _raise()
+
+
+def _stop():
+    os.kill(os.getpid(), signal.SIGSTOP)  # stops
+
+
+def _hold_the_gil():
+    mutex = ctypes.create_string_buffer(64)
+    for _ in range(2):
+        ctypes.PyDLL(None).pthread_mutex_lock(mutex)  # holds the GIL
+
+
+def raises_and_cleans_up():
+    try:
+        fatal(_raise)()
+    finally:
+        door.stop()
+
+
+def slow():
+    """The culprit is late for each kind of wait, until it has read the warning."""
+
+    def late(stage):
+        check_sum()
+        if rank == culprit:
+            tell(f"stage {stage}")
+            until(f"(?s)stage {stage}.*goes on waiting")
+
+    late("blocking")
+    check_sum()
+    for stage in ("asynchronous", "polled"):
+        late(stage)
+        done, wait = door.post(ones := torch.ones(3))
+        while stage == "polled" and not done():
+            time.sleep(0.01)
+        wait()
+        assert ones.tolist() == [size] * 3
+
+    def move(_):
+        if rank == culprit:
+            tell("stage moving")
+            until("(?s)stage moving.*goes on waiting")
+        group.transport(ones.device).broadcast([ones], culprit)
+
+    group, ones = job.current.group(), torch.tensor([rank])
+    group.engine.run(group.call("broadcast", None, move))
+    assert ones.item() == culprit
+    check_sum()
+
+
+def deadlock():
+    if rank == culprit:  # a rank that is not yet waiting when the deadlock is found has no part in it
+        until(re.escape(name_ranks(set(range(size)) - {rank})) + " .*for rank")
+    try:
+        door.other_call() if rank == culprit else check_sum()
+    except rondel.DeadlockError as error:
+        tell(json.dumps({"caught": str(error)}))
+    check_sum()
+
+
+def leaves_by_os_exit():
+    if rank == culprit:
+        tell(f"rank {rank} finished")
+        os._exit(0)
+    time.sleep(4)
+
+
+def survives():
+    if rank == culprit:
+        os.kill(os.getpid(), signal.SIGKILL)
+    try:
+        check_sum()
+    except rondel.PeerError as error:
+        tell(json.dumps({"caught": str(error)}))
+        door.stop()
+    time.sleep(4)
+
+
+def outlasts():
+    if rank == culprit:
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(4)
+
+
+def loops():
+    """Until the test says "enough". The culprit is the slowest."""
+    tell("looping")
+    while not door.total(torch.tensor(["enough" in Path("output").read_text()], dtype=torch.int64)):
+        time.sleep(0.1 if rank == culprit else 0.001)
+
+
+def trains():
+    plain = torch.nn.Linear(2, 1)
+    model, optimizer = door.prepare(plain, torch.optim.SGD(plain.parameters(), 0.01))
+    for step in range(25):
+        if rank == culprit:
+            time.sleep(0.1)
+            if step == 24:
+                tell("paused")
+                until("enough")
+        model(torch.ones(2)).sum().backward()  # trains
+        optimizer.step()
+
+
+SCENES = {
+    "raises": fatal(_raise),
+    "raises beside a thread": fatal(_raise_beside_a_thread),
+    "exits with 0": fatal(sys.exit),
+    "exits with 3": fatal(lambda: sys.exit(3)),
+    "calls os._exit(0)": fatal(lambda: os._exit(0)),
+    "is killed": fatal(lambda: os.kill(os.getpid(), signal.SIGKILL)),
+    "is stopped": stalled(_stop),
+    "is stuck": stalled(lambda: until("never")),
+    "holds the GIL": stalled(_hold_the_gil),
+    **{
+        scene.__name__.replace("_", " "): scene
+        for scene in (
+            raises_and_cleans_up,
+            slow,
+            deadlock,
+            leaves_by_os_exit,
+            survives,
+            outlasts,
+            loops,
+            trains,
+        )
+    },
+}
+
+
+def _nursery():
+    """Forks a rank for each line of input, since importing torch is slow. Returns only in those ranks."""
+    torch.optim.SGD([torch.ones(1)]).step()  # which imports as much again
+    gc.freeze()
+    tell("ready")
+    children = {}
+    with open(0, "rb", buffering=0, closefd=False) as orders:
+        while True:
+            if select.select([orders], [], [], 0.02)[0]:
+                folder, env, arguments = json.loads(orders.readline() or os._exit(0))
+                if not (pid := os.fork()):
+                    os.setsid()
+                    os.chdir(folder)
+                    os.environ.update(env)
+                    for stream in (1, 2):
+                        os.dup2(os.open("output", os.O_WRONLY | os.O_APPEND), stream)
+                    sys.argv[1:] = arguments
+                    return
+                children[pid] = Path(folder, "output"), env["RANK"]
+            while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                path, number = children.pop(ended[0])
+                with path.open("a") as output:
+                    output.write(f"\nrank {number} ended: {os.waitstatus_to_exitcode(ended[1])}\n")
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "nursery":
+        _nursery()
+    door, culprit = {"horovod": Horovod, "backend": Backend}[sys.argv[1]](), int(sys.argv[3])
+    door.start()
+    rank, size = door.rank(), job.current.size
+    check_sum()
+    check_sum()
+    SCENES[sys.argv[2]]()
+    tell(f"rank {rank} finished")

@@ -1,0 +1,142 @@
+"""Each fault, through each door, on one host and on two. `finish` checks that no process or file is left."""
+
+import contextlib
+import os
+import re
+import signal
+import time
+
+import psutil
+import pytest
+
+from faults.jobs import Job, line_of
+from rondel.errors import name_ranks
+
+WARN = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 1}
+DOORS = ("horovod", "backend")
+DEATHS = {
+    "raises": "raised ValueError: bad batch|has left after ValueError: bad batch",
+    "raises and cleans up": "raised ValueError: bad batch|has left after ValueError: bad batch",
+    "raises beside a thread": "raised ValueError: bad batch",
+    "exits with 0": "has left",
+    "exits with 3": "exited with status 3|has left",
+    "calls os._exit(0)": "has exited with status 0",
+    "is killed": "was killed by SIGKILL|has died without an exception",  # the second before Linux 6.15
+}
+STALLS = {
+    "is stopped": ("is stopped", "stops"),
+    "is stuck": ("is running outside rondel", "dawdles"),
+    "holds the GIL": ("is not answering", "holds the GIL"),
+}
+
+
+@pytest.mark.parametrize("scene", DEATHS)
+def test_a_death_ends_the_job_and_is_named_once(matrix, scene):
+    for job in matrix(scene):
+        codes, output = job.finish(), job.output()
+        assert all(codes[rank] for rank in job.others), output
+        assert len(job.said()) == 1, output
+        assert re.match(f"{re.escape(job.name)} ({DEATHS[scene]})", job.said()[0]), output
+        assert job.blamed() <= {job.culprit}, output
+
+
+@pytest.mark.parametrize("scene", STALLS)
+def test_a_stall_is_reported_with_the_stack_and_then_ends_the_job(matrix, scene):
+    state, comment = STALLS[scene]
+    # The stall outlasts the heartbeat time, and must not pass for a lost host.
+    for job in matrix(scene, **WARN, HOROVOD_STALL_SHUTDOWN_TIME_SECONDS=4, RONDEL_HEARTBEAT_SECONDS=4):
+        assert all(job.finish()), job.output()
+        output = job.output()
+        assert len(set(job.said())) == len(job.said()) >= 2, output
+        last = output.rpartition("rondel: ranks have waited")[2]
+        row = rf"{name_ranks(job.others)} +allreduce +scenes.py:{line_of(f'{job.door} blocking')} +for rank"
+        assert re.search(f"{row} {job.culprit}", last), output
+        assert re.search(rf"(?s){re.escape(job.name)} {state}.*line {line_of(comment)}, .*job ends", last), (
+            output
+        )
+        assert job.blamed() == {job.culprit}, output
+
+
+def test_a_slow_rank_gets_a_warning_in_each_kind_of_wait_and_the_job_finishes(matrix):
+    for job in matrix("slow", HOROVOD_STALL_CHECK_TIME_SECONDS=0.5):
+        assert not any(job.finish()), job.output()
+        stages = dict(re.findall(r"(?s)stage (\w+)(.*?goes on waiting)", job.output()))
+        for stage, call in {"blocking": "blocking", "asynchronous": "posted", "polled": "posted"}.items():
+            assert f"scenes.py:{line_of(f'{job.door} {call}')}  for rank {job.culprit}" in stages[stage], (
+                stages
+            )
+            assert f"{job.name} is running outside rondel" in stages[stage], stages
+        assert "broadcast" in stages["moving"], stages
+
+
+def test_ranks_in_different_calls_all_get_an_error_with_each_line(matrix):
+    for job in matrix("deadlock", HOROVOD_STALL_CHECK_TIME_SECONDS=0.5):
+        assert not any(job.finish()), job.output()
+        assert len(job.caught()) == job.size, job.output()
+        for text in job.caught():
+            assert re.search(
+                rf"rank {job.culprit} .*broadcast +scenes.py:{line_of(f'{job.door} other')}", text
+            )
+            assert re.search(rf"allreduce +scenes.py:{line_of(f'{job.door} blocking')}", text)
+
+
+def test_a_lost_link_ends_the_ranks_on_both_sides(two_hosts):
+    jobs = [Job(two_hosts, door, 2, "loops", 2, RONDEL_HEARTBEAT_SECONDS=3) for door in DOORS]
+    for job in jobs:
+        job.expect("looping", 4)
+    with two_hosts.cluster.link_down("node2"):
+        for job in jobs:
+            assert all(job.finish()), job.output()
+            assert sorted(job.said()) == [
+                "rank 0 (node1) is cut off: node2 has not heard from its host for 3 s.",
+                "rank 2 (node2) is cut off: node1 has not heard from its host for 3 s.",
+            ], job.output()
+
+
+def test_a_host_whose_processes_all_die_is_named(two_hosts):
+    jobs = [Job(two_hosts, door, 2, "loops", first) for door, first in zip(DOORS, (0, 2), strict=True)]
+    for job in jobs:
+        job.expect("looping", 4)
+        host = two_hosts.nurseries[job.culprit // 2]
+        network = os.readlink(f"/proc/{host.pid}/ns/net")
+        there = [each for each in job.processes() if os.readlink(f"/proc/{each.pid}/ns/net") == network]
+        assert len(there) == 3
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in there:
+                process.send_signal(number)
+    for job in jobs:
+        assert all(job.finish()), job.output()
+        assert job.said() == [f"{job.name} has died, as has all of the job on its host."], job.output()
+        assert job.blamed() == {job.culprit}, job.output()
+
+
+def test_a_suspended_job_goes_on_without_a_word(matrix):
+    limits = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 4, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 4}
+    jobs = matrix("loops", **limits, RONDEL_HEARTBEAT_SECONDS=4)
+    for job in jobs:
+        job.expect("looping", job.size)
+    processes = [process for job in jobs for process in job.processes()]
+    for number, pause in (signal.SIGSTOP, 4.5), (signal.SIGCONT, 0.5):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        time.sleep(pause)
+    for job in jobs:
+        job.say("enough")
+    for job in jobs:
+        assert not any(job.finish()) and not job.said(), job.output()
+
+
+def test_ranks_that_can_go_on_keep_their_processes(site):
+    """In turn: a peer that had finished, a script that catches the error, and an elastic job."""
+    hosts = len(site.names)
+    finished = [Job(site, door, hosts, "leaves by os exit", 0) for door in DOORS]
+    catching = [Job(site, door, hosts, "survives", rank) for door, rank in zip(DOORS, (0, 2), strict=True)]
+    elastic = Job(site, "horovod", hosts, "outlasts", 1, HOROVOD_ELASTIC=1)
+    for job in finished:
+        assert not any(job.finish()) and not job.said(), job.output()
+    for job in [*catching, elastic]:
+        codes = job.finish()
+        assert not any(codes[rank] for rank in job.others), job.output()
+    for job in catching:
+        assert [text.split()[:2] for text in job.caught()] == [["rank", str(job.culprit)]] * len(job.others)
