@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rondel import couriers, invitation, network, placement, routes, settings, slurm, wire
+from rondel import couriers, invitation, membership, network, placement, routes, settings, slurm, wire
 from rondel.errors import StartError, name_ranks
 from rondel.messages import say, say_once
 from rondel.placement import Placement
@@ -87,7 +87,9 @@ def meet(torch_store: Any = None, rank: int | None = None, size: int | None = No
     with contextlib.ExitStack() as on_failure:
         with contextlib.ExitStack() as until_all_came:
             server, tried = None, ""
-            if place.launcher == "rondel":
+            if place.launcher == "rondel" and membership.is_worker():
+                place, store, secret = membership.join()
+            elif place.launcher == "rondel":
                 store, secret = _launcher_store(place)
             elif place.rank:
                 ways = couriers.choose(place, torch_store)
@@ -138,7 +140,7 @@ def _launcher_store(place: Placement) -> tuple[Store, bytes]:
     try:
         secret = bytes.fromhex(os.environ["RONDEL_SECRET"])
         store = Store(wire.dial(address.strip("[]"), int(port), secret))
-        # Counted in the store, since a rank may run one script after another, or be new to an elastic job.
+        # Counted in the store, since a rank may run one script after another.
         key = f"meetings/{place.rank}"
         number = store.get([key]).get(key, 0)
         store.set(key, number + 1)

@@ -79,14 +79,22 @@ def elastic() -> bool:
     return _switch("HOROVOD_ELASTIC")
 
 
+def elastic_timeout() -> float:
+    """How long an elastic job waits for enough slots."""
+    return _seconds("HOROVOD_ELASTIC_TIMEOUT", 600)
+
+
 def checkpoint_dir() -> str | None:
     return os.environ.get("RONDEL_CHECKPOINT_DIR") or None
 
 
 def checkpoints_kept() -> int:
-    return int(_choice("RONDEL_CHECKPOINTS_KEPT", "3", *map(str, range(2, 10))))
+    text = os.environ.get("RONDEL_CHECKPOINTS_KEPT", "").strip() or "3"
+    if not text.isdecimal() or int(text) < 2:
+        raise ValueError(f"RONDEL_CHECKPOINTS_KEPT={text!r} is not a whole number of 2 or more.")
+    return int(text)
 
 
 def grace_time() -> float:
-    """How long ranks have to save after SIGTERM."""
+    """How long ranks have to save and end after a signal."""
     return _seconds("RONDEL_GRACE_SECONDS", 25)

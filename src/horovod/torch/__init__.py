@@ -1,4 +1,4 @@
 """Horovod's PyTorch API, served by `rondel.torch`."""
 
-from horovod.torch import compression, functions, mpi_ops, optimizer, sync_batch_norm  # noqa: F401
+from horovod.torch import compression, elastic, functions, mpi_ops, optimizer, sync_batch_norm  # noqa: F401
 from rondel.torch import *  # noqa: F403

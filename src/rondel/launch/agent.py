@@ -3,7 +3,7 @@
 It talks to the supervisor on stdin and stdout, one JSON list a line, so that a pipe, ssh and srun can all
 carry it. The first item is a verb: a public method of `Agent` one way, and the other way one of
 
-    ready FACTS, reply VALUE, output RANK STREAM DATA, exit RANK CODE NOTE, store ID REQUEST, beat
+    ready FACTS, reply VALUE, output RANK STREAM DATA, exit RANK CODE NOTE, store ID REQUEST, beat IDLE
 
 Bytes travel as Latin-1 text, so the hosts' locales do not matter. The agent ends when stdin does.
 """
@@ -33,6 +33,7 @@ from rondel.launch import keeper, master
 
 BEAT_SECONDS = 0.5
 _OOM_MEMORY_SECONDS = 15
+_IDLE_SHARE = 0.05  # of a core, for each rank: Gloo's threads use a little while they wait
 
 
 def encode(*message: Any) -> bytes:
@@ -80,7 +81,7 @@ class Agent:
         self._requests = itertools.count()
         self._waiting: dict[int, queue.SimpleQueue[str]] = {}
         self._oom_kills = deque([machine.oom_kills()], int(_OOM_MEMORY_SECONDS / BEAT_SECONDS))
-        self._patience = self._silence = 0.0
+        self._patience = self._silence = self._idle = 0.0
 
     def _send(self, *message: Any) -> None:
         try:
@@ -93,7 +94,22 @@ class Agent:
     def _beat(self) -> None:
         while True:
             time.sleep(BEAT_SECONDS)
-            self._send("beat")
+            self._send("beat", self._idle)
+
+    def measure_idleness(self) -> None:
+        in_thread(self._measure)
+
+    def _measure(self) -> None:
+        used = keeper.cpu_seconds()
+        while True:
+            time.sleep(1)
+            before, used = used, keeper.cpu_seconds()
+            busy = not self._ranks or abs(used - before) > _IDLE_SHARE * len(self._ranks)
+            self._idle = 0 if busy else self._idle + 1
+
+    def _pass_on(self, rank: int, stream: str, data: str) -> None:
+        self._idle = 0
+        self._send("output", rank, stream, data)
 
     def _watch(self) -> None:
         while not 0 < self._patience < self._silence:
@@ -201,7 +217,7 @@ class Agent:
 
     def _attend(self, rank: int, process: subprocess.Popen[bytes]) -> None:
         pipes = {"stdout": process.stdout, "stderr": process.stderr}
-        pumps = [_Pump(pipe, partial(self._send, "output", rank, name)) for name, pipe in pipes.items()]
+        pumps = [_Pump(pipe, partial(self._pass_on, rank, name)) for name, pipe in pipes.items()]
         code = process.wait()
         del self._ranks[rank]
         note = memory_note(code, self._oom_kills[0], machine.oom_kills())

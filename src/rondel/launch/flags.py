@@ -52,7 +52,6 @@ _CYCLE = "calls are matched as they arrive, with no cycle and no cache"
 _LEVELS = "reductions always run inside each host first"
 _TUNING = "the settings that it tunes do not exist in rondel"
 _LOG = "rondel keeps no log, and prints only what needs your attention"
-_ELASTIC = "it applies to elastic jobs only"
 
 # fmt: off
 _HONOURED = (
@@ -82,18 +81,24 @@ _HONOURED = (
     _Flag("-cb --check-build", None, "show what this installation can use, and exit"),
     _Flag("-v --version", None, "show the version, and exit"),
 )
-_REFUSED = (
-    _Flag("--host-discovery-script", str, "a command that lists the hosts", shown="COMMAND"),
-    _Flag("--min-num-proc --min-np", _RANKS, "the fewest ranks to go on with"),
+_RECOVERY = (
+    _Flag("--checkpoint-dir", str, "write commits there, and resume from the newest", shown="DIR"),
+    _Flag("--max-restarts", _WHOLE, "start a failed or hung job again, at most this often (0)"),
+    _Flag("--grace-time", _REAL, "seconds that ranks have to save and end after a signal (25)"),
+)
+_ELASTIC = (  # the first two make a job elastic
+    _Flag("--host-discovery-script", str, "a command that prints NAME:SLOTS for each host", shown="COMMAND"),
+    _Flag("--min-num-proc --min-np", _RANKS, "the fewest ranks to go on with (-np)"),
+    _Flag("--max-num-proc --max-np", _RANKS, "the most ranks to use (every slot)"),
+    _Flag("--reset-limit", _WHOLE, "fail when more resets than this are needed (no limit)"),
+    _Flag("--elastic-timeout", _REAL, "seconds to wait for enough slots (600)"),
+    _Flag("--blacklist-cooldown-range", _number(int, 1, 3600),
+          "use a failed slot again after so many seconds, at least and at most (never)"),
 )
 _NOT_NEEDED = (  # the help text is the reason
     _Flag("--gloo", None, "Gloo is the default between hosts, and shared memory inside one"),
     _Flag("--jsrun", None, "the hosts of an LSF job are reached with ssh"),
     _Flag("--disable-cache", None, "hosts are checked at every start"),
-    _Flag("--max-num-proc --max-np", _RANKS, _ELASTIC),
-    _Flag("--reset-limit", _WHOLE, _ELASTIC),
-    _Flag("--elastic-timeout", _REAL, _ELASTIC),
-    _Flag("--blacklist-cooldown-range", _WHOLE, _ELASTIC),
     _Flag("--fusion-threshold-mb", _REAL, _FUSION, "params.fusion_threshold_mb"),
     _Flag("--cycle-time-ms", _REAL, _CYCLE, "params.cycle_time_ms"),
     _Flag("--cache-capacity", _WHOLE, _CYCLE, "params.cache_capacity"),
@@ -135,7 +140,8 @@ def _parser(program: str) -> _Parser:
     parser.add_argument("command", nargs="?", help=argparse.SUPPRESS)
     groups = {
         parser.add_argument_group("the job"): _HONOURED,
-        parser.add_argument_group("elastic jobs (not available in this version)"): _REFUSED,
+        parser.add_argument_group("recovery"): _RECOVERY,
+        parser.add_argument_group("elastic jobs"): _ELASTIC,
         parser.add_argument_group("accepted from Horovod, and not needed because"): _NOT_NEEDED,
     }
     for group, flags in groups.items():
@@ -230,17 +236,17 @@ def _configure(options: argparse.Namespace) -> list[str]:
 
 
 def parse(argv: Sequence[str], program: str = "rondel run") -> argparse.Namespace:
-    """One attribute a flag, None if it is not given; `command`; and `notes`, lines to show the user."""
+    """One attribute a flag, None if it is not given; `command`; `elastic`; `notes` to show the user."""
     options, command = _split(_parser(program), argv)
     options.command, options.notes = command, []
     for exclusive in (("gloo", "mpi", "jsrun"), ("hosts", "hostfile", "host_discovery_script")):
         if len(given := [name for name in exclusive if getattr(options, name) is not None]) > 1:
             raise UsageError(f"--{given[0]} and --{given[1].replace('_', '-')} exclude each other. Give one.")
-    for flag in _REFUSED:
-        if getattr(options, flag.attribute) is not None:
-            raise UsageError(
-                f"{flag.name} asks for an elastic job, which this version cannot run. Use -np and -H."
-            )
+    given = [flag.name for flag in _ELASTIC if getattr(options, flag.attribute) is not None]
+    options.elastic = options.host_discovery_script is not None or options.min_np is not None
+    if given and not options.elastic:
+        why = "only --min-np or --host-discovery-script makes a job elastic"
+        options.notes.append(f"{', '.join(given)}: not needed, because {why}.")
     if options.config_file is not None:
         try:
             if unknown := _configure(options):

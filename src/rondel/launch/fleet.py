@@ -18,9 +18,9 @@ import rondel
 from rondel import settings
 from rondel.launch.agent import in_thread
 from rondel.launch.job import Job, LaunchError, passed_on, portable
+from rondel.launch.ledger import Ledger
 from rondel.launch.link import Link
 from rondel.launch.output import Output
-from rondel.store import StoreServer
 
 TICK_SECONDS = 0.1
 _CLOSE_SECONDS = 6.0
@@ -34,12 +34,14 @@ class Fleet:
         self.cancelled = False  # set it to end a start-up
         self._job, self._output, self._handle = job, output, handle
         self._secret = os.urandom(32)
-        self.store = StoreServer("127.0.0.1", self._secret)
-        self.store.stop_listening()  # agents bring the requests
+        self.store = Ledger(self._secret)
         self._heartbeat = settings.heartbeat_timeout()
         self._events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         self._links: list[Link] = []
         self._replies: dict[Link, Any] = {}
+        self._opened: dict[Link, float] = {}
+        self._prepared: set[Link] = set()
+        self._tick = time.monotonic()
 
     def post(self, *event: Any) -> None:
         """Safe in any thread, and in a signal handler."""
@@ -69,18 +71,25 @@ class Fleet:
             self._handle(verb, *arguments)
 
     def until(self, done: Callable[[], object], seconds: float = math.inf) -> None:
-        tick = time.monotonic()
-        deadline = tick + seconds
+        deadline = time.monotonic() + seconds
         while not done() and time.monotonic() < deadline:
             with contextlib.suppress(queue.Empty):
-                self._dispatch(*self._events.get(timeout=max(0, tick + TICK_SECONDS - time.monotonic())))
-            if time.monotonic() >= tick + TICK_SECONDS:
-                tick = time.monotonic()
+                pause = min(deadline, self._tick + TICK_SECONDS) - time.monotonic()
+                self._dispatch(*self._events.get(timeout=max(0, pause)))
+            if time.monotonic() >= self._tick + TICK_SECONDS:
+                self._tick = time.monotonic()
                 self._output.refresh()
                 for link in self._links:
                     link.silence += TICK_SECONDS
-                    if link.facts and not link.local and 0 < self._heartbeat < link.silence:
-                        self.lost.setdefault(link, f"it has been silent for {self._heartbeat:g} s.")
+                self.give_up_on_silent(self._heartbeat or math.inf)
+
+    def give_up_on_silent(self, seconds: float) -> None:
+        for link in self._links:
+            if link.facts and not link.local and seconds < link.silence:
+                self.lost.setdefault(link, f"it has been silent for {link.silence:.0f} s.")
+
+    def _late(self) -> str:
+        return f"no answer within {self._job.start_timeout:g} s (--start-timeout allows more)."
 
     def _gather(self, links: Collection[Link], arrived: Callable[[Link], object]) -> None:
         """Wait for one step of start-up on all `links`, or name each host that does not get there."""
@@ -92,14 +101,14 @@ class Fleet:
             return not self.lost.keys().isdisjoint(links)
 
         self.until(lambda: settled() or broken(), self._job.start_timeout)
-        late = f"no answer within {self._job.start_timeout:g} s (--start-timeout allows more)."
+        late = self._late()
         if broken():
             self.until(settled, 1)  # others may be failing in the same way
             late = "no answer yet."
         missing = [link for link in links if link in self.lost or not arrived(link)]
         if missing or self.cancelled:
             reasons = {link: self.lost.get(link, f"{late}\n{link.said()}".strip()) for link in missing}
-            raise LaunchError(_unreached(reasons))
+            raise LaunchError(_unreached("the job could not start.", reasons))
 
     def _ask(self, requests: Mapping[Link, tuple[Any, ...]]) -> dict[Link, Any]:
         self._replies = {}
@@ -108,29 +117,53 @@ class Fleet:
         self._gather(requests, lambda link: link in self._replies)
         return self._replies
 
+    def open(self, name: str) -> Link:
+        """Start an agent, without waiting for it."""
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        needed = 256 + 8 * max(self._job.size, len(self._links))  # pipes and sockets, also of a local agent
+        if soft < needed:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard), hard))
+        self._links.append(link := Link(name, self._job, self._receive))
+        self._opened[link] = time.monotonic()
+        return link
+
+    def ready(self, link: Link) -> bool:
+        """Take an opened agent a step towards starting ranks, without waiting. May raise LaunchError."""
+        late = link not in self._replies and time.monotonic() > self._opened[link] + self._job.start_timeout
+        if late or link in self.lost:
+            reason = self.lost.get(link, f"{self._late()}\n{link.said()}".strip())
+            raise LaunchError(_unreached("a host cannot be reached.", {link: reason}))
+        if link.facts and link not in self._prepared:
+            _check_version(link)
+            self._prepared.add(link)
+            self.expect_beats(True)
+            link.send(*self._preparation(link))
+        _check_directory(link, self._replies.get(link))
+        return link in self._replies
+
+    def release(self, link: Link) -> None:
+        """End one agent while the job goes on."""
+        link.close()
+        if link in self.lost or not link.facts:
+            link.cut()
+        self._links = [each for each in self._links if not each.ended.is_set()]
+
     def connect(self, names: Iterable[str]) -> dict[str, Link]:
         """An agent for each name, ready to start ranks. Names of one machine share it."""
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if soft < (needed := 256 + 8 * len(self._job.hosts)):  # pipes and sockets, here and in a local agent
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard), hard))
-        named = {name: Link(name, self._job, self._receive) for name in dict.fromkeys(names)}
-        self._links += named.values()
+        named = {name: self.open(name) for name in dict.fromkeys(names)}
         self._gather(named.values(), lambda link: link.facts)
         machines: dict[str, Link] = {}
         for link in named.values():
-            if link.facts["version"] != rondel.__version__:
-                raise LaunchError(
-                    f"{link.host} has rondel {link.facts['version']} and this host has {rondel.__version__}. "
-                    "Install the same version on every host."
-                )
+            _check_version(link)
             if machines.setdefault(link.facts["identity"], link) is not link:
                 link.close()
             elif self._job.verbose:
                 self._output.say(f"{link.host}: {shlex.join(link.command)}")
         self.expect_beats(True)
         for link, problem in self._ask({link: self._preparation(link) for link in machines.values()}).items():
-            if problem:
-                raise LaunchError(f"{link.host} {problem}. Every host needs the working directory there.")
+            _check_directory(link, problem)
+            if self._job.hang_time < math.inf:
+                link.send("measure_idleness")
         return {name: machines[link.facts["identity"]] for name, link in named.items()}
 
     def _preparation(self, link: Link) -> tuple[Any, ...]:
@@ -177,12 +210,25 @@ class Fleet:
             left[0].ended.wait(TICK_SECONDS)
 
 
-def _unreached(reasons: Mapping[Link, str]) -> str:
+def _check_version(link: Link) -> None:
+    if link.facts["version"] != rondel.__version__:
+        raise LaunchError(
+            f"{link.host} has rondel {link.facts['version']} and this host has {rondel.__version__}. "
+            "Install the same version on every host."
+        )
+
+
+def _check_directory(link: Link, problem: str | None) -> None:
+    if problem:
+        raise LaunchError(f"{link.host} {problem}. Every host needs the working directory there.")
+
+
+def _unreached(heading: str, reasons: Mapping[Link, str]) -> str:
     """Hosts that fail in the same words share a paragraph."""
     groups = defaultdict(list)
     for link, reason in reasons.items():
         groups[reason.replace(link.host, "")].append(link)
-    lines = ["the job could not start."]
+    lines = [heading]
     for links in groups.values():
         names = ", ".join(link.host for link in links)
         lines.append(f"  {names}: " + reasons[links[0]].replace("\n", "\n    "))

@@ -9,9 +9,8 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rondel import wire
+from rondel import membership
 from rondel.messages import say
-from rondel.store import Store
 
 _PART_BYTES = 1 << 22
 
@@ -33,13 +32,12 @@ def _take(store: Any, key: str) -> Any:
 
 
 def main() -> None:
-    address, _, port = os.environ["RONDEL_STORE"].rpartition(":")
-    store = Store(wire.dial(address, int(port), bytes.fromhex(os.environ["RONDEL_SECRET"])))
-    rank = os.environ["HOROVOD_RANK"]
+    store = membership.connect()
+    number = os.environ.get("RONDEL_WORKER") or os.environ["HOROVOD_RANK"]
     executable, path = _take(store, "run/path")
     sys.path[:] = dict.fromkeys(path + sys.path if executable == sys.executable else sys.path + path)
     func, args, kwargs = _take(store, "run/call")
-    _put(store, f"run/result/{rank}", func(*args, **kwargs))
+    _put(store, f"run/result/{number}", func(*args, **kwargs))
 
 
 def run(
@@ -74,7 +72,7 @@ def run(
     """Call `func(*args, **kwargs)` in `num_proc` new interpreters, and return the results in rank order.
 
     The other arguments are the flags of `horovodrun`. A wrong one is a ValueError, and a failed job a
-    RuntimeError.
+    RuntimeError. An elastic job returns the results of its first `min_num_proc` ranks.
     """
     # Not at the top: every rank imports this module through `horovod`.
     from rondel.launch import carriers, flags
@@ -109,6 +107,8 @@ def run(
         "output-filename": output_filename,
         "mpi-args": mpi_args,
     }
+    if values["min-np"]:  # num_proc is 1 unless given
+        values["num-proc"] = max(values["num-proc"], values["min-np"])
     argv = [f"--{name}={value}" for name, value in values.items() if value is not None]
     argv += ["--verbose"] if verbose else []
     argv += ["--blacklist-cooldown-range", *map(str, cooldown_range)] if cooldown_range else []
@@ -117,13 +117,15 @@ def run(
     if use_mpi:
         say("use_mpi: not needed, because horovod.run uses shared memory, and Gloo between hosts.")
     supervisor = Supervisor(job)
-    _put(supervisor.store, "run/path", (sys.executable, [os.path.abspath(entry) for entry in sys.path]))
-    _put(supervisor.store, "run/call", (func, args, kwargs or {}))
+    store = supervisor.crew.store
+    _put(store, "run/path", (sys.executable, [os.path.abspath(entry) for entry in sys.path]))
+    _put(store, "run/call", (func, args, kwargs or {}))
     result = supervisor.run()
     if supervisor.signalled:
         signal.raise_signal(supervisor.signalled)  # for the caller's handler: Ctrl-C is a KeyboardInterrupt
     if result.status:
         raise RuntimeError(result.text or "the job's output was closed.")
-    keys = [f"run/result/{rank}" for rank in range(len(job.hosts))]
-    found = supervisor.store.get(keys)
-    return [_take(supervisor.store, key) if key in found else None for key in keys]  # None after sys.exit(0)
+    numbers = store.get(["members"]).get("members", range(job.size))
+    keys = [f"run/result/{number}" for number in numbers[: job.elastic.least if job.elastic else None]]
+    found = store.get(keys)
+    return [_take(store, key) if key in found else None for key in keys]  # None after sys.exit(0)

@@ -77,12 +77,16 @@ def parse_file(text: str, default_slots: int = 1) -> list[Host]:
 
 
 def read_text(path: str) -> str:
-    """A text file as editors save it."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise ValueError(f"cannot be read: {error.strerror}.") from None
+    return decode(data)
+
+
+def decode(data: bytes) -> str:
+    """Text as editors save it."""
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"is over the limit of {MAX_FILE_BYTES >> 20} MiB.")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -1,14 +1,15 @@
 """What to run and where, and the environment that each rank gets."""
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rondel.launch.hosts import Slot
+from rondel.launch.hosts import Host, Slot
 from rondel.machine import Share
 
-_NEVER_PASSED = re.compile(r"OLDPWD|BASH_FUNC_.*|TORCHELASTIC_.*", re.S)
+_NEVER_PASSED = re.compile(r"OLDPWD|BASH_FUNC_.*|TORCHELASTIC_.*|RONDEL_WORKER", re.S)
 _OF_ONE_HOST = re.compile(
     r"(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|HOSTNAME|SSH_(AUTH_SOCK|CLIENT|CONNECTION|TTY)"
     r"|SLURMD_NODENAME|SLURM_(NODEID|CPUS_ON_NODE|GPUS_ON_NODE)"
@@ -20,9 +21,24 @@ class LaunchError(RuntimeError):
 
 
 @dataclass(frozen=True)
+class Elastic:
+    """How many ranks an elastic job takes, and where it finds them."""
+
+    first: int  # slots that it needs to start
+    least: int
+    most: int
+    hosts: Sequence[Host] = ()  # if there is no script
+    script: str | None = None
+    slots: int = 1  # of a host that the script lists without any
+    timeout: float = 600
+    reset_limit: int | None = None
+    cooldown: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
 class Job:
     command: Sequence[str]
-    hosts: Sequence[str]  # by rank
+    hosts: Sequence[str]  # by rank; an elastic job has none at the outset
     variables: Mapping[str, str] = field(default_factory=dict)  # beyond the launcher's own
     through_srun: bool = False
     ssh_port: int | None = None
@@ -33,6 +49,16 @@ class Job:
     timestamps: bool = False
     verbose: bool = False
     mpi_ranks: int = 0  # if set, the one process is mpirun, which starts this many ranks
+    elastic: Elastic | None = None
+    max_restarts: int = 0
+    durable: bool = False  # whether the ranks have a directory for checkpoints
+    grace_time: float = 25
+    hang_time: float = math.inf
+
+    @property
+    def size(self) -> int:
+        """The number of ranks at the start."""
+        return self.elastic.first if self.elastic else self.mpi_ranks or len(self.hosts)
 
 
 def portable(text: str) -> str:

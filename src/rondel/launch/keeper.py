@@ -25,17 +25,22 @@ def shell_status(code: int) -> int:
     return code if code >= 0 else 128 - code
 
 
-def _descendants() -> list[int]:
+def _descendants() -> dict[int, int]:
+    """By id, the clock ticks of CPU time that each has used."""
     children = defaultdict(list)
     for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError):  # it has just ended
-            children[int(Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()[1])].append(
-                int(name)
-            )
+            fields = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()
+            children[int(fields[1])].append((int(name), sum(map(int, fields[11:15]))))
     found = children.pop(os.getpid(), [])
-    for pid in found:
+    for pid, _ in found:
         found += children.pop(pid, [])
-    return found
+    return dict(found)
+
+
+def cpu_seconds() -> float:
+    """What all descendants of this process have used."""
+    return sum(_descendants().values()) / os.sysconf("SC_CLK_TCK")
 
 
 def _alone_within(seconds: float) -> bool:

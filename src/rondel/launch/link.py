@@ -30,6 +30,7 @@ class Link:
         self.command: list[str] = []
         self.facts: dict[str, Any] = {}  # from the agent, once it is ready
         self.silence = 0.0  # seconds, not counting any that the launcher itself was held up
+        self.idle = 0.0  # seconds since the host's ranks last computed or printed
         self.ended = threading.Event()
         self._said: deque[str] = deque(maxlen=10)
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -104,7 +105,9 @@ class Link:
                 verb, *arguments = json.loads(line)
                 if verb == "ready":
                     self.facts = arguments[0]
-                if verb != "beat":
+                if verb == "beat":
+                    self.idle = arguments[0]
+                else:
                     self._receive(self, verb, *arguments)
                 self.silence = 0
 

@@ -2,14 +2,13 @@
 
 import contextlib
 import io
-import itertools
 import os
 import re
 import select
 import sys
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from pathlib import Path
 from typing import TextIO
 
@@ -84,27 +83,44 @@ class Output:
             if _is_real(file) and file.isatty() and os.environ.get("TERM") != "dumb"
         ]
         self._screen = Screen(lambda data: self._put(self._terminal[0], data))
-        self._streams = {(rank, name): Stream() for rank in range(len(job.hosts)) for name in _STREAMS}
+        self._streams = defaultdict[tuple[int, str], Stream](Stream)
+        self._ranks: dict[int, int] = {}  # of the processes of an elastic job, by their numbers
         self._active: set[tuple[int, str]] = set()  # streams whose pane holds something
         self._on_bar: tuple[int, str] | None = None  # whose line, ended by a carriage return, came last
-        self._paths: dict[tuple[int, str], Path] = {}
-        if job.output_directory:
-            self._create_files(Path(job.output_directory))
+        self._paths: dict[tuple[int, str], Path | None] = {}
+        for rank in range(job.size):
+            self._create_files(rank)
 
-    def _create_files(self, directory: Path) -> None:
-        size = self._job.mpi_ranks or len(self._job.hosts)
+    def _create_files(self, rank: int) -> None:
+        if not self._job.output_directory or (rank, "stdout") in self._paths:
+            return
+        folder = Path(self._job.output_directory).absolute() / f"rank.{rank:0{len(str(self._job.size - 1))}}"
         try:
-            for rank, name in itertools.product(range(size), _STREAMS):
-                path = directory.absolute() / f"rank.{rank:0{len(str(size - 1))}}" / name
+            for name in _STREAMS:
+                path = folder / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(b"")
                 self._paths[rank, name] = path
         except OSError as error:
             raise LaunchError(f"cannot write output to {error.filename}: {error.strerror}.") from None
 
+    def show_as(self, number: int, rank: int) -> None:
+        """From now on, the process with this number has this rank."""
+        self._create_files(rank)
+        self._ranks[number] = rank
+
+    def rank_of(self, number: int) -> int:
+        return self._ranks.get(number, number)
+
+    def forget(self) -> None:
+        """What the ranks have written so far belongs to an earlier attempt."""
+        with self._turn:
+            self._streams.clear()
+            self._ranks.clear()
+
     def _prefix(self, rank: int, name: str) -> bytes:
         stamp = time.asctime() if self._job.timestamps else ""
-        return (stamp if self._job.mpi_ranks else f"{stamp}[{rank}]<{name}>:").encode()
+        return (stamp if self._job.mpi_ranks else f"{stamp}[{self.rank_of(rank)}]<{name}>:").encode()
 
     def _put(self, name: str, data: bytes) -> None:
         try:
@@ -124,7 +140,7 @@ class Output:
         """Tells progress bars how much room the prefix leaves them."""
         if not self._terminal:
             return {}
-        room = self._size().columns - len(self._prefix(len(self._job.hosts) - 1, "stderr"))
+        room = self._size().columns - len(self._prefix(self._job.size - 1, "stderr"))
         return {"COLUMNS": str(max(room, 20)), "LINES": str(self._size().lines)}
 
     def _label(self, key: tuple[int, str], lines: list[bytes], end: bytes = b"\n") -> bytes:
@@ -177,13 +193,14 @@ class Output:
         self._on_bar = key if text.endswith(b"\r") else None
 
     def _copy(self, key: tuple[int, str], text: bytes) -> None:
+        key = self.rank_of(key[0]), key[1]
         if not (path := self._paths.get(key)):
             return
         try:
             with path.open("ab") as file:  # not kept open: a large job has more ranks than descriptors
                 file.write(text)
         except OSError as error:
-            del self._paths[key]
+            self._paths[key] = None
             self.say(f"no more output goes to {path}: {error.strerror}.")
 
     def refresh(self) -> None:
@@ -233,5 +250,5 @@ class Output:
 
     def raised(self) -> dict[int, float]:
         """For each rank that has just printed a traceback, when."""
-        times = {rank: self._last_words(rank)[0] for rank in range(len(self._job.hosts))}
+        times = {rank: self._last_words(rank)[0] for rank, name in list(self._streams) if name == "stderr"}
         return {rank: time for rank, time in times.items() if time is not None}

@@ -1,15 +1,17 @@
 """Turns the flags, and the allocation that the launcher finds itself in, into a job."""
 
+import math
 import os
 import re
 import shlex
 from argparse import Namespace
+from collections import Counter
 
 from rondel import placement, settings
 from rondel.launch import hosts, mpi
 from rondel.launch.flags import UsageError
 from rondel.launch.hosts import Host
-from rondel.launch.job import Job
+from rondel.launch.job import Elastic, Job
 from rondel.messages import say
 
 
@@ -45,6 +47,45 @@ def _default_hosts(size: int | None, slurm: list[Host]) -> list[Host]:
     return [Host("localhost", size)]
 
 
+def _elastic(options: Namespace, slurm: list[Host]) -> Elastic:
+    first = options.num_proc or options.min_np or 1
+    least, most = options.min_np or first, options.max_np or hosts.MAX_RANKS
+    if not least <= first <= most:
+        raise UsageError(f"-np {first} must lie between --min-np ({least}) and --max-np ({most}).")
+    cooldown = options.blacklist_cooldown_range
+    if cooldown and cooldown[0] > cooldown[1]:
+        raise UsageError("--blacklist-cooldown-range takes the shorter time first.")
+    script, listed = options.host_discovery_script, []
+    if script is None:
+        listed = _listed(options) or _default_hosts(options.num_proc, slurm)
+        counts = Counter(hosts.fill(listed, None))  # a repeated host adds up
+        listed = [Host(*item) for item in counts.items()]
+        hosts.fill(listed, first)
+    elif not script.strip():
+        raise UsageError("--host-discovery-script is empty. Give a command that prints the hosts.")
+    elif os.path.isfile(script) and "/" not in script:  # a shell would look for it on PATH only
+        script = shlex.quote(f"./{script}")
+    timeout = settings.elastic_timeout() if options.elastic_timeout is None else options.elastic_timeout
+    slots = options.slots_per_host or 1
+    return Elastic(
+        first, least, most, listed, script, slots, timeout, options.reset_limit, cooldown and tuple(cooldown)
+    )
+
+
+def _checkpoint_dir(options: Namespace) -> str | None:
+    if options.checkpoint_dir == "":
+        raise UsageError("--checkpoint-dir is empty. Name a directory.")
+    path = options.checkpoint_dir or settings.checkpoint_dir()
+    return path and os.path.abspath(os.path.expanduser(path))
+
+
+def _hang_time(options: Namespace) -> float:
+    if options.stall_check is False:
+        return math.inf
+    given = options.stall_check_shutdown_time_seconds
+    return settings.stall_shutdown_time() if given is None else given or math.inf
+
+
 def _variables(options: Namespace) -> dict[str, str]:
     interfaces = ",".join(" ".join(options.interfaces or []).replace(",", " ").split())
     values = {
@@ -54,6 +95,9 @@ def _variables(options: Namespace) -> dict[str, str]:
         "HOROVOD_STALL_CHECK_TIME_SECONDS": options.stall_check_warning_time_seconds,
         "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": options.stall_check_shutdown_time_seconds,
         "NCCL_IB_DISABLE": options.tcp and 1,
+        "HOROVOD_ELASTIC": 1 if options.elastic else None,
+        "RONDEL_CHECKPOINT_DIR": _checkpoint_dir(options),
+        "RONDEL_GRACE_SECONDS": options.grace_time,
     }
     if interfaces:
         values |= {"HOROVOD_GLOO_IFACE": interfaces, "NCCL_SOCKET_IFNAME": interfaces}
@@ -82,7 +126,14 @@ def plan(options: Namespace) -> Job:
         raise UsageError(f"the ssh key {options.ssh_identity_file} does not exist.")
     try:
         slurm = [Host(*host) for host in placement.slurm_allocation() or []]
-        names = hosts.fill(_listed(options) or _default_hosts(options.num_proc, slurm), options.num_proc)
+        elastic = _elastic(options, slurm) if options.elastic else None
+        if elastic:  # a script in an allocation can only list its hosts
+            names = [host.name for host in elastic.hosts or slurm] or ["localhost"]
+        else:
+            names = hosts.fill(_listed(options) or _default_hosts(options.num_proc, slurm), options.num_proc)
+        grace_time = settings.grace_time() if options.grace_time is None else options.grace_time
+        hang_time = _hang_time(options)
+        settings.checkpoints_kept()
         start_timeout = options.start_timeout or settings.launch_timeout()
         settings.heartbeat_timeout()
     except ValueError as error:
@@ -93,7 +144,7 @@ def plan(options: Namespace) -> Job:
     binding_words = _words("--binding-args", options.binding_args)
     job = Job(
         command,
-        names,
+        [] if elastic else names,
         _variables(options) | mpi.exported(mpi_words),
         through_srun=allocated and not (options.ssh_port or options.ssh_identity_file),
         ssh_port=options.ssh_port,
@@ -103,10 +154,17 @@ def plan(options: Namespace) -> Job:
         output_directory=options.output_filename,
         timestamps=bool(options.prefix_output_with_timestamp),
         verbose=bool(options.verbose),
+        elastic=elastic,
+        max_restarts=options.max_restarts or 0,
+        durable=bool(_checkpoint_dir(options)),
+        grace_time=grace_time,
+        hang_time=hang_time,
     )
     for note in options.notes:
         say(note)
-    if options.mpi and not spans_hosts:
+    if options.mpi and elastic:
+        say("--mpi: MPI cannot lose or gain ranks, so this elastic job uses Gloo between hosts.")
+    elif options.mpi and not spans_hosts:
         say("--mpi: not needed, because the ranks of one host use shared memory.")
     elif options.mpi and (lack := mpi.missing()):
         say(f"--mpi: {lack} This job uses Gloo between hosts.")

@@ -21,6 +21,7 @@ class Verdict:
     status: int
     text: str = ""
     witness: int | None = None  # the rank whose last words to show
+    final: bool = False  # a restart would be wrong, or of no use
 
 
 def named(cause: Any, size: int) -> int | None:
@@ -45,6 +46,20 @@ def _ending(code: int) -> str:
     return f"was killed by {names.get(-code, f'signal {-code}')}"
 
 
+def describe(who: str, end: Exit) -> str:
+    return f"{who} {_ending(end.code)}. {end.note}".strip()
+
+
+def of_exit(who: str, end: Exit, witness: int) -> Verdict:
+    unstartable = end.code in (126, 127) and bool(end.note)
+    return Verdict(shell_status(end.code), describe(who, end), witness, final=unstartable)
+
+
+def accusation(cause: Any) -> str:
+    text = str(cause.get("text") or "")
+    return f"rank {cause['rank']} {text}" if text and not text.startswith("rank") else text  # "has left. ..."
+
+
 def judge(
     exits: Mapping[int, Exit], raised: Mapping[int, float], cause: Any, hosts: Sequence[str]
 ) -> Verdict:
@@ -56,12 +71,8 @@ def judge(
     rank = first if culprit is None else culprit
     who = f"rank {rank} on {hosts[rank]}"
     if rank in failed:
-        end = failed[rank]
-        return Verdict(shell_status(end.code), f"{who} {_ending(end.code)}. {end.note}".strip(), rank)
+        return of_exit(who, failed[rank], rank)
     left = rank in exits and not exits[rank].stopped
     what = "raised an exception" if rank in raised else "held up the job"
     what = "exited with status 0 while other ranks needed it" if left else f"{what} and was stopped"
-    accusation = str(cause.get("text") or "")
-    if accusation and not accusation.startswith("rank"):  # "has left. ..."
-        accusation = f"rank {rank} {accusation}"
-    return Verdict(1, f"{who} {what}.\n{accusation}".strip(), rank if rank in raised else first)
+    return Verdict(1, f"{who} {what}.\n{accusation(cause)}".strip(), rank if rank in raised else first)

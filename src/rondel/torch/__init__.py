@@ -1,6 +1,6 @@
 """Horovod's PyTorch API: `import rondel.torch as hvd` and `import horovod.torch as hvd` are the same."""
 
-from rondel.torch import mpi_ops
+from rondel.torch import elastic, mpi_ops  # noqa: F401
 from rondel.torch.functions import (
     allgather_object,
     broadcast_object,

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rondel import placement
+from rondel import membership, placement
 from rondel.runtime import job
 from rondel.torch import handles, process_sets
 from rondel.torch.process_sets import ProcessSet
@@ -21,7 +21,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     `comm` limits the job to a list of the launcher's ranks, or to an mpi4py communicator.
     """
     if not is_initialized():
-        _start(comm, process_sets)
+        membership.persist(lambda: _start(comm, process_sets))
 
 
 def _start(comm: Any, sets: Iterable[ProcessSet] | str | None) -> None:

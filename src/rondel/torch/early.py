@@ -49,6 +49,19 @@ def stepped() -> None:
     _end_pass()
 
 
+def start_over(drop_gradients: bool) -> None:
+    """At an elastic reset: new workers have no history, and a pass under way belongs to the old job."""
+    global _clearings, _pass
+    _proven.clear()
+    _clearings, _pass = 0, None
+    for gradients in filter(None, [reference() for reference in _optimizers]):
+        for param, watch in zip(gradients.params, gradients.watches, strict=True):
+            watch.spare = None  # an abandoned transfer may still write there
+            if drop_gradients:
+                param.grad = None
+                watch.forget()
+
+
 def _end_pass() -> None:
     """Also called outside backward, since a pass that raises never reaches its end."""
     global _pass

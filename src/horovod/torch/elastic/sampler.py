@@ -1,0 +1,1 @@
+from rondel.torch.elastic.sampler import *  # noqa: F403

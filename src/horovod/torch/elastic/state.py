@@ -1,0 +1,1 @@
+from rondel.torch.elastic.state import *  # noqa: F403

@@ -1,0 +1,105 @@
+"""The processes of one attempt at a job: starting them, passing signals on, and stopping them.
+
+Each has a number for life. In a fixed job that is its rank.
+"""
+
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from rondel.errors import name_ranks
+from rondel.launch.fleet import TICK_SECONDS, Fleet
+from rondel.launch.job import Job, portable
+from rondel.launch.link import Link
+from rondel.launch.output import Output
+from rondel.launch.verdict import Exit, Verdict
+
+ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# After a failure, these and the agents' last sweep must fit into 5 s. Both count from the failure.
+SUSPECT_SECONDS = 2.5
+KILL_SECONDS = 3.0
+
+
+class Crew:
+    def __init__(self, job: Job, output: Output) -> None:
+        self.job, self.output = job, output
+        self.fleet = Fleet(job, output, self._handle)
+        self.store = self.fleet.store
+        self.homes: dict[int, Link] = {}
+        self.running: set[int] = set()
+        self.exits: dict[int, Exit] = {}
+        self.failed = False
+        self._signalled: int | None = None
+        self._stopped: set[int] = set()
+        self._impatient = False
+
+    def start(self, number: int, link: Link, variables: dict[str, str], cpus: list[int] | None) -> None:
+        link.send("start", number, [portable(word) for word in self.job.command], variables, cpus)
+        self.homes[number] = link
+        self.running.add(number)
+
+    def _handle(self, verb: str, *arguments: Any) -> None:
+        if verb == "exit":
+            number, code, note = arguments
+            self.running.discard(number)
+            self.exits[number] = Exit(code, time.monotonic(), note, number in self._stopped)
+            self.failed |= code != 0
+        elif (received := arguments[0]) in ENDING:
+            self._impatient |= self._signalled == received == signal.SIGINT
+            self._signalled = self._signalled or received
+            self.fleet.cancelled = True
+        elif received == signal.SIGTSTP:
+            self._suspend()
+        else:
+            self._signal(self.running, received, with_children=False)
+
+    def _suspend(self) -> None:
+        self.fleet.expect_beats(False)
+        self._signal(self.running, signal.SIGSTOP)
+        time.sleep(TICK_SECONDS)  # the links' threads have yet to send that
+        signal.raise_signal(signal.SIGSTOP)
+        self._signal(self.running, signal.SIGCONT)
+        self.fleet.expect_beats(True)
+
+    def _signal(self, numbers: Iterable[int], sent: int, with_children: bool = True) -> None:
+        by_link = defaultdict(list)
+        for number in numbers:
+            by_link[self.homes[number]].append(number)
+        for link, there in by_link.items():
+            link.send("signal", there, sent, with_children)
+
+    def stop(self, numbers: set[int], sent: int = signal.SIGTERM, with_children: bool = True) -> None:
+        self._signal(numbers - self._stopped, sent, with_children)
+        self._signal(numbers - self._stopped, signal.SIGCONT)  # a suspended rank would not see it
+        self._stopped |= numbers
+
+    def stranded(self) -> set[int]:
+        """Those that were running on a host when it was lost."""
+        lost = self.fleet.lost
+        return {number for number in self.running if self.homes[number] in lost} if lost else set()
+
+    def await_end(self, seconds: float) -> None:
+        self.fleet.until(lambda: self._impatient or len(self.running) == len(self.stranded()), seconds)
+
+    def interrupted(self) -> Verdict | None:
+        """Whether a signal is ending the job. Slurm sends its own to the ranks, which then say so."""
+        if received := self._signalled or self.store.get(["stopping"]).get("stopping"):
+            return Verdict(
+                128 + received, f"the job was ended by {signal.Signals(received).name}.", final=True
+            )
+        return Verdict(128 + signal.SIGPIPE, final=True) if self.output.broken else None
+
+    def wind_down(self, interrupted: Verdict) -> Verdict:
+        """Give the ranks their grace time."""
+        if self._signalled or self.output.broken:
+            sent = self._signalled or signal.SIGTERM
+            # A rank needs its loader workers to reach the commit at which it saves.
+            self.stop(self.running, sent, with_children=not (self.job.durable and sent == signal.SIGTERM))
+        self.await_end(self.job.grace_time)
+        if self._impatient or not (late := self.running - self.stranded()):
+            return interrupted
+        who, limit = name_ranks(map(self.output.rank_of, late)), self.job.grace_time
+        text = f"{interrupted.text} {who} did not end within {limit:g} s (--grace-time allows more)."
+        return Verdict(interrupted.status, text.strip(), final=True)

@@ -1,0 +1,293 @@
+"""One attempt at an elastic job: workers come and go, and each round gives ranks to those that are there.
+
+A worker's `init` asks for a rank through the store (see rondel/membership.py). A round begins when every
+worker asks. New workers start beside the running round, which is told to reset only once they ask.
+"""
+
+import math
+import signal
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rondel import machine, settings
+from rondel.launch import discovery, hosts, verdict
+from rondel.launch.crew import KILL_SECONDS, SUSPECT_SECONDS, Crew
+from rondel.launch.discovery import Blacklist, Discovery, Place
+from rondel.launch.fleet import TICK_SECONDS
+from rondel.launch.job import Elastic, LaunchError, cores, identity, passed_on
+from rondel.launch.link import Link
+from rondel.launch.verdict import Verdict
+
+_CULPRIT_SECONDS = 2 * SUSPECT_SECONDS
+
+
+@dataclass(eq=False)
+class Worker:
+    number: int
+    place: Place
+    machine: str
+    started: float = 0
+    answers: int = 0
+    asks: bool = False
+    trained: bool = False  # it holds the job's state
+
+
+def in_rank_order(workers: Sequence[Worker]) -> list[Worker]:
+    """Older hosts first, and each host by slot, so that local ranks stay true. Rank 0 must hold the state."""
+    machines: dict[str, list[Worker]] = {}
+    for worker in sorted(workers, key=lambda each: each.number):
+        machines.setdefault(worker.machine, []).append(worker)
+    groups = [sorted(group, key=lambda each: each.place[1]) for group in machines.values()]
+    ordered = [worker for group in sorted(groups, key=lambda each: not each[0].trained) for worker in group]
+    first = next((worker for worker in ordered if worker.trained), ordered[0])
+    return [first, *(worker for worker in ordered if worker is not first)]
+
+
+def run(crew: Crew) -> Verdict:
+    assert crew.job.elastic
+    found = Discovery(crew.job.elastic, crew.output.say)
+    try:
+        rounds = _Rounds(crew, crew.job.elastic, found)
+        while not (interrupted := crew.interrupted()):
+            if result := rounds.advance(time.monotonic()):
+                crew.stop(crew.running)
+                crew.await_end(KILL_SECONDS)
+                return result
+            crew.fleet.until(lambda: False, TICK_SECONDS / 2)
+        return crew.wind_down(interrupted)
+    finally:
+        found.close()
+
+
+class _Rounds:
+    def __init__(self, crew: Crew, rules: Elastic, found: Discovery) -> None:
+        self._crew, self._rules, self._found, self._say = crew, rules, found, crew.output.say
+        self._blacklist = Blacklist(rules.cooldown)
+        self._links: dict[str, Link] = {}
+        self._workers: list[Worker] = []  # those that count; not the failed, finished or dismissed
+        self._members: list[Worker] = []  # of the last round, by rank, also those that have ended since
+        self._round = 0
+        self._finished = self._begun = False
+        self._loss: Verdict | None = None  # of a member of this round, where no exit tells of it
+        self._since: dict[str, float] = {}
+
+    def advance(self, now: float) -> Verdict | None:
+        """Act on all that has happened. Returns a verdict once the job is over."""
+        if self._found.problem:
+            raise LaunchError(self._found.problem)
+        self._note_endings(now)
+        asks = self._crew.store.get([f"asks/{each.number}/{each.answers}" for each in self._workers])
+        for worker in self._workers:
+            if (trained := asks.get(f"asks/{worker.number}/{worker.answers}")) is not None:
+                worker.asks, worker.trained = True, worker.trained or trained
+        self._end_laggards(now)
+        if self._finished:
+            return self._finish()
+        wanted = self._wanted(now)
+        for worker in [each for each in self._workers if each.place not in wanted]:
+            if worker.asks or worker not in self._members:
+                self._dismiss(worker)
+        if self._round and set(self._members).isdisjoint(self._workers):
+            return self._failure("no worker that holds the job's state is left.")
+        least = self._rules.least if self._begun else self._rules.first
+        if len(wanted) < least and (short := self._shortage(len(wanted), least, now)):
+            return short
+        if len(wanted) >= least:
+            self._since.pop("shortage", None)
+            self._begun = True
+        connecting = self._begun and self._recruit(wanted, now)
+        if not all(worker.asks for worker in self._workers):
+            self._announce(wanted)
+        elif len(self._workers) >= least and (self._round or not connecting):
+            return self._next_round()
+        return None
+
+    def _wanted(self, now: float) -> list[Place]:
+        taken = {worker.place for worker in self._workers}
+        listed = self._found.hosts or []
+        return discovery.choose(listed, lambda at: self._blacklist.bars(at, now), taken, self._rules.most)
+
+    def _waited(self, what: str, now: float) -> float:
+        return now - self._since.setdefault(what, now)
+
+    def _name(self, worker: Worker) -> str:
+        if worker in self._members:
+            return f"rank {self._members.index(worker)} on {worker.place[0]}"
+        return f"a new worker on {worker.place[0]}"
+
+    def _bar(self, host: str, slot: int | None, now: float, news: str) -> None:
+        seconds = self._blacklist.add(host, slot, now)
+        what = "The host" if slot is None else "Its slot"
+        self._say(
+            f"{news}\n{what} is left out {f'for {seconds:.0f} s' if seconds < math.inf else 'from now on'}."
+        )
+
+    def _remove(self, worker: Worker) -> None:
+        self._workers.remove(worker)
+        if worker in self._members:
+            self._crew.store.abandon(f"{self._round}/")  # the others may still be in init()
+
+    def _note_endings(self, now: float) -> None:
+        crew = self._crew
+        for name, link in list(self._links.items()):
+            if link in crew.fleet.lost and (there := [w for w in self._workers if w.place[0] == name]):
+                news = f"lost {name}: {crew.fleet.lost[link]}"
+                self._bar(name, None, now, news)
+                crew.fleet.release(self._links.pop(name))
+                for worker in there:
+                    self._loss = self._loss or (Verdict(1, news) if worker in self._members else None)
+                    self._remove(worker)
+        for worker in [each for each in self._workers if each.number in crew.exits]:
+            end = crew.exits[worker.number]
+            if end.code or (self._round and worker not in self._members):
+                self._bar(*worker.place, now, verdict.describe(self._name(worker), end))
+                if not self._round:
+                    self._loss = self._loss or verdict.of_exit(self._name(worker), end, worker.number)
+                self._remove(worker)
+            else:
+                self._finished = True
+                self._remove(worker)
+
+    def _end_laggards(self, now: float) -> None:
+        """A stopped or stuck worker never asks for the next round, so it would hold up all others."""
+        cause = self._crew.store.get(["cause"]).get("cause")
+        culprit = verdict.named(cause, len(self._members))
+        resetting = any(worker.asks for worker in self._members if worker in self._workers)
+        waited = self._waited("reset", now) if resetting else 0
+        limit = float(self._crew.job.variables.get("HOROVOD_START_TIMEOUT", settings.start_timeout()))
+        for worker in [each for each in self._workers if not each.asks and not self._finished]:
+            if worker not in self._members:
+                expected = any(each.asks for each in self._workers)
+                late = expected and now - worker.started > limit
+                why = f"did not call init() within {limit:g} s (--start-timeout allows more)."
+            elif culprit is not None and worker is self._members[culprit]:
+                late, why = waited > _CULPRIT_SECONDS, f"held up the job.\n{verdict.accusation(cause)}"
+            else:
+                late = waited > self._rules.timeout
+                why = f"did not come to a reset within {self._rules.timeout:g} s (--elastic-timeout)."
+            if late:
+                self._bar(*worker.place, now, f"{self._name(worker)} was killed, because it {why}")
+                self._crew.stop({worker.number}, signal.SIGKILL)
+                self._remove(worker)
+
+    def _answer(self, worker: Worker, answer: list[int] | None) -> None:
+        self._crew.store.set(f"answers/{worker.number}/{worker.answers}", answer)
+        worker.answers, worker.asks = worker.answers + 1, False
+
+    def _dismiss(self, worker: Worker) -> None:
+        if worker in self._members:
+            self._answer(worker, None)  # it exits by itself
+        else:
+            self._crew.stop({worker.number}, signal.SIGKILL)
+        self._workers.remove(worker)
+
+    def _finish(self) -> Verdict | None:
+        """One worker has ended well, so there are no more rounds."""
+        if not self._round and any(worker.asks for worker in self._workers):
+            return Verdict(1, "a worker exited with status 0 while others wait for it in init().")
+        for worker in [each for each in self._workers if each.asks or each not in self._members]:
+            if worker in self._members:
+                self._say(
+                    f"{self._name(worker)} stops early: it needs a reset, but another rank has finished."
+                )
+            if self._round:
+                self._dismiss(worker)
+        ending = {worker.number for worker in self._members} & (self._crew.running - self._crew.stranded())
+        return None if self._workers or ending else self._blame()
+
+    def _blame(self) -> Verdict:
+        crew, numbers = self._crew, [worker.number for worker in self._members]
+        exits = {rank: crew.exits[number] for rank, number in enumerate(numbers) if number in crew.exits}
+        raised = {numbers.index(n): at for n, at in crew.output.raised().items() if n in numbers}
+        cause = crew.store.get(["cause"]).get("cause")
+        result = verdict.judge(exits, raised, cause, [worker.place[0] for worker in self._members])
+        return self._loss or replace(
+            result, witness=None if result.witness is None else numbers[result.witness]
+        )
+
+    def _failure(self, why: str) -> Verdict:
+        first = self._blame()
+        return Verdict(first.status or 1, f"the job cannot go on: {why}\n{first.text}".strip(), first.witness)
+
+    def _shortage(self, count: int, least: int, now: float) -> Verdict | None:
+        lack = f"{count} of the {least} slots that it needs are there"
+        if not (self._rules.script or self._rules.cooldown):
+            return self._failure(f"{lack}.")
+        if self._found.hosts is not None and "shortage" not in self._since:
+            self._say(f"the job waits for up to {self._rules.timeout:g} s: {lack}.")
+        if self._found.hosts is not None and self._waited("shortage", now) > self._rules.timeout:
+            return self._failure(f"after {self._rules.timeout:g} s, {lack} (--elastic-timeout allows more).")
+        return None
+
+    def _recruit(self, wanted: list[Place], now: float) -> bool:
+        """Reach hosts, and start workers in free slots. Returns whether some host has yet to answer."""
+        crew, names = self._crew, dict.fromkeys(name for name, _ in wanted)
+        in_use = {crew.homes[number] for number in crew.running}
+        for name in [name for name, link in self._links.items() if name not in names and link not in in_use]:
+            crew.fleet.release(self._links.pop(name))
+        ready = set()
+        for name in names:
+            link = self._links[name] = self._links.get(name) or crew.fleet.open(name)
+            try:
+                ready |= {name} if crew.fleet.ready(link) else set()
+            except LaunchError as error:
+                self._bar(name, None, now, str(error))
+                crew.fleet.release(self._links.pop(name))
+        connecting = len(ready) < len(names)
+        if (
+            self._round or not connecting
+        ):  # the first workers start together, so that their variables are true
+            self._start([place for place in wanted if place[0] in ready], now)
+        return connecting
+
+    def _start(self, places: list[Place], now: float) -> None:
+        crew, taken = self._crew, {worker.place for worker in self._workers}
+        new = [
+            Worker(number, place, self._links[place[0]].facts["identity"], now)
+            for number, place in enumerate((each for each in places if each not in taken), len(crew.homes))
+        ]
+        if not new:
+            return
+        self._workers += new
+        order = in_rank_order(self._workers)
+        sizes = Counter(worker.machine for worker in order)
+        environment = passed_on(crew.job, remote=False)
+        for worker, slot in zip(order, hosts.place([each.machine for each in order]), strict=True):
+            if worker in new:
+                link = self._links[worker.place[0]]
+                share = machine.share(link.facts["nodes"], sizes[worker.machine], link.facts["quota"])[0]
+                variables = (
+                    identity(slot._replace(hostname=link.host)) | cores(crew.job, share, environment)[1]
+                )
+                crew.output.show_as(worker.number, slot.rank)
+                crew.start(worker.number, link, variables | {"RONDEL_WORKER": str(worker.number)}, None)
+
+    def _announce(self, wanted: list[Place]) -> None:
+        """Have the running round reset at its next commit, if there is a change to take in."""
+        new = [worker for worker in self._workers if worker not in self._members]
+        added = bool(new) and all(worker.asks for worker in new)
+        if self._round and (added or any(worker.place not in wanted for worker in self._workers)):
+            self._crew.store.set(f"{self._round}/notice", {"added": bool(new)})
+
+    def _next_round(self) -> Verdict | None:
+        limit = self._rules.reset_limit
+        if limit is not None and self._round > limit:
+            return self._failure(f"it needs another reset, but --reset-limit is {limit}.")
+        if self._round and not any(worker.trained for worker in self._workers):
+            return self._failure("no worker that holds the job's state is left.")
+        self._members, self._loss = in_rank_order(self._workers), None
+        self._round += 1
+        self._since.clear()
+        self._crew.store.discard("cause")
+        self._crew.store.set("members", [worker.number for worker in self._members])
+        if self._round > 1:
+            counts = Counter(worker.place[0] for worker in self._members)
+            listed = ", ".join(f"{name}:{count}" for name, count in counts.items())
+            self._say(f"reset {self._round - 1}: going on with {listed}.")
+        for rank, worker in enumerate(self._members):
+            worker.trained |= self._round == 1
+            self._crew.output.show_as(worker.number, rank)
+            self._answer(worker, [self._round, rank, len(self._members)])
+        return None

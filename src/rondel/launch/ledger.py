@@ -1,0 +1,29 @@
+"""The job's store, with the powers that only the launcher has."""
+
+from typing import Any
+
+from rondel.store import StoreServer
+
+
+class Ledger(StoreServer):
+    def __init__(self, secret: bytes) -> None:
+        super().__init__("127.0.0.1", secret)
+        self.stop_listening()  # agents bring the requests
+
+    def discard(self, key: str) -> None:
+        with self._changed:
+            self._values.pop(key, None)
+
+    def abandon(self, prefix: str) -> None:
+        """End all gatherings under `prefix`, now and later: one of their ranks has gone."""
+        with self._changed:
+            self.set(f"{prefix}abandoned", True)
+            for topic, (_, over) in self._gatherings.items():
+                if topic.startswith(prefix):
+                    over.set()
+
+    def gather(self, topic: str, index: int, count: int, value: Any, timeout: float) -> dict[int, Any]:
+        with self._changed:
+            super().gather(topic, index, count, value, 0)  # so that `abandon` finds it
+            abandoned = f"{topic.partition('/')[0]}/abandoned" in self._values
+        return super().gather(topic, index, count, value, 0 if abandoned else timeout)

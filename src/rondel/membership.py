@@ -1,0 +1,79 @@
+"""A rank's dealings with rondel's launcher when hosts come and go, or a signal ends the job.
+
+An elastic worker sets `asks/WORKER/N` in the store, and waits for `answers/WORKER/N`: a round with a rank and
+a size, or null if its slot has been withdrawn. Keys that begin with `ROUND/` belong to that round.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from rondel import wire
+from rondel.errors import PeerError, StartError
+from rondel.placement import Placement
+from rondel.store import Store
+
+_POLL_SECONDS = 0.1
+
+trained = False  # whether this process holds the job's state, and so may be rank 0
+_round = 0
+_polled = 0.0
+
+
+def is_worker() -> bool:
+    return "RONDEL_WORKER" in os.environ and "RONDEL_STORE" in os.environ
+
+
+def connect() -> Store:
+    address, _, port = os.environ["RONDEL_STORE"].rpartition(":")
+    return Store(wire.dial(address.strip("[]"), int(port), bytes.fromhex(os.environ["RONDEL_SECRET"])))
+
+
+_store = functools.cache(connect)
+
+
+def join() -> tuple[Placement, Store, bytes]:
+    """Wait for the next round. The launcher ends this wait, if need be by ending the job."""
+    global _round
+    store, worker = connect(), os.environ["RONDEL_WORKER"]
+    # Counted in the store, since a worker may run one script after another.
+    turn = store.get([f"turns/{worker}"]).get(f"turns/{worker}", 0)
+    store.set(f"turns/{worker}", turn + 1)
+    store.set(f"asks/{worker}/{turn}", trained)
+    while not (found := store.get([f"answers/{worker}/{turn}"], 60)):
+        pass
+    (answer,) = found.values()
+    if answer is None:
+        sys.exit(0)
+    _round, rank, size = answer
+    store.prefix = f"{_round}/"
+    return Placement("rondel", rank, size), store, bytes.fromhex(os.environ["RONDEL_SECRET"])
+
+
+def persist(start: Callable[[], None]) -> None:
+    """Call `start`, and again for each round that loses a worker while it forms."""
+    while True:
+        try:
+            return start()
+        except (StartError, PeerError, OSError):
+            if not is_worker() or not _store().get([f"{_round}/abandoned"], 5):
+                raise
+
+
+def notice() -> dict[str, Any] | None:
+    """The launcher's word that the hosts have changed since this round began."""
+    global _polled
+    if not is_worker() or time.monotonic() < _polled + _POLL_SECONDS:
+        return None
+    _polled = time.monotonic()
+    return _store().get([f"{_round}/notice"]).get(f"{_round}/notice")
+
+
+def report_stop(number: int) -> None:
+    """Tell the launcher, if there is one, that the ranks are ending because of a signal, not a fault."""
+    with contextlib.suppress(KeyError, OSError), contextlib.closing(connect()) as store:
+        store.set("stopping", number, replace=False)

@@ -1,0 +1,109 @@
+"""The checkpoint file. Reading one runs no code from it.
+
+    8 bytes   "RONDELCK"
+    4 bytes   the format's version; numbers are little-endian
+    8 bytes   the length of the header
+    header    JSON: commit, random, and for each value of the state its tree and its tensors' layouts
+    data      the tensors' bytes, in the header's order
+    4 bytes   CRC-32 of all that comes before
+
+Every version begins and ends like this, so that a newer file can be told from a damaged one.
+"""
+
+import json
+import math
+import os
+import struct
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+
+from rondel.torch.elastic.snapshot import DTYPES, Snapshot
+
+VERSION = 1
+_MAGIC = b"RONDELCK"
+_START = struct.Struct("<8sIQ")
+_END = struct.Struct("<I")
+_PIECE_BYTES = 1 << 20  # stays in the cache between the checksum and the write
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint could not be written or read. Earlier ones are unharmed."""
+
+
+class Damaged(CheckpointError):
+    pass
+
+
+@dataclass
+class Checkpoint:
+    commit: int
+    values: dict[str, Snapshot]
+    random: list[Any]  # by rank
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
+
+
+def write(file: BinaryIO, checkpoint: Checkpoint) -> None:
+    values = {
+        name: {
+            "tree": snapshot.tree,
+            "tensors": [[str(t.dtype).removeprefix("torch."), t.shape, t.stride()] for t in snapshot.tensors],
+        }
+        for name, snapshot in checkpoint.values.items()
+    }
+    header = json.dumps({"commit": checkpoint.commit, "values": values, "random": checkpoint.random}).encode()
+    start = _START.pack(_MAGIC, VERSION, len(header)) + header
+    file.write(start)
+    checksum = zlib.crc32(start)
+    for snapshot in checkpoint.values.values():
+        for tensor in snapshot.tensors:
+            data = _bytes(tensor.cpu())
+            for at in range(0, len(data), _PIECE_BYTES):
+                checksum = zlib.crc32(piece := data[at : at + _PIECE_BYTES], checksum)
+                file.write(piece)
+    file.write(_END.pack(checksum))
+
+
+def _is_whole(file: BinaryIO) -> bool:
+    left, checksum = os.fstat(file.fileno()).st_size - _END.size, 0
+    if left < _START.size:
+        return False
+    while piece := file.read(min(left, _PIECE_BYTES)):
+        left, checksum = left - len(piece), zlib.crc32(piece, checksum)
+    return file.read() == _END.pack(checksum)
+
+
+def _read_tensor(file: Any, dtype: str, shape: list[int], stride: list[int]) -> Tensor:
+    if math.prod(shape) * DTYPES[dtype].itemsize > os.fstat(file.fileno()).st_size - file.tell():
+        raise ValueError("a tensor is larger than the file")
+    flat = torch.empty(math.prod(shape), dtype=DTYPES[dtype], device="cpu")
+    file.readinto(_bytes(flat))
+    return flat.as_strided(shape, stride)
+
+
+def read(path: Path) -> Checkpoint:
+    with path.open("rb") as file:
+        if not _is_whole(file):
+            raise Damaged(f"{path} is damaged: its checksum is wrong.")
+        file.seek(0)
+        magic, version, length = _START.unpack(file.read(_START.size))
+        if magic == _MAGIC and version > VERSION:
+            raise CheckpointError(
+                f"{path} has format {version}, and this rondel reads {VERSION}. Upgrade it."
+            )
+        try:
+            header = json.loads(file.read(length))
+            values = {
+                name: Snapshot(value["tree"], [_read_tensor(file, *layout) for layout in value["tensors"]])
+                for name, value in header["values"].items()
+            }
+            return Checkpoint(int(header["commit"]), values, list(header["random"]))
+        except (ValueError, LookupError, TypeError, AttributeError, RuntimeError, OverflowError) as error:
+            raise Damaged(f"{path} is not a checkpoint: {error!r}.") from None

@@ -1,0 +1,162 @@
+"""The state that an elastic job commits, rolls back to, and hands to new workers."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.nn import Parameter
+
+from rondel import membership, settings
+from rondel.errors import HostsUpdatedInterrupt
+from rondel.messages import say_once
+from rondel.torch.elastic.checkpoint import CheckpointError
+from rondel.torch.elastic.durable import Durable
+from rondel.torch.elastic.snapshot import Shelf, Snapshot
+
+_REMOVED, _ADDED = 1, 2  # the bits of `update_res`
+
+
+class State:
+    """Subclasses supply `save`, `restore` and `sync`, and may supply `reset`."""
+
+    _commits = 0  # since the job first started, across restarts
+    _begun = False  # whether it has been synchronized, so that no checkpoint is newer
+    _position: int | None = None  # among the states of this process
+    _durable: Durable | None = None
+
+    def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int]) -> None:
+        self._bcast_object, self._rank = bcast_object, get_rank
+        self._reset_callbacks: list[Callable[[], object]] = []
+        self._update, self._last_notice = 0, 0.0
+
+    def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
+        """These run after each reset, with the new rank and size in force, and before the state is synced."""
+        self._reset_callbacks.extend(callbacks)
+
+    def on_reset(self) -> None:
+        self._update = 0
+        self.reset()
+        for callback in self._reset_callbacks:
+            callback()
+
+    def on_hosts_updated(self, timestamp: float, update_res: int) -> None:
+        """Queue a notice for `check_host_updates`: 1 if hosts were removed, 2 if added, 3 if both."""
+        if timestamp > self._last_notice:
+            self._last_notice = timestamp
+            self._update |= int(update_res)
+
+    def commit(self) -> None:
+        """Collective. Make this the point that a failure returns to, and take in changes of the hosts."""
+        if self._durable:
+            self._durable.make_room()
+        self.save()
+        self._commits += 1
+        if self._durable:
+            self._durable.commit(self)
+        elif settings.checkpoint_dir():
+            say_once(
+                "commits go to disk only inside a function that has @hvd.elastic.run. This one does not."
+            )
+        self.check_host_updates()
+
+    def check_host_updates(self) -> None:
+        """Collective. If rank 0 has notice that the hosts have changed, all raise HostsUpdatedInterrupt."""
+        update, self._update = self._update, 0
+        if self._rank() == 0 and (notice := membership.notice()):
+            update |= _ADDED if notice["added"] else _REMOVED
+        if update := self._bcast_object(update):
+            raise HostsUpdatedInterrupt(skip_sync=update == _REMOVED)
+
+    def save(self) -> None:
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        pass
+
+    def _snapshots(self) -> dict[str, Snapshot]:
+        """What the last `save` has kept, for a checkpoint."""
+        raise CheckpointError(
+            f"a checkpoint cannot hold a {type(self).__name__}, since only it knows what it saves. "
+            "Use a TorchState, and give it objects with state_dict() and load_state_dict()."
+        )
+
+    def _load(self, values: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _resumed(self) -> None:
+        """The random generators have just been set from a checkpoint."""
+
+
+def _refill(original: Any, value: Any) -> bool:
+    """Give `original` the contents of `value`, if it is a thing that the script may hold by another name."""
+    if type(original) is not type(value) or original is value:
+        return original is value
+    if isinstance(original, list):
+        original[:] = value
+    elif isinstance(original, dict | set):
+        original.clear()
+        original.update(value)
+    elif isinstance(original, Parameter) and original.shape == value.shape:
+        original.data.copy_(value.data)
+    else:
+        return False
+    return True
+
+
+class ObjectState(State):
+    """Each keyword becomes an attribute. Data is saved as a copy; any other object by reference."""
+
+    def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int], **kwargs: Any) -> None:
+        super().__init__(bcast_object, get_rank)
+        self._shelves = {name: Shelf(lambda stranger: stranger) for name in kwargs}
+        for name, value in kwargs.items():
+            setattr(self, name, value)
+        self._save_values()
+
+    def _save_values(self) -> None:
+        self._originals = {name: getattr(self, name) for name in self._shelves}
+        for name, shelf in self._shelves.items():
+            shelf.put(self._originals[name])
+
+    def _install(self, values: dict[str, Any]) -> None:
+        refilled = set()
+        for name, value in values.items():
+            original = self._originals[name]
+            if id(original) not in refilled and _refill(original, value):
+                refilled.add(id(value := original))
+            setattr(self, name, value)
+
+    def _saved_values(self) -> dict[str, Any]:
+        return {name: shelf.get() for name, shelf in self._shelves.items()}
+
+    def save(self) -> None:
+        self._save_values()
+
+    def restore(self) -> None:
+        self._install(self._saved_values())
+
+    def sync(self) -> None:
+        """Collective. Install rank 0's last saved values."""
+        if self._shelves:
+            self._install(self._bcast_object(self._saved_values()))
+            self._save_values()
+
+    def _snapshots(self) -> dict[str, Snapshot]:
+        if type(self).save.__module__.rpartition(".")[0] != __package__:
+            say_once(
+                f"checkpoints hold the keywords of this {type(self).__name__}, and nothing else it saves."
+            )
+        return {name: shelf.last for name, shelf in self._shelves.items()}
+
+    def _load(self, values: dict[str, Any]) -> None:
+        if unknown := values.keys() - self._snapshots().keys():
+            raise ValueError(f"it holds {', '.join(sorted(unknown))}, and the state does not.")
+        if (absent := self._snapshots().keys() - values.keys()) and self._rank() == 0:
+            say_once(f"the checkpoint has no {', '.join(sorted(absent))}, so the script's values stand.")
+        self._install({name: values[name] for name in self._shelves if name in values})
+        self._save_values()

@@ -1,0 +1,181 @@
+"""A copy of a value, as a tree of plain data beside a list of tensors.
+
+The tree is also what a checkpoint stores, so its tags may be added to but never changed. A node is None, a
+bool, a number, a string, or a list that begins with a tag.
+"""
+
+import argparse
+import base64
+import pathlib
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+_PLAIN = frozenset((type(None), bool, int, float, str))
+_SEQUENCES: dict[str, Any] = {
+    **{kind.__name__: kind for kind in (list, tuple, set, frozenset)},
+    "Size": torch.Size,
+}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+_TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+DTYPES = {
+    str(kind).removeprefix("torch."): kind for kind in vars(torch).values() if type(kind) is torch.dtype
+}
+
+
+def _arguments(value: Any) -> tuple[str, Any] | None:
+    """The tag of a small value, and what `_BUILDERS` needs to make it again."""
+    kind = type(value)
+    if kind is bytes:
+        return "bytes", base64.b64encode(value).decode()
+    if kind is complex:
+        return "complex", (value.real, value.imag)
+    if kind is range:
+        return "range", (value.start, value.stop, value.step)
+    if kind is deque:
+        return "deque", (list(value), value.maxlen)
+    if kind is argparse.Namespace:
+        return "Namespace", vars(value)
+    if kind is pathlib.PosixPath:
+        return "Path", str(value)
+    if kind is torch.dtype or kind is torch.device:
+        return kind.__name__, str(value).removeprefix("torch.")
+    if kind is Parameter:
+        return "Parameter", (value.data, value.requires_grad)
+    if kind is Tensor and value.is_sparse:
+        return "sparse", (value._indices(), value._values(), value.shape, value.is_coalesced())
+    if (
+        (kind is np.ndarray or isinstance(value, np.generic))
+        and value.dtype.kind not in "OV"
+        and value.itemsize
+    ):
+        raw = np.require(value, requirements=["C", "W"]).reshape(-1).view(np.uint8)
+        return "ndarray", (
+            torch.from_numpy(raw),
+            value.dtype.str,
+            value.shape if kind is np.ndarray else None,
+        )
+    return None
+
+
+def _array(raw: Tensor, dtype: str, shape: tuple[int, ...] | None) -> Any:
+    flat = np.frombuffer(raw.numpy(), dtype)  # which refuses a dtype that holds objects
+    return flat[0] if shape is None else flat.reshape(shape)
+
+
+def _sparse(indices: Tensor, values: Tensor, shape: torch.Size, coalesced: bool) -> Tensor:
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True, is_coalesced=coalesced)
+
+
+_BUILDERS: dict[str, Callable[[Any], Any]] = {
+    "bytes": base64.b64decode,
+    "complex": lambda parts: complex(*parts),
+    "range": lambda parts: range(*parts),
+    "deque": lambda parts: deque(*parts),
+    "Namespace": lambda fields: argparse.Namespace(**fields),
+    "Path": pathlib.Path,
+    "dtype": DTYPES.__getitem__,
+    "device": torch.device,
+    "Parameter": lambda parts: Parameter(*parts),
+    "sparse": lambda parts: _sparse(*parts),
+    "ndarray": lambda parts: _array(*parts),
+}
+
+
+class Snapshot:
+    """`strangers` are the objects that the tree cannot describe, each with the keys that lead to it."""
+
+    def __init__(self, tree: Any = None, tensors: list[Tensor] | None = None) -> None:
+        self.tree, self.tensors = tree, tensors or []
+        self.strangers: list[tuple[tuple[Any, ...], Any]] = []
+        self.lent = False  # to the thread that writes checkpoints
+
+    def take(self, value: Any, keep: Callable[[Any], Any]) -> None:
+        """Copy `value` into the memory of the last copy: fresh memory would cost more than the copying."""
+        sources: list[Tensor] = []
+        strangers = []
+
+        def describe(value: Any, path: tuple[Any, ...]) -> Any:
+            kind = type(value)
+            if kind in _PLAIN:
+                return value
+            if kind is Tensor and value.layout is torch.strided and not (value.is_quantized or value.is_meta):
+                sources.append(value)
+                return ["tensor", len(sources) - 1, "cpu" if value.is_cpu else value.device.type]
+            if (tag := _TAGS.get(kind)) in _SEQUENCES:
+                return [tag, [describe(item, (*path, index)) for index, item in enumerate(value)]]
+            if tag:
+                items = [describe(item, (*path, key)) for key, item in value.items()]
+                versions = describe(getattr(value, "_metadata", None), path)  # of a state_dict's modules
+                return [tag, [describe(key, path) for key in value], items, versions]
+            if found := _arguments(value):
+                return [found[0], describe(found[1], path)]
+            strangers.append((path, keep(value)))
+            return ["stranger", len(strangers) - 1]
+
+        tree, old = describe(value, ()), iter(self.tensors)
+        with torch.no_grad():
+            tensors = [_room_for(source, next(old, None)) for source in sources]
+            if sources:
+                torch._foreach_copy_(tensors, sources)
+        self.tree, self.tensors, self.strangers = tree, tensors, strangers
+
+    def value(self, keep: Callable[[Any], Any] = lambda stranger: stranger, share: bool = False) -> Any:
+        """A new copy. With `share`, its tensors are the snapshot's own, and only for reading at once."""
+
+        def build(node: Any) -> Any:
+            if type(node) is not list:
+                return node
+            tag, first, *rest = node
+            if tag == "tensor":
+                tensor = self.tensors[first]
+                if tensor.device.type != rest[0] and torch.accelerator.is_available():  # from a file
+                    return tensor.to(rest[0])
+                return tensor if share else tensor.clone()
+            if tag == "stranger":
+                return keep(self.strangers[first][1])
+            if tag in _SEQUENCES:
+                return _SEQUENCES[tag]([build(item) for item in first])
+            if tag in _MAPPINGS:
+                mapping = _MAPPINGS[tag](dict(zip(map(build, first), map(build, rest[0]), strict=True)))
+                if rest[1] is not None:
+                    mapping._metadata = build(rest[1])
+                return mapping
+            return _BUILDERS[tag](build(first))
+
+        return build(self.tree)
+
+
+def _room_for(source: Tensor, old: Tensor | None) -> Tensor:
+    if (
+        old is None
+        or old.dtype is not source.dtype
+        or old.shape != source.shape
+        or old.device != source.device
+    ):
+        return torch.empty_like(source).resolve_conj().resolve_neg()
+    return old if old.stride() == source.stride() else _room_for(source, None)
+
+
+class Shelf:
+    """The last saved copy of one value. While that is being written to disk, the next goes beside it."""
+
+    def __init__(self, keep: Callable[[Any], Any]) -> None:
+        """`keep` copies a stranger, or returns it."""
+        self.last = Snapshot()
+        self._all, self._keep = [self.last], keep
+
+    def put(self, value: Any) -> None:
+        if all(snapshot.lent for snapshot in self._all):
+            self._all.append(Snapshot())
+        free = next(snapshot for snapshot in self._all if not snapshot.lent)
+        free.take(value, self._keep)
+        self.last = free
+
+    def get(self, share: bool = False) -> Any:
+        return self.last.value(self._keep, share)

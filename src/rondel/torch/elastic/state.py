@@ -1,0 +1,212 @@
+"""TorchState, and the handlers that save, restore and sync each kind of object in it."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rondel.torch import basics
+from rondel.torch.elastic.checkpoint import CheckpointError
+from rondel.torch.elastic.common import ObjectState
+from rondel.torch.elastic.sampler import ElasticSampler
+from rondel.torch.elastic.snapshot import Shelf, Snapshot
+from rondel.torch.functions import broadcast_object, broadcast_optimizer_state, broadcast_parameters
+
+__all__ = [
+    "ModelStateHandler",
+    "OptimizerStateHandler",
+    "SamplerStateHandler",
+    "StateHandler",
+    "TorchState",
+    "get_handler_registry",
+    "set_handler_registry",
+]
+
+
+def _has_state_dict(value: Any) -> bool:
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(value, type) and all(map(callable, methods))
+
+
+class StateHandler:
+    """Subclasses supply `save`, `restore` and `sync`. Checkpoints hold the `state_dict()` of the value."""
+
+    _shelf: Shelf | None = None
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def save(self) -> None:
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        raise NotImplementedError
+
+    def set_value(self, value: Any) -> None:
+        self.value = value
+        self.save()
+
+    def _snapshot(self) -> Snapshot:
+        if not _has_state_dict(self.value):
+            raise CheckpointError(
+                f"a checkpoint cannot hold a {type(self.value).__name__}, since only its handler knows what "
+                "to save. Give it state_dict() and load_state_dict()."
+            )
+        self._shelf = self._shelf or Shelf(copy.deepcopy)
+        self._shelf.put(self.value.state_dict())
+        return self._shelf.last
+
+    def _load(self, saved: Any) -> None:
+        self.value.load_state_dict(saved)
+
+
+class _DictHandler(StateHandler):
+    """For anything with `state_dict` and `load_state_dict`: a scheduler, a gradient scaler, a loader."""
+
+    _shelf: Shelf
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._shelf = Shelf(copy.deepcopy)
+        self._shelf.put(value.state_dict())
+
+    def save(self) -> None:
+        self._shelf.put(self.value.state_dict())
+
+    def restore(self) -> None:
+        self._load(self._shelf.get())
+
+    def sync(self) -> None:
+        self._load(broadcast_object(self.value.state_dict()))
+        self.save()
+
+    def _snapshot(self) -> Snapshot:
+        return self._shelf.last
+
+
+class ModelStateHandler(_DictHandler):
+    def restore(self) -> None:
+        self.value.zero_grad()  # or half a step's gradients would add to the next
+        self._load(self._shelf.get())
+
+    def sync(self) -> None:
+        entries = self.value.state_dict()
+        # Extra state need not be a tensor, nor of one shape, nor a view of the module's own memory.
+        extra = {key: item for key, item in entries.items() if key.endswith("_extra_state")}
+        tensors = {key: item for key, item in entries.items() if key not in extra}
+        broadcast_parameters({k: t for k, t in tensors.items() if not torch.nn.parameter.is_lazy(t)}, 0)
+        if extra:
+            entries.update(broadcast_object(extra))
+            self._load(entries)
+        self.save()
+
+
+class OptimizerStateHandler(_DictHandler):
+    def restore(self) -> None:
+        self.value.zero_grad()
+        self._load(self._shelf.get())
+
+    def sync(self) -> None:
+        broadcast_optimizer_state(self.value, 0)
+        self.save()
+
+    def _load(self, saved: Any) -> None:
+        self.value.load_state_dict(saved)
+        # load_state_dict casts tensors to their parameter's type, and garbles strings.
+        params = [param for group in self.value.param_groups for param in group["params"]]
+        indices = [index for group in saved.get("param_groups", ()) for index in group["params"]]
+        for index, param in zip(indices, params, strict=False):
+            entries, loaded = saved.get("state", {}).get(index), self.value.state.get(param)
+            if isinstance(entries, Mapping) and loaded:
+                for key in entries.keys() & loaded.keys():
+                    item = entries[key]
+                    loaded[key] = item.to(loaded[key].device) if isinstance(item, Tensor) else item
+
+
+class SamplerStateHandler(_DictHandler):
+    pass
+
+
+_registry: list[tuple[type, type[StateHandler]]] = [
+    (torch.nn.Module, ModelStateHandler),
+    (torch.optim.Optimizer, OptimizerStateHandler),
+    (ElasticSampler, SamplerStateHandler),
+]
+
+
+def get_handler_registry() -> list[tuple[type, type[StateHandler]]]:
+    """Pairs of a type and its handler. The first that matches wins."""
+    return _registry
+
+
+def set_handler_registry(registry: list[tuple[type, type[StateHandler]]]) -> None:
+    global _registry
+    _registry = registry
+
+
+def _handler(value: Any) -> StateHandler | None:
+    for kind, handler in _registry:
+        if isinstance(value, kind):
+            return handler(value)
+    return _DictHandler(value) if _has_state_dict(value) else None
+
+
+class TorchState(ObjectState):
+    """Each keyword becomes an attribute. Objects with `state_dict()` are restored and synced in place."""
+
+    def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
+        values = {"model": model, "optimizer": optimizer, **kwargs}
+        handlers = {name: handler for name, value in values.items() if (handler := _handler(value))}
+        plain = {name: value for name, value in values.items() if name not in handlers}
+        vars(self).update({name: values[name] for name in handlers})
+        self._handlers = handlers
+        super().__init__(broadcast_object, basics.rank, **plain)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if handler := vars(self).get("_handlers", {}).get(name):
+            handler.set_value(value)
+        super().__setattr__(name, value)
+
+    def save(self) -> None:
+        for handler in self._handlers.values():
+            handler.save()
+        super().save()
+
+    def restore(self) -> None:
+        for handler in self._handlers.values():
+            handler.restore()
+        super().restore()
+
+    def sync(self) -> None:
+        """Collective. Install rank 0's objects as they are, and its plain values as they were last saved."""
+        for name in sorted(self._handlers):
+            self._handlers[name].sync()
+        super().sync()
+
+    def on_reset(self) -> None:
+        for (
+            handler
+        ) in self._handlers.values():  # samplers and loaders divide what is left among the new ranks
+            if type(handler) in (_DictHandler, SamplerStateHandler):
+                handler._load(handler.value.state_dict())
+        super().on_reset()
+
+    def _snapshots(self) -> dict[str, Snapshot]:
+        return {name: handler._snapshot() for name, handler in self._handlers.items()} | super()._snapshots()
+
+    def _load(self, values: dict[str, Any]) -> None:
+        super()._load(values)
+        for name, handler in self._handlers.items():
+            if name in values:
+                handler._load(values[name])
+                handler.save()
+
+    def _resumed(self) -> None:
+        for handler in self._handlers.values():
+            if isinstance(sampler := handler.value, ElasticSampler) and sampler.processed_num:
+                sampler._random_state = torch.get_rng_state()
