@@ -78,7 +78,7 @@ def ask(name: str, stacks: bool) -> dict[str, Any] | None:
             link = wire.Channel(sock)
             link.send(json.dumps({"stacks": stacks}).encode())
             if not (answer := link.receive(_ANSWER_SECONDS)):
-                raise TimeoutError(f"a job has not answered for {_ANSWER_SECONDS} s. It may be suspended.")
+                raise TimeoutError(f"nothing came within {_ANSWER_SECONDS} s")
             return dict(json.loads(answer))
     return None
 

@@ -171,7 +171,9 @@ def leaves_by_os_exit():
     if rank == culprit:
         tell(f"rank {rank} finished")
         os._exit(0)
-    time.sleep(4)
+    if rank == 1:  # so that the first host outlasts the second
+        until(r"rank \d ended", size - 1)
+    time.sleep(3 if rank > 1 else 0.5)
 
 
 def survives():

@@ -84,8 +84,8 @@ def main(argv: Sequence[str]) -> int:
     for name in survey.find():
         try:
             job = survey.ask(name, options.stacks)
-        except TimeoutError as error:
-            say(str(error))
+        except OSError as error:
+            say(f"a job does not answer ({error}). It may be suspended.")
             continue
         if job and job["version"] != survey.VERSION:
             say("a job runs another release of rondel. Use that release's `rondel status`.")

@@ -140,14 +140,12 @@ class Watchdog:
         link.close()  # a rank waits for this before it ends, after which a launcher may kill this process
         if verb == "bye":
             self._finished.update(self._behind[peer])
-        elif not near:
+        elif not near and not self._over.is_set():
             self._lost(peer, silent=missed == _BEATS)
 
     def _handle(self, peer: int, verb: str, arguments: list[Any]) -> None:
         if verb == "left":
-            self._left.add(peer)
-            if self._left >= self._here:
-                self._send(self._others(), "deserted")
+            self._leave(peer)
         elif verb == "deserted":
             self._left.update(self._behind[peer])
         elif verb == "aware":
@@ -174,6 +172,11 @@ class Watchdog:
         elif verb in ("cards", "answer") and (replies := self._replies.get(arguments[0])):
             replies.put((peer, arguments[1]))
 
+    def _leave(self, rank: int) -> None:
+        self._left.add(rank)
+        if self._left >= self._here:
+            self._send(self._others(), "deserted")
+
     def _ended(self, rank: int, status: int | None) -> None:
         text = ending(status, self._oom_kills[0], machine.oom_kills())
         if rank in self._left:
@@ -181,6 +184,7 @@ class Watchdog:
                 self._end_job(rank, text)
         elif status == 0:
             self._send(list(self._links), "gone", rank, "has exited with status 0, without finishing.")
+            self._leave(rank)
         else:
             self._fail(rank, text)
             self._end_job(rank, text, -(status or 0) in _POLITE or (status or 0) > 128)
