@@ -9,11 +9,11 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_gpus
 from torch import nn
 from torch.testing import assert_close
 
 import horovod.torch as hvd
+from ranks import on_gpus
 from rondel.runtime import job
 
 LONG = 200_000_000  # clock cycles

@@ -10,7 +10,7 @@ import selectors
 import socket
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection
 
 from rondel import wire
@@ -71,7 +71,7 @@ class Hub:
 
     def __init__(self, rank: int, branch: Branch, deliver: Callable[[Entries | None], None]) -> None:
         """`deliver` gets the log for this rank, and None once no more can come."""
-        self.messages = self.bytes = 0  # exchanged with the hub of rank 0
+        self.messages, self.bytes = Counter[int](), Counter[int]()  # both ways, by the rank at the other end
         self._parent, self._deliver = branch.parent, deliver
         self._links, self._below = dict(branch.links), dict(branch.below)
         self._batch = Batch([rank, *(below for ranks in self._below.values() for below in ranks)])
@@ -120,8 +120,8 @@ class Hub:
     def _receive(self, peer: int) -> None:
         try:
             while message := self._links[peer].receive(0):
+                self._count(peer, message)
                 if peer == self._parent:
-                    self._count(message)
                     self._send_down(message)
                 else:
                     self._collect(marshal.loads(message))
@@ -146,16 +146,17 @@ class Hub:
         if self._parent is None:
             self._send_down(message)
         else:
-            self._count(message)
+            self._count(self._parent, message)
             self._send(self._parent, wire.frame(message))
 
-    def _count(self, message: bytes) -> None:
-        self.messages += 1
-        self.bytes += len(message)
+    def _count(self, peer: int, message: bytes) -> None:
+        self.messages[peer] += 1
+        self.bytes[peer] += len(message)
 
     def _send_down(self, message: bytes) -> None:
         framed = wire.frame(message)
         for child in self._below:
+            self._count(child, message)
             self._send(child, framed)
         self._deliver(marshal.loads(message))  # last, since this rank may close the hub on reading it
 

@@ -24,7 +24,7 @@ from rondel.torch.gradients import Gradients
 from rondel.torch.watches import Watch
 
 _BUCKETS = 12  # each costs a round of control messages, and the last cannot overlap
-_LEAST_BYTES = 2 << 20
+_LEAST_BYTES = 1 << 20
 _MOST_TENSORS = 2000
 # Other compressors may keep state, so they must see each gradient just once.
 _SENT_AS = {Compression.none: None, Compression.fp16: torch.float16, Compression.bf16: torch.bfloat16}
@@ -64,7 +64,9 @@ class Pass:
                     (i, p) for i, p in enumerate(gradients.params) if p.requires_grad and holders[id(p)] == 1
                 ]
                 self._places |= {id(p): (gradients, i, gradients.watches[i]) for i, p in trained}
-                self._rooms[gradients] = max(_LEAST_BYTES, sum([_bytes(p) for _, p in trained]) // _BUCKETS)
+                self._rooms[gradients] = max(
+                    2 * _LEAST_BYTES, sum([_bytes(p) for _, p in trained]) // _BUCKETS
+                )
 
     def add(self, param: Tensor) -> None:
         """`param` has just got its gradient."""
@@ -79,7 +81,8 @@ class Pass:
             return
         key = gradients, grad.device
         if not (bucket := self._filling.get(key)):
-            bucket = self._filling[key] = _Bucket(gradients, group, self._rooms[gradients])
+            room = self._rooms[gradients] if self._offered else _LEAST_BYTES  # the network starts early
+            bucket = self._filling[key] = _Bucket(gradients, group, room)
         bucket.indices.append(index)
         bucket.held.append((param, watch, grad, grad._version))
         bucket.room -= grad.nbytes

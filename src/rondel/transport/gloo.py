@@ -1,16 +1,23 @@
 """A link on torch's Gloo: TCP between any ranks."""
 
 import contextlib
+import functools
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from rondel import settings
 from rondel.rendezvous import Meeting
 from rondel.transport.c10d import NEVER, TICK, JobStore, TorchLink
-from rondel.transport.interface import Tick
+from rondel.transport.interface import Finish, Tick
+from rondel.transport.packing import raw
+
+_DIRECT_BYTES = 512 << 10
+# Unlike torch.sum, these give the same bits whatever the CPU and its number of threads.
+_PAIRWISE = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum, "product": torch.mul}
 
 
 class Gloo(TorchLink):
@@ -24,6 +31,20 @@ class Gloo(TorchLink):
         group = engine(store, members.index(meeting.rank), len(members), options)
         group._set_default_timeout(NEVER)
         super().__init__(group, store, tick)
+
+    def reduce(self, array: Tensor, op: str) -> Finish:
+        size = self._group.size()
+        if array.nbytes * (size - 1) > _DIRECT_BYTES:
+            return super().reduce(array, op)
+        # Gloo's ring takes two steps for each member. Sending all to all takes one.
+        rows, counts = array.new_empty(size, len(array)), [array.nbytes] * size
+        wait = self.exchange(raw(torch.cat([array] * size)), counts, raw(rows), counts)
+
+        def finish() -> None:
+            wait()
+            array.copy_(functools.reduce(_PAIRWISE[op], rows.unbind()))
+
+        return finish
 
     def _await(self, work: Any) -> None:
         while not work.is_completed():

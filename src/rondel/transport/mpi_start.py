@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rondel import placement, settings
+from rondel import network, placement, settings
 from rondel.messages import say
 from rondel.rendezvous import Meeting
 from rondel.transport import mpi, polling
@@ -96,11 +96,21 @@ def _initialize(meeting: Meeting) -> Any:
     from mpi4py import MPI
 
     if ours:
-        if not _open_mpi_knows_its_network():  # it would try docker0 and the like, and wait for ever
-            os.environ["OMPI_MCA_btl_tcp_if_include"] = meeting.interface  # noqa: SIM112
+        _name_interface(meeting.interface)
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
     _farewell.arm(finalize=ours)
     return MPI
+
+
+def _name_interface(name: str) -> None:
+    """Over TCP, MPI would also try docker0 and the like, and then abort or wait for ever."""
+    variables = ["FI_TCP_IFACE"]
+    if not _open_mpi_knows_its_network():
+        variables.append("OMPI_MCA_btl_tcp_if_include")
+    if not any(port.active for port in network.infiniband_ports()):  # it would rule out RDMA devices too
+        variables.append("UCX_NET_DEVICES")
+    for variable in variables:
+        os.environ.setdefault(variable, name)
 
 
 def _open_mpi_knows_its_network() -> bool:

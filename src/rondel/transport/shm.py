@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import ctypes
 import os
 import socket
 import struct
@@ -87,7 +88,9 @@ def _hand_out(listener: socket.socket, fd: int) -> None:
 
 def _create(ranks: int, cleanup: contextlib.ExitStack) -> str:
     """Make a segment and offer it on a socket. Neither has a file name, so a kill leaves nothing behind."""
-    fd = os.memfd_create("rondel")
+    # Through libc, since conda-forge's Python is built without os.memfd_create. 1 is MFD_CLOEXEC.
+    if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(b"rondel", 1)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     cleanup.callback(os.close, fd)
     os.posix_fallocate(fd, 0, _core.segment_bytes(ranks))  # fails now, and not with a bus error later
     name = f"\0rondel-{os.urandom(16).hex()}"

@@ -1,0 +1,43 @@
+"""What crosses the network, counted and not timed."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import horovod.torch as hvd
+from rondel.runtime import engine, hub, job
+
+
+def test_a_host_sends_one_control_message_and_gets_one_whatever_its_ranks_and_tensors(ranks):
+    def body():
+        # A rank that waits for long says so, and how often that happens depends on the machine's load.
+        before = engine.PATIENCE, hub.HOLD_SECONDS
+        engine.PATIENCE = hub.HOLD_SECONDS = 30
+        own, other, counts = job.current.engine.log.hub, job.current.meeting.hosts[1][0], []
+        for tensors in (1, 1, 300):
+            hvd.grouped_allreduce_([torch.ones(1) for _ in range(tensors)])
+            start = own.messages[other] if own else 0
+            for _ in range(10):
+                hvd.grouped_allreduce_([torch.ones(1) for _ in range(tensors)])
+            counts.append(own.messages[other] - start if own else None)
+        engine.PATIENCE, hub.HOLD_SECONDS = before
+        return counts[1:]
+
+    for size in (3, 4):  # the other host may be one message ahead
+        assert ranks(size, "hosts").run(body)[0] == pytest.approx([20, 20], abs=1)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "share"), [(4, "float32", 1), (2, "float16", 1), (4, "float16", 1.5)]
+)
+def test_an_allreduce_leaves_each_host_once(ranks, size, dtype, share):
+    def body():
+        counter = Path("/sys/class/net", job.current.meeting.interface, "statistics/tx_bytes")
+        tensor, before = torch.ones(5_000_000, dtype=getattr(torch, dtype)), int(counter.read_text())
+        hvd.allreduce_(tensor, op=hvd.Sum)
+        hvd.barrier()
+        assert (tensor == size).all()
+        return (int(counter.read_text()) - before) / tensor.nbytes
+
+    assert ranks(size, "hosts").run(body) == pytest.approx([share] * size, rel=0.1)
