@@ -1,36 +1,50 @@
 """One rank of the benchmark. Its folder holds plan.json, and gets report.json."""
 
 import json
+import os
 import sys
 from functools import partial
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
+
 import memory
 import real_horovod
-import torch
+import rondel.torch as hvd
 import training
 from models import TASKS
-
-import rondel.torch as hvd
 from rondel.bench.arena import Arena, gather
+from rondel.bench.contenders import on_torch
 from rondel.bench.options import KINDS
 from rondel.bench.timing import compare
 
 TRAINING_ROUNDS = 3  # for each round of collectives, since a turn is one sample
 
 
-def steps(arena, model, horovod):
-    ways = {
-        "no communication": training.alone,
-        "rondel hvd": partial(training.with_horovod_api, hvd),
-        "rondel": partial(training.with_ddp, None),
-        "Gloo": partial(training.with_ddp, arena.gloo),
-    }
+def unbound_gloo(cores):
+    """A second Gloo group, whose threads may use any core. Its better group counts for Gloo."""
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    group = dist.new_group(backend="gloo")
+    os.sched_setaffinity(0, own)
+    return group
+
+
+def steps(arena, model, gloo, horovod):
+    ways = [
+        ("no communication", training.alone),
+        ("rondel hvd", partial(training.with_horovod_api, hvd)),
+        ("rondel", partial(training.with_ddp, None)),
+        *(("Gloo", partial(training.with_ddp, group)) for group in (arena.gloo, gloo)),
+    ]
     runs = [
         training.Training(name, TASKS[model], way, arena.rank, arena.size, arena.barrier)
-        for name, way in ways.items()
+        for name, way in ways
     ]
-    turns = {run.name: run.turn for run in runs} | ({"Horovod": partial(horovod, model)} if horovod else {})
+    turns = {(run.name, index): run.turn for index, run in enumerate(runs)}
+    if horovod:
+        turns["Horovod", 0] = partial(horovod, model)
     medians = compare(turns, TRAINING_ROUNDS * arena.rounds, gather)
     for run in runs[1:]:
         run.check(gather)
@@ -45,6 +59,8 @@ def main(folder):
     arena = Arena(plan["rounds"])
     door = {"allreduce": [lambda _, target: partial(hvd.allreduce_, target, op=hvd.Sum)]}
     arena.ways = {"rondel hvd": door, **arena.ways}
+    for kind, binds in on_torch(gloo := unbound_gloo(plan["cores"])).items():
+        arena.ways["Gloo"][kind] += binds
     horovod = plan["horovod"] and real_horovod.connect(folder, arena.rank, arena.barrier)
     if horovod:
         arena.guests["allreduce"] = {"Horovod": partial(horovod, "allreduce")}
@@ -54,7 +70,7 @@ def main(folder):
         arena.measure(kind, plan["other_sizes"])
     models = (plan["models"] or TASKS) if "training" in plan["parts"] else ()
     arena.report |= {
-        "training": [row for model in models for row in steps(arena, model, horovod)],
+        "training": [row for model in models for row in steps(arena, model, gloo, horovod)],
         "memory": costs,
     }
     arena.close()

@@ -62,12 +62,12 @@ def connect(folder, rank, barrier):
 
 def serve(folder, source):
     sys.path.append(source)  # last, so that `horovod` is the real one
-    import models
     import torch
-    import training
     from mpi4py import MPI  # with MPI started here, Horovod can start again after a shutdown
 
     import horovod.torch as hvd
+    import models
+    import training
     from rondel.bench.workloads import Workload
 
     if hvd.init.__module__.startswith("rondel"):

@@ -116,7 +116,12 @@ def draw_calls(axes, results):
     axes.set_ylabel("microseconds")
     lines, names = axes.get_legend_handles_labels()
     axes.legend(
-        lines, [CALLS.get(name, name) for name in names], frameon=False, loc="lower right", fontsize=9
+        lines,
+        [CALLS.get(name, name) for name in names],
+        frameon=False,
+        loc="lower right",
+        borderaxespad=0,
+        fontsize=9,
     )
 
 

@@ -17,7 +17,6 @@ from pathlib import Path
 
 import real_horovod
 import results
-
 from rondel.bench import display, options
 
 HERE = Path(__file__).parent
@@ -35,7 +34,7 @@ def arguments():
     add("--sizes", type=options.sizes, default=options.SIZES, help="for allreduce; the largest for memory")
     add("--other-sizes", type=options.sizes, default="1MiB,100MB", help="for the other collectives")
     add("--models", nargs="+", metavar="NAME", help="some of those in models.py, in place of all")
-    add("--rounds", type=options.count, default=7, help="turns for each library")
+    add("--rounds", type=options.count, default=5, help="turns for each library")
     add("--steps", type=options.count, default=20_000, help="over which memory must stay flat")
     add("--plot", type=options.picture, default=str(HERE.parent / "build/bench.png"), help="where to draw")
     add("--json", type=Path, metavar="FILE", help="where to save the figures")
@@ -68,7 +67,8 @@ def launcher():
 def measure(args, folder):
     command, no_mpi = launcher()
     with real_horovod.running(args.horovod, folder, RANKS) as no_horovod:
-        (folder / "plan.json").write_text(json.dumps(vars(args) | {"horovod": not no_horovod}, default=str))
+        plan = vars(args) | {"horovod": not no_horovod, "cores": list(os.sched_getaffinity(0))}
+        (folder / "plan.json").write_text(json.dumps(plan, default=str))
         env = {**os.environ, "OMP_NUM_THREADS": "1"}
         if subprocess.run([*command, sys.executable, HERE / "rank.py", folder], env=env).returncode:
             sys.exit("The benchmark failed. Its cause is shown above.")

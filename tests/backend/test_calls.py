@@ -39,7 +39,7 @@ def every_collective(group, dtype, width, async_op):
     if rank != 1:
         del results["reduce"]
     call("all_gather", dist.all_gather, [room(2) for _ in range(size)], made(2))
-    call("reduce_scatter", dist.reduce_scatter, room(2), list(made(size, 2)), ReduceOp.MAX)
+    call("reduce_scatter", dist.reduce_scatter, room(2), list(made(size, 2)))
     call("scatter", dist.scatter, room(2), list(made(size, 2)) if rank == 1 else None, root)
     call("even", dist.all_to_all_single, room(2 * size), made(2 * size))
     sent, due = [(rank + 2 * to) % 3 for to in range(size)], [(by + 2 * rank) % 3 for by in range(size)]
@@ -155,8 +155,10 @@ def test_what_gloo_refuses_or_garbles_gives_plain_pytorchs_results(in_group, tra
         same(parts, [given[each, :each] for each in range(3)])
         dist.all_to_all(parts := list(torch.zeros(3, rank + 1, 4)), list(given[rank].split([1, 2, 3])))
         same(parts, list(given.split([1, 2, 3], 1)[rank]))
-        dist.reduce_scatter(part := torch.zeros(4, rank + 1).T, list(given[rank].split([1, 2, 3])))
-        same(part, given.sum(0).split([1, 2, 3])[rank])
+        dist.reduce_scatter(
+            part := torch.zeros(4, rank + 1).T, list(given[rank].split([1, 2, 3])), ReduceOp.MAX
+        )
+        same(part, given.amax(0).split([1, 2, 3])[rank])
         (stacked := torch.zeros(3, 6, 4))[rank] = given[rank]
         dist.group.WORLD._allgather_base(stacked, stacked[rank]).wait()
         same(stacked, given)

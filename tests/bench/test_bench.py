@@ -59,11 +59,11 @@ def test_a_library_that_does_nothing_is_caught(kind):
         turn()
 
 
-def test_libraries_take_turns_and_the_slowest_rank_counts():
-    order = []
-    turns = {name: lambda name=name: order.append(name) or [len(order)] for name in "ab"}
-    assert compare(turns, 3, lambda own: [own, {"a": [9, 0, 0], "b": [0, 0, 0]}]) == {"a": 5, "b": 3}
-    assert "".join(order) == "abbaab"
+def test_libraries_take_turns_and_their_slowest_rank_and_quickest_way_count():
+    order, other = [], {("a", 0): [9, 0, 0], ("b", 0): [0, 0, 0], ("b", 1): [0, 0, 0]}
+    turns = {way: lambda way=way: order.append(way[0]) or [len(order)] for way in other}
+    assert compare(turns, 3, lambda own: [own, other]) == {"a": 8, "b": 4}
+    assert "".join(order) == "abb" + "bba" + "bab"
 
 
 def test_sizes_are_read_as_people_write_them():

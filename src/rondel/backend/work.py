@@ -74,7 +74,8 @@ class Work(dist.Work):
 
     def get_future(self) -> Future[Any]:
         self._promises.append(promise := Future[Any]())
-        self._call.on_done = self._hand_over
+        if not self._call.done:
+            self._call.on_done = self._hand_over
         # C++ would take an exception set on a future for its value, but sees one raised by a callback.
         future = promise.then(self._value)
         self._keep_promises()
@@ -93,11 +94,10 @@ class Work(dist.Work):
         # A future's callbacks may wait for further calls, so they must not run inside the engine.
         call.on_done = None
         if not self._waiting:
-            threading.Thread(target=self._keep_promises, name="rondel-future", daemon=True).start()
+            threading.Thread(target=self._keep_promises, name="rondel-future", daemon=False).start()
 
     def _keep_promises(self) -> None:
         if self._promises and self._call.done:
-            self._call.on_done = None
             with contextlib.suppress(IndexError):  # another thread may take the last one
                 while True:
                     self._promises.pop().set_result(None)

@@ -1,6 +1,5 @@
 """The job in which the contenders meet."""
 
-import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -62,10 +61,7 @@ class Arena:
             for index, bind in enumerate(ways.get(kind, ()))
         }
         turns |= {(name, 0): partial(turn, load.size) for name, turn in self.guests.get(kind, {}).items()}
-        best: dict[str, float] = {}
-        for (name, _), seconds in timing.compare(turns, self.rounds, gather).items():
-            best[name] = min(seconds, best.get(name, math.inf))
-        for name, seconds in best.items():
+        for name, seconds in timing.compare(turns, self.rounds, gather).items():
             speed = load.size / seconds / 1e9
             self.report["collectives"].append(
                 {"collective": kind, "bytes": load.size, "library": name, "seconds": seconds}
