@@ -40,6 +40,19 @@ nb::object meet(Log& log, const nb::bytes& entry, size_t head, size_t members, d
   return notes;
 }
 
+PyObject* take_shortcut(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  if (count != 5) return PyErr_Format(PyExc_TypeError, "expected five arguments");
+  try {
+    nb::inst_ptr<Shortcuts>(self)->allreduce(args[0], args[1], args[2], args[3], args[4]);
+  } catch (nb::python_error& error) {
+    error.restore();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+  Py_RETURN_NONE;
+}
+
 }  // namespace
 
 NB_MODULE(_core, module) {
@@ -102,8 +115,11 @@ NB_MODULE(_core, module) {
         new (self) Shortcut{log, group, how, std::string(view(entry)), bytes, Seconds(patience)};
       }, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
 
+  // A plain method: nanobind's dispatch of arguments that may be None costs a tenth of the whole call.
+  static PyMethodDef allreduce{"allreduce", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(take_shortcut)),
+                               METH_FASTCALL, nullptr};
   nb::class_<Shortcuts>(module, "Shortcuts")
-      .def(nb::init<nb::handle>())
+      .def(nb::init<nb::object, nb::object, nb::object>())
       .def_ro("known", &Shortcuts::known)
-      .def("attempt", &Shortcuts::attempt, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg().none());
+      .def_prop_ro("allreduce", [](nb::handle self) { return nb::steal(PyCFunction_New(&allreduce, self.ptr())); });
 }

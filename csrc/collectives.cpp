@@ -60,9 +60,11 @@ Group::Group(Stage& stage, std::vector<int> members)
   if (me_ == size()) throw std::invalid_argument("this rank is not a member of the group");
 }
 
-void Group::announce() {
+void Group::announce(uint32_t times) {
   std::atomic<uint32_t>* mine = segment_.arrivals(segment_.rank);
-  for (const int r : members_) mine[r].store(mine[r].load(std::memory_order_relaxed) + 1, std::memory_order_release);
+  for (const int r : members_) {
+    mine[r].store(mine[r].load(std::memory_order_relaxed) + times, std::memory_order_release);
+  }
   segment_.seat(segment_.rank).arrival.ring();
 }
 
@@ -92,17 +94,38 @@ void Group::reduce(const Reduction& how, size_t offset, const char* own, char* t
   how.kernel(how, sources_.data(), size(), target, bytes / how.item_bytes);
 }
 
+bool Group::is_whole(size_t bytes) const { return size() <= 2 || bytes * size() <= 2 * kWholeBytes; }
+
+void Group::stage(const Operand& operand) {
+  begin();
+  copy(outbox(), operand.source, operand.bytes);
+  staged_round_ = round_ + 1;
+}
+
+void Group::allreduce_staged(const Operand& operand, const Reduction& how) {
+  ++round_;
+  reduce(how, 0, operand.source, operand.target, operand.bytes);
+  announce(2);  // as `allreduce` would have, for a member that ran out of patience and does wait
+}
+
 void Group::allreduce(const Operand* operands, size_t count, const Reduction& how) {
   const Stream stream(operands, count);
   begin();
-  if (size() <= 2 || stream.bytes * size() <= 2 * kWholeBytes) allreduce_whole(stream, how);
+  if (is_whole(stream.bytes)) allreduce_whole(stream, how);
   else allreduce_sliced(stream, how);
   announce();
 }
 
 void Group::allreduce_whole(const Stream& stream, const Reduction& how) {
   for (size_t at = 0; at < stream.bytes; at += kHalfBytes) {
-    if (size() > 1) stream.read(at, kHalfBytes, outbox());
+    // What this rank has staged, the others may be reading already.
+    bool there = staged_round_ == round_ + 1;
+    if (there) {
+      stream.each(at, kHalfBytes, [&](Operand part, size_t offset) {
+        there = there && std::memcmp(outbox() + offset, part.source, part.bytes) == 0;
+      });
+    }
+    if (size() > 1 && !there) stream.read(at, kHalfBytes, outbox());
     next_round();
     stream.each(at, kHalfBytes,
                 [&](Operand part, size_t offset) { reduce(how, offset, part.source, part.target, part.bytes); });

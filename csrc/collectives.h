@@ -45,6 +45,11 @@ class Group {
 
   // The operands count as one array, so many small tensors cost no more than one large one.
   void allreduce(const Operand* operands, size_t count, const Reduction& how);
+  // Saves a small allreduce its wait. A rank stages its operand before it agrees on the call, and says so in
+  // the log. If all have said so, each may finish with `allreduce_staged` in place of `allreduce`.
+  bool can_stage(size_t bytes) const { return bytes <= kHalfBytes && is_whole(bytes); }
+  void stage(const Operand& operand);
+  void allreduce_staged(const Operand& operand, const Reduction& how);
   // Member i gets the reduction of everybody's sources[i].
   void reducescatter(const std::vector<Span>& sources, Span target, const Reduction& how);
   // Member i gets sources[i], or the only source; targets[i] receives from member i. An empty target takes
@@ -53,6 +58,7 @@ class Group {
 
  private:
   class Stream;
+  bool is_whole(size_t bytes) const;
   void allreduce_whole(const Stream& stream, const Reduction& how);
   void allreduce_sliced(const Stream& stream, const Reduction& how);
   void reduce(const Reduction& how, size_t offset, const char* own, char* target, size_t bytes);
@@ -61,14 +67,14 @@ class Group {
   const char* inbox(size_t member) const { return segment_.half(members_[member], round_); }
   void begin();
   void next_round();
-  void announce();
+  void announce(uint32_t times = 1);
   void await_arrivals(const std::vector<int>& ranks);
 
   Stage& stage_;
   Segment& segment_;
   const std::vector<int> members_;
   const size_t me_, lane_bytes_;  // a half has a lane for each member
-  uint64_t round_ = 0;
+  uint64_t round_ = 0, staged_round_ = 0;
   std::vector<const char*> sources_;
 };
 

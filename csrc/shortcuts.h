@@ -16,7 +16,7 @@ struct Shortcut {
   Log& log;
   Group& group;
   Reduction how;
-  std::string entry;
+  std::string entry;  // one that only shortcuts append, so it also says that a small operand is staged
   size_t bytes;
   Seconds patience;
 };
@@ -24,30 +24,37 @@ struct Shortcut {
 // Guarded by the GIL.
 class Shortcuts {
  public:
-  static constexpr int kUnknown = -1;
-
-  explicit Shortcuts(nb::handle lock) : acquire_(lock.attr("acquire")), release_(lock.attr("release")) {}
+  // `general` and `adopt` take the arguments of `allreduce`; shortcut.py describes them.
+  Shortcuts(nb::object engine, nb::object general, nb::object adopt)
+      : engine_(engine),
+        general_(general),
+        adopt_(adopt),
+        acquire_(engine.attr("lock").attr("acquire")),
+        release_(engine.attr("lock").attr("release")) {}
 
   // A Shortcut or None, by (name, op, dtype, shape).
   const nb::dict known;
 
-  // Returns kUnknown, or a Log::Met. After kAppended the lock is still held.
-  int attempt(nb::handle engine, nb::handle name, nb::handle op, nb::handle source, nb::handle target) {
+  void allreduce(nb::handle group, nb::handle name, nb::handle source, nb::handle target, nb::handle op) {
     char* const from = address(source);
     char* const to = target.is(source) ? from : address(target);
-    if (!from || !to) return Log::kFull;
-    const nb::object found = find(name, op, get(source, dtype_), get(source, shape_));
-    if (!found.is_valid()) return kUnknown;
-    if (found.is_none() || !acquire_(nb::handle(Py_False)).is(Py_True)) return Log::kFull;
+    const nb::object found = from && to ? find(name, op, get(source, dtype_), get(source, shape_)) : nb::none();
     Log::Met met = Log::kFull;
-    try {
-      if (get(engine, quiet_).is(Py_True)) met = run(*nb::inst_ptr<Shortcut>(found), from, to);
-    } catch (...) {
+    nb::object call;
+    if (found.is_valid() && !found.is_none()) {
+      acquire_();
+      try {
+        if (get(engine_, quiet_).is(Py_True)) met = run(*nb::inst_ptr<Shortcut>(found), from, to);
+        if (met == Log::kAppended) call = adopt_(group, name, source, target, op);
+      } catch (nb::python_error& error) {
+        release_();
+        engine_.attr("abandon")(error.value());
+        throw;
+      }
       release_();
-      throw;
     }
-    if (met != Log::kAppended) release_();
-    return met;
+    if (met == Log::kAppended) engine_.attr("wait")(call);
+    if (met == Log::kFull) general_(group, name, source, target, op, !found.is_valid());
   }
 
  private:
@@ -77,14 +84,16 @@ class Shortcuts {
 
   static Log::Met run(Shortcut& shortcut, char* from, char* to) {
     nb::gil_scoped_release released;
-    const Log::Met met =
-        shortcut.log.meet(shortcut.entry, shortcut.entry.size(), shortcut.group.size(), shortcut.patience, nullptr);
-    const Operand operand{from, to, shortcut.bytes};
-    if (met == Log::kAgreed) shortcut.group.allreduce(&operand, 1, shortcut.how);
+    auto& [log, group, how, entry, bytes, patience] = shortcut;
+    const Operand operand{from, to, bytes};
+    const bool staged = group.can_stage(bytes);
+    if (staged) group.stage(operand);
+    const Log::Met met = log.meet(entry, entry.size(), group.size(), patience, nullptr);
+    if (met == Log::kAgreed) staged ? group.allreduce_staged(operand, how) : group.allreduce(&operand, 1, how);
     return met;
   }
 
-  const nb::object acquire_, release_;
+  const nb::object engine_, general_, adopt_, acquire_, release_;
   const nb::object is_cpu_ = intern("is_cpu"), is_contiguous_ = intern("is_contiguous"),
                    data_ptr_ = intern("data_ptr"), dtype_ = intern("dtype"), shape_ = intern("shape"),
                    quiet_ = intern("quiet");

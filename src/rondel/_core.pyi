@@ -46,6 +46,5 @@ class Shortcut:
 
 class Shortcuts:
     known: dict[Any, Shortcut | None]
-    def __init__(self, lock: Any, /) -> None: ...
-    def attempt(self, engine: Any, name: Any, op: Any, source: Any, target: Any, /) -> int:
-        """2: done. 1: the entry is in the log, and the lock is still held. 0: not taken. -1: not known."""
+    allreduce: Callable[..., None]
+    def __init__(self, engine: Any, general: Callable[..., None], adopt: Callable[..., Any], /) -> None: ...

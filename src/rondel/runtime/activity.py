@@ -10,7 +10,7 @@ from types import FrameType
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from rondel.runtime import reports, shortcut
+from rondel.runtime import reports
 from rondel.runtime.engine import Call, Engine
 from rondel.runtime.events import Key, Spec
 from rondel.survey import Card, Pending
@@ -19,6 +19,7 @@ SAMPLE_SECONDS = 0.1
 _SAMPLES = 300
 _LONGEST_GAP = 0.5  # more time between two samples is a suspension, or a call that held the GIL
 _OPEN_ENDED = ("join", "send/recv")  # these may stay pending for as long as other calls go on
+_SHORTCUT_CALLERS = (("rondel.runtime.shortcut", "allreduce"), ("rondel.torch.ops", "allreduce_"))
 
 _steps: Counter[int] = Counter()
 
@@ -46,7 +47,10 @@ def _call_in(frame: FrameType) -> tuple[Key, Spec] | None:
     for each, _ in traceback.walk_stack(frame):
         if each.f_code in (Engine.run.__code__, Engine.wait.__code__):
             return each.f_locals["call"].key, each.f_locals["call"].spec
-        if each.f_code is shortcut.allreduce.__code__:
+        if (
+            each.f_globals.get("__name__"),
+            each.f_code.co_name,
+        ) in _SHORTCUT_CALLERS and "group" in each.f_locals:
             return each.f_locals["group"].key("allreduce", each.f_locals["name"]), ("allreduce", {}, ())
         if each.f_code is Engine.until.__code__ and each.f_back:
             if call := each.f_back.f_locals.get("call"):

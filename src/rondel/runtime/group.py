@@ -15,7 +15,7 @@ class Group:
     def __init__(self, engine: Engine, routes: Routes, members: tuple[int, ...], space: str | None) -> None:
         self.engine, self.routes, self.members, self.size = engine, routes, members, len(members)
         self.index = members.index(engine.rank)
-        self.shortcuts: Any = None  # kept by shortcut.py
+        self.shortcut: Any = None  # kept by shortcut.py
         self._id = None if members == tuple(range(len(engine.hosts))) else members
         self._space = space
         self._transports: dict[torch.device, Transport] = {}

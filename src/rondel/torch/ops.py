@@ -71,16 +71,15 @@ def allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    # Written out, since each Python call here is a twentieth of a small allreduce.
-    how = average is None and prescale_factor == 1.0 == postscale_factor and OPS.get(op)
-    run = torch.compiler.disable(shortcut.allreduce) if is_dynamo_compiling() else shortcut.allreduce
-    run(
-        process_set._group or refuse(process_set),
-        name,
-        tensor,
-        tensor,
-        how or reduce_op(average, op, prescale_factor, postscale_factor),
+    # Written out, since each Python call here is a tenth of a small allreduce.
+    group = process_set._group or refuse(process_set)
+    how = average is None and prescale_factor == 1.0 and postscale_factor == 1.0 and OPS.get(op)
+    run = (
+        torch.compiler.disable(shortcut.allreduce)
+        if is_dynamo_compiling()
+        else group.shortcut or shortcut.allreduce
     )
+    run(group, name, tensor, tensor, how or reduce_op(average, op, prescale_factor, postscale_factor))
     return tensor
 
 
