@@ -46,7 +46,7 @@ def allreduce(arena, hvd, rounds):
         return [seconds]
 
     return {
-        "seconds": compare({name: partial(turn, name) for name in ways}, rounds, gather),
+        "seconds": compare({(name, 0): partial(turn, name) for name in ways}, rounds, gather),
         "bytes": traffic,
     }
 
@@ -69,7 +69,7 @@ def training(arena, hvd, rounds):
             training.Training(name, task, way, arena.rank, arena.size, arena.barrier)
             for name, way in ways.items()
         ]
-        found[model] = compare({run.name: run.turn for run in runs}, rounds, gather)
+        found[model] = compare({(run.name, 0): run.turn for run in runs}, rounds, gather)
         for run in runs[1:]:
             run.check(gather)
     return found

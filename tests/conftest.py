@@ -17,6 +17,7 @@ def pytest_generate_tests(metafunc):
 
     "hosts" and "mpi" spread the ranks over two hosts. MPI only moves data, so it gets the tests of that.
     """
-    if "transport" in metafunc.fixturenames:
+    given = any("transport" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "transport" in metafunc.fixturenames and not given:
         moves_data = metafunc.definition.path.name in ("test_contract.py", "test_collectives.py")
         metafunc.parametrize("transport", ["shm", "gloo", "hosts", *["mpi"] * moves_data])

@@ -22,6 +22,7 @@ from rondel.runtime.group import Group
 from rondel.torch.compression import Compression
 from rondel.torch.gradients import Gradients
 from rondel.torch.watches import Watch
+from rondel.transport import streams
 
 _BUCKETS = 12  # each costs a round of control messages, and the last cannot overlap
 _LEAST_BYTES = 1 << 20
@@ -53,7 +54,7 @@ class Pass:
     def __init__(self, optimizers: Iterable[Gradients]) -> None:
         self._number = next(_numbers)
         self._places: dict[int, tuple[Gradients, int, Watch]] = {}
-        self._filling: dict[tuple[Gradients, torch.device], _Bucket] = {}
+        self._filling: dict[tuple[Gradients, object], _Bucket] = {}
         self._offered: list[_Bucket] = []
         self._rooms: dict[Gradients, int] = {}
         optimizers = list(optimizers)
@@ -79,7 +80,7 @@ class Pass:
         # Another hook might write through `.data`, which leaves no trace.
         if grad.is_sparse or grad.requires_grad or len(param._post_accumulate_grad_hooks) > 1:
             return
-        key = gradients, grad.device
+        key = gradients, streams.queue(grad)
         if not (bucket := self._filling.get(key)):
             room = self._rooms[gradients] if self._offered else _LEAST_BYTES  # the network starts early
             bucket = self._filling[key] = _Bucket(gradients, group, room)

@@ -17,7 +17,12 @@ from rondel.transport.packing import raw
 
 _DIRECT_BYTES = 512 << 10
 # Unlike torch.sum, these give the same bits whatever the CPU and its number of threads.
-_PAIRWISE = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum, "product": torch.mul}
+_PAIRWISE: dict[str, Any] = {
+    "sum": torch.add,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "product": torch.mul,
+}
 
 
 class Gloo(TorchLink):

@@ -65,6 +65,11 @@ def _tensors(result: Any) -> Iterator[Tensor]:
             yield from _tensors(part)
 
 
+def queue(tensor: Tensor) -> object:
+    """Where this thread's work on `tensor` is queued. One call can wait for only one such place on a GPU."""
+    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else tensor.device
+
+
 def usual(kind: str) -> torch.device:
     """The device of this `kind` for a rank that stands in, which may happen on any thread."""
     return torch.device(kind, _last) if kind == "cuda" and _last is not None else torch.device(kind)
