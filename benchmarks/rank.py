@@ -19,7 +19,7 @@ from rondel.bench.contenders import on_torch
 from rondel.bench.options import KINDS
 from rondel.bench.timing import compare
 
-TRAINING_ROUNDS = 3  # for each round of collectives, since a turn is one sample
+TRAINING_ROUNDS = 7  # for each round of collectives, since a turn is one sample
 
 
 def unbound_gloo(cores):

@@ -10,7 +10,7 @@ from torch.nn.utils import parameters_to_vector
 from rondel.bench.timing import WrongResult
 
 BATCHES = 7
-STEPS, WARM_UP = 6, 2  # of a turn
+STEPS, WARM_UP = 3, 1  # of a turn
 
 
 def alone(model, optimizer):

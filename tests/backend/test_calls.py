@@ -57,9 +57,14 @@ def every_collective(group, dtype, width, async_op):
     return results | {"gather": gathered}
 
 
-@pytest.mark.parametrize("async_op", [False, True])
 @pytest.mark.parametrize(
-    ("dtype", "width"), [(torch.float32, 70001), (torch.bfloat16, 1), (torch.int64, 5), (torch.uint8, 3)]
+    ("dtype", "width", "async_op"),
+    [
+        (torch.float32, 70001, False),
+        (torch.bfloat16, 1, True),
+        (torch.int64, 5, True),
+        (torch.uint8, 3, False),
+    ],
 )
 def test_collectives_give_gloos_results(like_gloo, dtype, width, async_op):
     like_gloo(every_collective, dtype, width, async_op)

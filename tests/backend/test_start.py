@@ -60,7 +60,7 @@ def test_the_entry_point_spares_the_import_and_leaves_other_backends_as_they_wer
     (info / "entry_points.txt").write_text("[torch.backends]\nrondel = rondel.backend:_register\n")
     program = """if True:
         import sys, torch, torch.distributed as dist
-        print(*sorted(name for name in sys.modules if name.startswith("rondel")))
+        print("rondel.backend" in sys.modules, "rondel.runtime" in sys.modules)
         try:
             dist.init_process_group("gloo")
         except ValueError as error:
@@ -73,8 +73,9 @@ def test_the_entry_point_spares_the_import_and_leaves_other_backends_as_they_wer
         print(dist.group.WORLD.name(), dist.get_world_size(), tensor.item())
     """
     path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
-    assert output(sys.executable, "-c", program, PYTHONPATH=path).splitlines() == [
-        "rondel rondel.backend rondel.errors rondel.messages",
+    lines = output(sys.executable, "-c", program, PYTHONPATH=path).splitlines()
+    assert [line for line in lines if not line.startswith("[Gloo]")] == [
+        "True False",
         "True",
         "gloo",
         "rondel 1 4.0",

@@ -106,6 +106,7 @@ def sharded(group, folder):
     return whole(model)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="Gloo's reduce_scatter sums whatever the operation")
 def test_fsdp2_and_its_checkpoints_give_gloos_weights(like_gloo, tmp_path):
     like_gloo(sharded, tmp_path)
 
