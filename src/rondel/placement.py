@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,6 +53,8 @@ MPI_LAUNCHERS = ("Open MPI", "MVAPICH", "MPICH", "PALS")
 
 # Set by `init` while it lasts. It outranks the variables, which go stale after an elastic reset.
 joined: Placement | None = None
+# While `joined`, a collective that gives every rank's small value in rank order, for those below the runtime.
+gather: Callable[[object], list[object]]
 
 
 def find() -> Placement:

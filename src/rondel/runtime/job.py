@@ -113,9 +113,16 @@ def enter(
             meeting.close()
             raise
         placement.joined = placement.Placement(meeting.launcher, meeting.rank, meeting.size)
+        placement.gather = _gather
         atexit.register(_close)
     current.doors.add(door)
     return current
+
+
+def _gather(value: object) -> list[object]:
+    assert current
+    notes = current.engine.run(current.group().call("rondel.cpu.optimize", None, note=value))
+    return [notes[rank] for rank in sorted(notes)]
 
 
 def leave(door: str) -> None:

@@ -1,0 +1,145 @@
+"""Training steps with rondel.cpu.optimize on two ranks, beside plain DDP on Gloo.
+
+Exits with 1 if a result is wrong, or with --strict if a target is missed.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+
+import cpu_split
+import rondel.cpu
+import rondel.torch as hvd
+import training
+from cpu_models import LARGER
+from models import TASKS
+from rondel.bench import options
+from rondel.bench.arena import Arena, gather
+from rondel.bench.display import figure_text, table
+from rondel.bench.timing import compare
+
+MODELS = TASKS | LARGER
+PARTS = ("steps", "split")
+PEER, HVD, DDP, CEILING = "Gloo DDP", "tuned hvd", "tuned DDP", "tuned, no communication"
+
+
+def arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", default=PARTS, help=f"any of {', '.join(PARTS)} (default: all)")
+    add("--models", nargs="+", choices=MODELS, default=list(MODELS), help="default: all")
+    add("--rounds", type=options.count, default=15, help="turns for each way")
+    add("--bfloat16", action="store_true", help="time only the tuner, with bfloat16 admitted")
+    add("--strict", action="store_true", help="fail if a target is missed")
+    add("--folder", type=Path, help=argparse.SUPPRESS)  # given to the ranks
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"{min(unknown)!r} is not one of {', '.join(PARTS)}.")
+    return args
+
+
+def tune(name, rank, **options):
+    task = MODELS[name]
+    if rank == 0:
+        print(f"{name}:", file=sys.stderr, flush=True)
+    model = task.model()
+    rondel.cpu.optimize(
+        model, task.optimizer(model.parameters()), training.batch(task, rank, 0)[0], **options
+    )
+    return rondel.cpu.chosen(model)
+
+
+def short_turn(run):
+    """One step, since a step of a larger model is long enough to time."""
+    run.barrier()
+    start = time.perf_counter()
+    run.step()
+    return [time.perf_counter() - start]
+
+
+def steps(name, arena, rounds):
+    """The allocator's setting holds for the whole process, so the peer gains from it too."""
+    choice = tune(name, arena.rank)
+
+    def tuned(distribute, model, optimizer):
+        return distribute(*rondel.cpu.optimize(model, optimizer, choice=choice))
+
+    ways = {
+        PEER: partial(training.with_ddp, arena.gloo),
+        HVD: partial(tuned, partial(training.with_horovod_api, hvd)),
+        DDP: partial(tuned, partial(training.with_ddp, None)),
+        CEILING: training.alone,
+    }
+    runs = {
+        way: training.Training(way, MODELS[name], distribute, arena.rank, arena.size, arena.barrier)
+        for way, distribute in ways.items()
+    }
+    rondel.cpu.optimize(runs[CEILING].model, runs[CEILING].optimizer, choice=choice)
+    turns = {way: partial(short_turn, run) if name in LARGER else run.turn for way, run in runs.items()}
+    medians = compare(turns, rounds, gather)
+    for way in (PEER, HVD, DDP):
+        runs[way].check(gather)
+    return medians
+
+
+def split(name, arena, rounds, folder):
+    turns, check = cpu_split.ways(MODELS[name], arena, folder)
+    medians = compare(turns, rounds, gather)
+    check()
+    return medians
+
+
+def milliseconds(title, times):
+    rows = ([name, *(figure_text(each * 1e3) for each in row.values())] for name, row in times.items())
+    return table(title, ["", *next(iter(times.values()))], rows)
+
+
+def verdicts(times):
+    for way in (HVD, DDP):
+        speeds = {name: row[PEER] / row[way] for name, row in times.items()}
+        found = [(name, speed, 1.3 if name in TASKS else 1) for name, speed in speeds.items()]
+        if set(TASKS) <= set(speeds):
+            found.append(("geometric mean of the first three", geometric_mean(map(speeds.get, TASKS)), 1.6))
+        for name, speed, least in found:
+            yield [f"{way}: {name}", f"{speed:.2f}x", f"> {least}x", "met" if speed > least else "MISSED"]
+
+
+def measure(args):
+    hvd.init()
+    arena, text, missed = Arena(args.rounds), [], False
+    if args.bfloat16:
+        for name in args.models:
+            tune(name, arena.rank, bfloat16=True)
+    if "steps" in args.parts and not args.bfloat16:
+        times = {name: steps(name, arena, args.rounds) for name in args.models}
+        rows = list(verdicts(times))
+        missed = any(row[-1] == "MISSED" for row in rows)
+        text.append(milliseconds("Training step, ms", times))
+        text.append(table(f"Targets (x: speed over {PEER})", ["measure", "found", "target", ""], rows))
+    if "split" in args.parts and not args.bfloat16:
+        times = {name: split(name, arena, args.rounds, args.folder) for name in args.models}
+        text.append(milliseconds("Optimizer's update, ms", times))
+    arena.close()
+    if arena.rank == 0:
+        print(*text, sep="\n")
+    return args.strict and missed and arena.rank == 0
+
+
+def main():
+    args = arguments()
+    if args.folder:
+        return measure(args)
+    with tempfile.TemporaryDirectory(prefix="rondel-bench-", dir="/dev/shm") as folder:
+        launch = [sys.executable, "-m", "rondel", "run", "-np", "2"]
+        command = [*launch, sys.executable, __file__, *sys.argv[1:], "--folder", folder]
+        return subprocess.run(command, env={**os.environ, "OMP_NUM_THREADS": "1"}).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())

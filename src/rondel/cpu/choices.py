@@ -1,0 +1,60 @@
+"""A choice is a tuple of names. Its file holds {"format": 1, "use": [...], "machine": "..."}."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rondel.cpu import allocator, forward
+
+NAMES = ("keep_memory", *forward.NAMES, "fused_optimizer")
+_FORMAT = 1
+_MOST_BYTES = 1 << 16
+
+
+def machine() -> str:
+    """What decides the bits of a result, besides the choice."""
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return f"torch {torch.__version__}, {vectors}, {torch.get_num_threads()} thread(s)"
+
+
+def available(name: str) -> bool:
+    if name == "keep_memory":
+        return allocator.available()
+    if name in ("onednn_linear", "bfloat16") and not torch.backends.mkldnn.is_available():
+        return False
+    return name != "bfloat16" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def checked(names: Iterable[Any]) -> tuple[str, ...]:
+    names = list(names)
+    if unknown := [name for name in names if name not in NAMES]:
+        raise ValueError(f"{unknown[0]!r} is not a candidate. Choose among {', '.join(NAMES)}.")
+    return tuple(name for name in NAMES if name in names)
+
+
+def load(path: Path) -> tuple[tuple[str, ...], str]:
+    """The choice, and the machine on which it was made."""
+    try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise ValueError("It is too large.")
+        saved = json.loads(path.read_bytes())
+        if not isinstance(saved, dict) or not isinstance(saved.get("use"), list):
+            raise ValueError('It has no list under "use".')
+        if saved.get("format") != _FORMAT:
+            raise ValueError(f"Its format is {saved.get('format')!r}, and this rondel reads {_FORMAT}.")
+        return checked(saved["use"]), str(saved.get("machine", ""))[:200]
+    except ValueError as error:
+        reason = str(error).rstrip(".")
+        raise ValueError(f"{path} is not a saved choice: {reason}. Name a new file to tune again.") from None
+
+
+def save(path: Path, names: Iterable[str]) -> None:
+    text = json.dumps({"format": _FORMAT, "use": list(names), "machine": machine()}, indent=1)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_text(text + "\n")
+    partial.replace(path)

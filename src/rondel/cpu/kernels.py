@@ -1,0 +1,105 @@
+"""Stand-ins for some of torch's functions. Each returns None for arguments that it cannot speed up."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_LEAST_PRODUCTS = 4_000_000  # in a smaller layer, the detour through Python costs more than it can save
+_LANES = 16  # float32 values in the widest vector
+_PLANES = 64  # pooled side by side; more would leave the cache while they are transposed
+LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def _ordinary(*tensors: Any) -> bool:
+    return all(
+        type(each) in (Tensor, torch.nn.Parameter)
+        and each.is_cpu
+        and each.layout == torch.strided
+        and not each.is_nested
+        for each in tensors
+    )
+
+
+def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """left @ right.T + bias"""
+    return torch.ops.mkldnn._linear_pointwise.default(left, right, bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        needs_rows, needs_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(rows if needs_weight else None, weight if needs_rows else None)
+        return _product(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        rows, weight = ctx.saved_tensors
+        product = functional.linear if torch.is_grad_enabled() else _product  # which has no derivative
+        grad = grad.contiguous()
+        return (
+            None if weight is None else product(grad, weight.t()),
+            None if rows is None else product(grad.t(), rows.t()),
+            grad.sum(0) if ctx.needs_input_grad[2] else None,
+        )
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    tensors = (input, weight) if bias is None else (input, weight, bias)
+    if not _ordinary(*tensors) or weight.dim() != 2 or input.numel() * len(weight) < _LEAST_PRODUCTS:
+        return None
+    if any(each.dtype != torch.float32 for each in tensors) or torch.is_autocast_enabled("cpu"):
+        return None
+    if input.shape[-1] != weight.shape[1] or (bias is not None and bias.shape != weight.shape[:1]):
+        return None
+    rows = input if input.dim() == 2 else input.reshape(-1, input.shape[-1])
+    result = _Linear.apply(
+        rows.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous()
+    )
+    return result if input.dim() == 2 else result.view(*input.shape[:-1], -1)
+
+
+def _pool(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    """torch pools with vectors only across the channels of a channels-last tensor.
+
+    Pooling treats all planes alike, so those of several samples can pose as the channels of one.
+    """
+    if not _ordinary(input) or input.dim() != 4 or not input.is_contiguous() or not input.numel():
+        return None
+    samples, channels, height, width = input.shape
+    planes = math.gcd(samples * channels, _PLANES)
+    planes = planes if planes >= _LANES else samples * channels
+    folded = input.view(-1, planes, height, width).contiguous(memory_format=torch.channels_last)
+    pooled = functional.max_pool2d(folded, *args, **kwargs).contiguous()
+    return pooled.view(samples, channels, *pooled.shape[2:])
+
+
+def _convolution(function: Callable[..., Tensor], outputs: int) -> Callable[..., Tensor | None]:
+    """`outputs` is the dimension of the weight that counts output channels."""
+
+    def convolve(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+        if not _ordinary(input, weight) or input.dim() != weight.dim() or input.dim() not in LAST:
+            return None
+        if weight.shape[outputs] < _LANES:  # the layers that follow could not fill a vector
+            return None
+        # The parameter keeps its layout: optimizer state, DDP's buckets and users' code rely on that.
+        last = LAST[input.dim()]
+        if weight.is_contiguous():  # so that the gradient has its strides even in dimensions of size 1
+            weight = weight.view(-1).view(weight.shape)
+        return function(input.to(memory_format=last), weight.to(memory_format=last), *args, **kwargs)
+
+    return convolve
+
+
+KERNELS: dict[str, dict[Any, Any]] = {
+    "onednn_linear": {functional.linear: _linear},
+    "vector_pooling": {functional.max_pool2d: _pool},
+    "channels_last": {
+        **{each: _convolution(each, 0) for each in (torch.conv2d, torch.conv3d)},
+        **{each: _convolution(each, 1) for each in (torch.conv_transpose2d, torch.conv_transpose3d)},
+    },
+}

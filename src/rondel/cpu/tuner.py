@@ -1,0 +1,131 @@
+"""Checks what the user passed, finds or loads a choice, and applies it."""
+
+import os
+import time
+from collections.abc import Iterable
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from rondel import settings
+from rondel.cpu import allocator, choices, forward, fusing
+from rondel.cpu.search import Search
+from rondel.cpu.team import Team
+from rondel.cpu.trial import same_random_state
+from rondel.errors import MismatchError
+from rondel.messages import say
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Optimizer = TypeVar("_Optimizer", bound=Optimizer | None)
+
+
+def _inner(model: nn.Module) -> nn.Module:
+    """Beneath DDP and torch.compile."""
+    if isinstance(model, DistributedDataParallel):
+        return _inner(model.module)
+    return _inner(model._modules["_orig_mod"] or model) if "_orig_mod" in model._modules else model
+
+
+def _check(model: nn.Module, optimizer: Optimizer | None) -> None:
+    if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer | None):
+        kinds = f"{type(model).__name__} and {type(optimizer).__name__}"
+        raise TypeError(f"optimize takes a torch.nn.Module and an optimizer or None, not {kinds}.")
+    for name, tensor in chain(model.named_parameters(), model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} has no shape yet. Run the model once before rondel.cpu.optimize.")
+        if tensor.is_mkldnn:
+            raise ValueError(
+                f"{name} was converted by to_mkldnn, which is for inference and leaves no weights to train. "
+                "Remove the to_mkldnn call and pass the plain model: rondel.cpu.optimize uses oneDNN with "
+                "trainable weights. To recover the values, call .to_dense() on each entry of the state_dict."
+            )
+        if not tensor.is_cpu:
+            raise ValueError(f"{name} is on {tensor.device}. Call rondel.cpu.optimize only for a CPU model.")
+        if hasattr(tensor, "device_mesh"):
+            raise ValueError(f"{name} is sharded. Call rondel.cpu.optimize before fully_shard.")
+
+
+def _pinned(choice: Any, path: Path | None, rank: int) -> tuple[str, ...] | None:
+    if not path:
+        return None if choice is None else choices.checked(choice)
+    if rank or not path.exists():  # only rank 0 needs to see the file
+        return None
+    names, machine = choices.load(path)
+    if machine and machine != choices.machine():
+        say(f"{path} was tuned with {machine}, not {choices.machine()}. The last bits may differ.")
+    return names
+
+
+def _apply(model: nn.Module, optimizer: Optimizer | None, names: tuple[str, ...]) -> None:
+    if absent := [name for name in names if not choices.available(name)]:
+        raise ValueError(f"this machine cannot run {absent[0]}. Take it out of the choice, or tune again.")
+    if "keep_memory" in names:
+        allocator.keep_memory()
+    if optimizer and fusing.stock_class(optimizer):
+        fusing.install(optimizer, "fused_optimizer" in names)
+    elif "fused_optimizer" in names:
+        say(f"fused_optimizer is not applied: {type(optimizer).__name__} has no fused kernel.")
+    forward.install(model, names)
+    vars(model)["_rondel_choice"] = names
+
+
+def optimize(
+    model: _Model,
+    optimizer: _Optimizer,
+    example_input: Any = None,
+    *,
+    choice: str | os.PathLike[str] | Iterable[str] | None = None,
+    bfloat16: bool = False,
+    compile: bool = False,
+    keep_memory: bool = True,
+) -> tuple[_Model, _Optimizer]:
+    """Time faster kernels on this model and CPU, and keep the winners. Collective. Returns the same objects.
+
+    `example_input` is a batch: a tensor, a tuple of arguments or a dict of keyword arguments.
+    `choice` is a file, which is written by the first run and followed by later ones, or a list of names.
+    `bfloat16` and `compile` admit those candidates. `keep_memory=False` leaves the allocator alone.
+    """
+    team, start = Team(), time.monotonic()
+    path = Path(choice) if isinstance(choice, str | os.PathLike) else None
+    team.together(lambda: _check(model, optimizer))
+    inner = _inner(model)
+    admitted = {"bfloat16": bfloat16, "compile": compile, "keep_memory": keep_memory}
+    if "_orig_mod" in dict(model.named_children()) or isinstance(inner, torch.jit.ScriptModule):
+        admitted |= dict.fromkeys(forward.NAMES, False)  # a compiler picks the kernels
+    wanted = [name for name in choices.NAMES if admitted.get(name, True)]
+    own = team.together(lambda: _pinned(choice, path, team.rank))
+    wishes = team.gather(repr((wanted, path is None and own)))
+    if other := next((rank for rank, wish in enumerate(wishes) if wish != wishes[0]), None):
+        raise MismatchError(f"ranks 0 and {other} gave rondel.cpu.optimize different options. Pass the same.")
+
+    if (names := team.gather(own)[0]) is not None:
+        report = f"CPU choice pinned: {', '.join(names) or 'plain PyTorch'}"
+    elif settings.elastic():
+        raise ValueError(
+            "workers of an elastic job start at different times, so they cannot tune together. Save a choice "
+            "in a run of fixed size, and pass its file or its names as choice=."
+        )
+    else:
+        lacking = set(chain(*team.gather([name for name in wanted if not choices.available(name)])))
+        if any(team.gather(example_input is None)):
+            raise ValueError("pass example_input=, a batch of the size that each rank trains on.")
+        with same_random_state(), torch.enable_grad():
+            search = Search(inner, optimizer, example_input, [n for n in wanted if n not in lacking], team)
+        names = choices.checked(search.winners)
+        report = f"tuned for this CPU in {time.monotonic() - start:.1f} s: {search.report()}"
+        report += "".join(f"\n  {name} is not available on every rank's machine" for name in sorted(lacking))
+        team.together(lambda: choices.save(path, names) if path and team.rank == 0 else None)
+    team.together(lambda: _apply(inner, optimizer, tuple(names)))
+    if team.rank == 0:
+        say(report)
+    return model, optimizer
+
+
+def chosen(model: nn.Module) -> tuple[str, ...]:
+    """The names of what `optimize` kept for this model. Pass them as `choice=` to get the same again."""
+    return vars(_inner(model)).get("_rondel_choice", ())
