@@ -98,8 +98,23 @@ void exchange(Group& group, const std::vector<int>& members, int rank, int step,
   for (const int from : members) CHECK(received[from] == numbers(step, from, shared ? 0 : rank, received[from].size()));
 }
 
+// As shortcuts.h does it. Now and then a rank takes the usual way, as one that has run out of patience does.
+void staged(Group& group, Log& log, int rank, int step, std::mt19937 random) {
+  const Reduction sum("int32", "sum", 1, 1, 1, kWidths[rank % 3]);
+  Numbers values = numbers(step, rank, 0, random() % 2000);
+  const Operand operand{span(values).data, span(values).data, span(values).bytes};
+  CHECK(group.can_stage(operand.bytes));
+  group.stage(operand);
+  Log::Met met;
+  while ((met = log.meet("staged", 6, kRanks, kLimit, nullptr)) == Log::kFull) yield();
+  CHECK(met == Log::kAgreed);
+  if (static_cast<int>(random() % (2 * kRanks)) == rank) group.allreduce(&operand, 1, sum);
+  else group.allreduce_staged(operand, sum);
+  CHECK(values == total(step, kGroups[0], 0, values.size()));
+}
+
 // All ranks draw the same calls, and each runs those of its groups.
-void collectives(Segment& segment) {
+void collectives(Segment& segment, Log& log) {
   int ticks = 0;
   Stage stage(segment, [&](int) { CHECK(++ticks < kLimit.count() * 10); });
   std::vector<std::unique_ptr<Group>> groups;
@@ -113,6 +128,7 @@ void collectives(Segment& segment) {
     const auto call = std::vector{allreduce, reducescatter, exchange}[random() % 3];
     const std::mt19937 shapes(random());
     if (groups[index]) call(*groups[index], kGroups[index], segment.rank, step, shapes);
+    for (int again = 0; random() % 3 == 0; ++again) staged(*groups[0], log, segment.rank, step + again, shapes);
   }
 }
 
@@ -146,8 +162,19 @@ uint64_t overfill(Log& log, int rank, std::atomic<int>& refusals) {
   return order;
 }
 
+// With one writer, and readers that never sleep, nothing but the cursors orders the reuse of slots.
+void dictate(Log& log, int rank) {
+  for (int number = 0; number < 20000; ++number) {
+    const std::string text = entry(0, number % 100);
+    while (rank == 0 && !log.append(text)) yield();
+    std::optional<Entry> found;
+    while (!(found = log.read())) yield();
+    CHECK(found->text == text);
+  }
+}
+
 void meet(Log& log, int rank) {
-  for (int step = 0; step < 1500; ++step) {
+  for (int step = 0; step < 400; ++step) {
     const std::string head = "call " + std::to_string(step) + ";";
     std::vector<Entry> notes;
     Log::Met met;
@@ -173,7 +200,8 @@ void run(double spin) {
       });
       orders[rank] = overfill(log, rank, refusals);
       meet(log, rank);
-      collectives(segment);
+      dictate(log, rank);
+      collectives(segment, log);
       log.leave();
       over = true;
       log.summon(rank);

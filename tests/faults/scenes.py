@@ -119,6 +119,19 @@ def _hold_the_gil():
         ctypes.PyDLL(None).pthread_mutex_lock(mutex)  # holds the GIL
 
 
+def _exit_inside_a_call():
+    """The others are moving data by then."""
+
+    def move(_):
+        if rank == culprit:
+            time.sleep(0.3)
+            os._exit(0)
+        group.transport(ones.device).broadcast([ones], culprit)
+
+    group, ones = job.current.group(), torch.ones(1)
+    group.engine.run(group.call("broadcast", None, move))
+
+
 def raises_and_cleans_up():
     try:
         fatal(_raise)()
@@ -218,7 +231,7 @@ SCENES = {
     "raises beside a thread": fatal(_raise_beside_a_thread),
     "exits with 0": fatal(sys.exit),
     "exits with 3": fatal(lambda: sys.exit(3)),
-    "calls os._exit(0)": fatal(lambda: os._exit(0)),
+    "calls os._exit(0)": _exit_inside_a_call,
     "is killed": fatal(lambda: os.kill(os.getpid(), signal.SIGKILL)),
     "is stopped": stalled(_stop),
     "is stuck": stalled(lambda: until("never")),

@@ -202,11 +202,10 @@ class Engine:
         if not isinstance(error, Exception):
             self.fail(self.rank, f"was interrupted by {type(error).__name__} inside a collective.")
             raise error
-        if isinstance(error, OSError | RuntimeError):  # if a peer has died, the news is on its way
-            deadline = time.monotonic() + 1
-            while not self.failure and time.monotonic() < deadline:
-                time.sleep(0.01)
-        self.fail(self.rank, f"failed inside a collective: {type(error).__name__}: {error}")
+        cause = self.rank, f"failed inside a collective: {type(error).__name__}: {error}"
+        if isinstance(error, OSError | RuntimeError) and not self.failure:  # a peer may have died
+            cause = self.inquire(*cause)
+        self.fail(*cause)
         raise PeerError(str(self.failure)) from None if isinstance(error, PeerError) else error
 
     def leave(self, why: str) -> None:
