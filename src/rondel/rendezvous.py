@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rondel import couriers, invitation, membership, network, placement, routes, settings, slurm, wire
+from rondel import addresses, couriers, invitation, membership, network, placement, settings, slurm, wire
 from rondel.errors import StartError, name_ranks
 from rondel.messages import say, say_once
 from rondel.placement import Placement
@@ -175,7 +175,7 @@ def _choose_address(meeting: Meeting) -> None:
     outcome: Any = None
     if len(leaders) > 1 and meeting.rank in leaders:
         try:
-            chosen, meeting.failed_probes = routes.find(
+            chosen, meeting.failed_probes = addresses.find(
                 leaders.index(meeting.rank),
                 [meeting.host_names[rank] for rank in leaders],
                 meeting.secret,
