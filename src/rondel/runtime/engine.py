@@ -259,7 +259,10 @@ class Engine:
         try:
             return self.log.wait(position, limit, spin)
         except PeerError as lost:  # the log reached this rank through one that has gone
-            self.fail(*self._cause(0 if 0 in self.matcher.left else lost.args[0]))
+            with self.lock:
+                needed = [self.matcher.leaver(call.key) for call in self._pending]
+                rank = next((rank for rank in [*needed, 0] if rank in self.matcher.left), None)
+            self.fail(*self._cause(lost.args[0] if rank is None else rank))
             return False
 
     def _cause(self, rank: int) -> tuple[int, str]:
