@@ -118,7 +118,7 @@ def _read(line: str) -> tuple[bytes, list[tuple[str, int]]]:
 
 def _secret(token: bytes) -> bytes:
     # Anyone on the network can read torch's store. With RONDEL_SECRET set, that is not enough to join.
-    return wire.derive(token, os.environ.get("RONDEL_SECRET", ""))
+    return wire.derive(token, settings.secret())
 
 
 def _spell(address: str, port: int) -> str:

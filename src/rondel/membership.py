@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rondel import wire
+from rondel import settings, wire
 from rondel.errors import PeerError, StartError
 from rondel.placement import Placement
 from rondel.store import Store
@@ -30,7 +30,7 @@ def is_worker() -> bool:
 
 def connect() -> Store:
     address, _, port = os.environ["RONDEL_STORE"].rpartition(":")
-    return Store(wire.dial(address.strip("[]"), int(port), bytes.fromhex(os.environ["RONDEL_SECRET"])))
+    return Store(wire.dial(address.strip("[]"), int(port), bytes.fromhex(settings.secret())))
 
 
 _store = functools.cache(connect)
@@ -51,7 +51,7 @@ def join() -> tuple[Placement, Store, bytes]:
         sys.exit(0)
     _round, rank, size = answer
     store.prefix = f"{_round}/"
-    return Placement("rondel", rank, size), store, bytes.fromhex(os.environ["RONDEL_SECRET"])
+    return Placement("rondel", rank, size), store, bytes.fromhex(settings.secret())
 
 
 def persist(start: Callable[[], None]) -> None:

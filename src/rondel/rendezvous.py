@@ -136,15 +136,13 @@ def _place(torch_store: Any, rank: int | None, size: int | None) -> Placement:
 
 def _launcher_store(place: Placement) -> tuple[Store, bytes]:
     where = os.environ["RONDEL_STORE"]
-    address, _, port = where.rpartition(":")
     try:
-        secret = bytes.fromhex(os.environ["RONDEL_SECRET"])
-        store = Store(wire.dial(address.strip("[]"), int(port), secret))
+        store, secret = membership.connect(), bytes.fromhex(settings.secret())
         # Counted in the store, since a rank may run one script after another.
         key = f"meetings/{place.rank}"
         number = store.get([key]).get(key, 0)
         store.set(key, number + 1)
-    except (KeyError, OSError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise StartError(
             f"rank {place.rank} on {socket.gethostname()} cannot reach its launcher at {where}: {error!r}. "
             "If `rondel run` did not start this process, unset RONDEL_STORE."

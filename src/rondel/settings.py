@@ -45,6 +45,11 @@ def interfaces() -> list[str]:
     return names.replace(",", " ").split()
 
 
+def secret() -> str:
+    """Text that all ranks share, mixed into the job's secret. Under `rondel run` it is the whole secret."""
+    return os.environ.get("RONDEL_SECRET", "")
+
+
 def start_timeout() -> float:
     return _seconds("HOROVOD_START_TIMEOUT", 300)
 
