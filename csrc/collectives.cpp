@@ -173,15 +173,18 @@ void Group::exchange(const std::vector<Span>& sources, const std::vector<Span>& 
   if (targets.size() != size() || (!shared && sources.size() != size())) throw std::invalid_argument("wrong parts");
   const Span own = sources[shared ? 0 : me_];
   if (targets[me_].bytes > own.bytes) throw std::invalid_argument("wrong parts");
-  const size_t step = shared ? kHalfBytes : lane_bytes_, lane = shared ? 0 : lane_bytes_;
+  // Nobody needs a lane for itself.
+  const size_t step = shared ? kHalfBytes : kHalfBytes / (size() - 1) / 64 * 64;
+  const auto lane = [&](size_t from, size_t to) { return shared ? 0 : (to - (to > from)) * step; };
   begin();
   for (size_t at = 0; at < longest; at += step) {
     for (size_t i = 0; i < sources.size(); ++i) {
-      if (shared || i != me_) copy(outbox() + i * lane, sources[i].data + at, within(sources[i].bytes, at, step));
+      if (shared || i != me_) copy(outbox() + lane(me_, i), sources[i].data + at, within(sources[i].bytes, at, step));
     }
     next_round();
     for (size_t i = 0; i < size(); ++i) {
-      copy(targets[i].data + at, i == me_ ? own.data + at : inbox(i) + me_ * lane, within(targets[i].bytes, at, step));
+      const char* source = i == me_ ? own.data + at : inbox(i) + lane(i, me_);
+      copy(targets[i].data + at, source, within(targets[i].bytes, at, step));
     }
   }
   announce();

@@ -85,6 +85,11 @@ bool await(Bell& bell, Seconds spin, Seconds limit, Ready ready) {
     if (ready()) return true;
     const Seconds waited = Clock::now() - start;
     if (waited >= limit) return false;
+    // A yield can cost a whole time slice if another process wants the core, so short waits do without.
+    if (waited < spin / 16) {
+      relax();
+      continue;
+    }
     if (waited < spin || turn < 4) {
       yield();
       continue;

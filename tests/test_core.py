@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from rondel import _core
+from rondel.machine import memory_file
 
 
 def reduce(rows, op, widest, *scales):
-    fd = os.memfd_create("test")
+    fd = memory_file("test")
     os.ftruncate(fd, _core.segment_bytes(len(rows)))
     results = torch.empty_like(rows)
 

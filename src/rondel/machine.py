@@ -1,5 +1,6 @@
 """This machine's cores and memory, as far as this process may use them."""
 
+import ctypes
 import math
 import os
 import re
@@ -96,3 +97,10 @@ def share(nodes: Sequence[Sequence[Core]], ranks: int, quota: float = math.inf) 
     ]
     threads = max(1, int(min(each, quota / ranks)))
     return [Share(sorted(cpu for core in part for cpu in core), threads) for part in parts]
+
+
+def memory_file(name: str) -> int:
+    """The descriptor of a file that lives in memory only. conda's Python lacks `os.memfd_create`."""
+    if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), 1)) < 0:  # 1: close on exec
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(fd)

@@ -20,7 +20,6 @@ import torch.distributed as dist
 
 import horovod.torch as hvd
 import rondel.backend.start
-from rondel.errors import name_ranks
 from rondel.runtime import job
 
 
@@ -171,8 +170,6 @@ def slow():
 
 
 def deadlock():
-    if rank == culprit:  # a rank that is not yet waiting when the deadlock is found has no part in it
-        until(re.escape(name_ranks(set(range(size)) - {rank})) + " .*for rank")
     try:
         door.other_call() if rank == culprit else check_sum()
     except rondel.DeadlockError as error:

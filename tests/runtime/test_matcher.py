@@ -83,6 +83,12 @@ def test_a_cycle_through_subgroups_is_a_deadlock_while_others_work():
     assert verdicts(4, log) == [(Outcome.DEADLOCK, [0, 1, 2])]
 
 
+def test_a_deadlock_waits_for_the_last_member_so_that_it_raises_too():
+    log = [(rank, step(name)) for rank, name in enumerate("abb") for step in (post, wait)]
+    assert verdicts(3, log[:-1]) == []
+    assert verdicts(3, log) == [(Outcome.DEADLOCK, [0, 1, 2])]
+
+
 def test_a_rank_with_other_threads_or_that_resumed_is_not_deadlocked():
     start = [(0, post("a")), (1, post("b"))]
     assert verdicts(2, [*start, (0, wait("a", alone=False)), (1, wait("b"))]) == []

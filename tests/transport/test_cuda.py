@@ -132,7 +132,7 @@ def test_a_rank_that_dies_inside_nccl_ends_the_wait_of_its_peer():
     pool = on_gpus(2, "nccl")
     pool.send(body)
     deadline = time.monotonic() + 60
-    while "has died. 2.0" not in (output := pool.output()) and time.monotonic() < deadline:
+    while "without finishing. 2.0" not in (output := pool.output()) and time.monotonic() < deadline:
         time.sleep(0.1)
     pool.close()
-    assert "has died. 2.0" in output, output
+    assert "without finishing. 2.0" in output, output

@@ -90,7 +90,7 @@ class AnyReceipt(dist.Work):
             raise PeerError("no other rank of the group is left to send to this recv.")
         first = next(each for each in mail.searches[:] if each._tag == self._tag and not each._found)
         # A recv of this rank that is still on its way through the log may take the same send.
-        if first is not self or engine._unread or (source := mail.sender(matcher, self._tag)) is None:
+        if first is not self or engine.unread or (source := mail.sender(matcher, self._tag)) is None:
             return False
         call = engine.submit(mail.call(self._tensor, source, group.index, self._tag))
         self._found = Receipt(engine, call, [self._tensor])

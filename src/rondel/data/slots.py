@@ -20,6 +20,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from rondel.machine import memory_file
+
 # A smaller buffer is copied, so that keeping every batch's labels does not hold on to slots.
 _LARGE = 1 << 16
 
@@ -54,7 +56,7 @@ def _offsets(sizes: list[int]) -> list[int]:
 
 class Slot:
     def __init__(self) -> None:
-        self._fd = os.memfd_create("rondel-batch")
+        self._fd = memory_file("rondel-batch")
         weakref.finalize(self, os.close, self._fd)
         self._memory = memoryview(b"")
         self._loan: weakref.ref[np.ndarray] | None = None

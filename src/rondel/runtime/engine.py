@@ -79,7 +79,7 @@ class Engine:
         self._turn = threading.RLock()  # held while running what is ready, which must happen in order
         self._pending: set[Call] = set()
         self._names: set[Key] = set()
-        self._unread: deque[Call] = deque()
+        self.unread: deque[Call] = deque()
         self._ready: deque[Verdict] = deque()
         self._serial = 0
         self._callers: set[int] = set()
@@ -120,7 +120,7 @@ class Engine:
         self._serial += 1
         call.serial, call.posted, call.line = self._serial, time.monotonic(), call.line or reports.user_line()
         self._callers.add(threading.get_ident())
-        self._unread.append(call)
+        self.unread.append(call)
         self._pending.add(call)
         if call.key[2] is not None:
             self._names.add(call.key)
@@ -274,7 +274,7 @@ class Engine:
         while item := self.log.read():
             rank, event = item[0], events.decode(item[1])
             own = rank == self.rank and event.kind in (events.POST, events.OFFER)
-            verdicts = self.matcher.feed(rank, event, self._unread.popleft() if own else None)
+            verdicts = self.matcher.feed(rank, event, self.unread.popleft() if own else None)
             self._ready += verdicts
             self.quiet = False
             if event.key and event.key[0]:

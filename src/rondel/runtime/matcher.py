@@ -133,6 +133,9 @@ class Matcher:
         stuck = self._stuck(self.waiting)
         if offers := {rank: request for rank, request in stuck.items() if request.optional}:
             return [self._close(Outcome.DROPPED, offers)]
-        if stuck := self._stuck({rank: request for rank, request in stuck.items() if request.alone}):
-            return [self._close(Outcome.DEADLOCK, stuck)]
+        certain = self._stuck({rank: request for rank, request in stuck.items() if request.alone})
+        keys = {request.key for request in certain.values()}
+        # A member that came later would match its call with the next one of those that have raised.
+        if keys and all(rank in stuck or rank in self.left for key in keys for rank in self.members(key)):
+            return [self._close(Outcome.DEADLOCK, {r: each for r, each in stuck.items() if each.key in keys})]
         return []

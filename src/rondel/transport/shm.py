@@ -2,7 +2,6 @@
 
 import array
 import contextlib
-import ctypes
 import os
 import socket
 import struct
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rondel import _core, settings
+from rondel.machine import memory_file
 from rondel.rendezvous import Meeting
 from rondel.transport.interface import Reduction, Tick
 
@@ -88,9 +88,7 @@ def _hand_out(listener: socket.socket, fd: int) -> None:
 
 def _create(ranks: int, cleanup: contextlib.ExitStack) -> str:
     """Make a segment and offer it on a socket. Neither has a file name, so a kill leaves nothing behind."""
-    # Through libc, since conda-forge's Python is built without os.memfd_create. 1 is MFD_CLOEXEC.
-    if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(b"rondel", 1)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    fd = memory_file("rondel")
     cleanup.callback(os.close, fd)
     os.posix_fallocate(fd, 0, _core.segment_bytes(ranks))  # fails now, and not with a bus error later
     name = f"\0rondel-{os.urandom(16).hex()}"
