@@ -325,3 +325,13 @@ def test_process_sets_overlap_and_run_side_by_side(ranks, transport):
         assert [*map(hvd.remove_process_set, (low, high, hvd.global_process_set))] == [True, True, False]
 
     ranks(3, transport).run(body)
+
+
+def test_tied_tensors_in_one_call_are_reduced_once(ranks, transport):
+    def body():
+        first, second = torch.full((4,), 3.0 * hvd.rank()), torch.full((4,), 3.0 * hvd.rank())
+        hvd.grouped_allreduce_(iter([first, first.detach()]), op=hvd.Sum)
+        hvd.synchronize(hvd.grouped_allreduce_async_([second[:3], second[2:]], op=hvd.Sum))
+        return first.tolist() + second.tolist()
+
+    assert ranks(3, transport).run(body) == [[9] * 8] * 3

@@ -133,8 +133,8 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> tuple[Tensor, ...]:
     how = reduce_op(average, op, prescale_factor, postscale_factor)
-    group = _group(process_set)
-    return tuple(group.engine.run(collectives.allreduce(group, name, tensors, tensors, how)))
+    group, tensors = _group(process_set), list(tensors)
+    return tuple(group.engine.run(collectives.allreduce(group, name, arguments.apart(tensors), tensors, how)))
 
 
 def grouped_allreduce_async(
@@ -161,7 +161,8 @@ def grouped_allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     how = reduce_op(average, op, prescale_factor, postscale_factor)
-    return _submit(process_set, tuple, collectives.allreduce, name, list(tensors), list(tensors), how)
+    tensors = list(tensors)
+    return _submit(process_set, tuple, collectives.allreduce, name, arguments.apart(tensors), tensors, how)
 
 
 def sparse_allreduce_async(
