@@ -335,3 +335,10 @@ def test_tied_tensors_in_one_call_are_reduced_once(ranks, transport):
         return first.tolist() + second.tolist()
 
     assert ranks(3, transport).run(body) == [[9] * 8] * 3
+
+
+def test_a_lazily_negated_tensor_keeps_its_sign_when_repeated(ranks):
+    def body():
+        return [hvd.allreduce(torch.tensor(1 + 2j).conj().imag).item() for _ in range(2)]
+
+    assert ranks(3).run(body) == [[-2, -2]] * 3
