@@ -476,6 +476,18 @@ def summed_over_several_passes(world):
     return model
 
 
+@loop
+def parameters_replaced_again_and_again(world):
+    model, others = nn.Sequential(*[nn.Linear(5, 5) for _ in range(6)]), []
+    optimizer = world.wrap(optim.SGD(model.parameters(), lr=0.5), model)
+    for _ in range(6):
+        others += [nn.Parameter() for _ in range(3 * world.ranks[0])]  # so that ranks reuse different ids
+        model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+        optimizer.param_groups[0]["params"] = list(model.parameters())
+        train(world, model, optimizer, steps=1)
+    return model
+
+
 def random_loop(world, seed):
     dice, model = random.Random(seed), nn.ModuleList([nn.Linear(5, 5) for _ in range(3)])
     summing, passes = dice.random() < 0.3, dice.choice([1, 1, 2])

@@ -57,6 +57,8 @@ class Gradients:
         params = [param for group in self.optimizer.param_groups for param in group["params"]]
         if (ids := [*map(id, params)]) != self._ids:
             unique = dict(zip(ids, params, strict=True)).values()
+            for gone in self._names.keys() - ids:  # a new parameter may get its id, and on one rank only
+                del self._names[gone]
             self.params = sorted(unique, key=lambda param: self._names.get(id(param), ""))
             self.watches = [watches.watch(param, self._on_gradient) for param in self.params]
             self._ids = ids
