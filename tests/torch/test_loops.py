@@ -488,6 +488,18 @@ def parameters_replaced_again_and_again(world):
     return model
 
 
+@loop
+def summed_gradients_clipped_out_of_place(world):
+    model = mlp()
+    optimizer = world.wrap(sgd(model), model, op=hvd.Sum)
+    for step in range(3):  # never cleared, so the next pass adds to the replacement
+        (world.loss(model, step) * len(world.ranks)).backward()
+        for param in model.parameters():
+            param.grad = param.grad.clamp(-0.5, 0.5)
+        optimizer.step()
+    return model
+
+
 def random_loop(world, seed):
     dice, model = random.Random(seed), nn.ModuleList([nn.Linear(5, 5) for _ in range(3)])
     summing, passes = dice.random() < 0.3, dice.choice([1, 1, 2])

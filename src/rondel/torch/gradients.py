@@ -85,7 +85,8 @@ class Gradients:
             for param, watch in zip(self.params, self.watches, strict=True)
             if (grad := param.grad) is not None
         ]
-        fresh = any([watch.reduced() is not grad for grad, watch in held])
+        unseen = [(grad, watch) for grad, watch in held if watch.reduced() is not grad]
+        fresh = not all([watch.replaced() for _, watch in unseen])
         mark = (
             None if fresh else watches.fingerprint([grad for grad, _ in held], [watch for _, watch in held])
         )
@@ -97,6 +98,9 @@ class Gradients:
             ):
                 warnings.warn(_CHANGED_TOO_EARLY, stacklevel=4)
             self.reduce(group, presences)
+        else:
+            for grad, watch in unseen:
+                watch.mark(grad, watch.share)
         for watch in self.watches:
             watch.passes, watch.undo = 0, None
         if None in losses:

@@ -59,6 +59,10 @@ class Watch:
                 node.register_prehook(lambda _: self.unshare())
                 self._accumulator = node
 
+    def replaced(self) -> bool:
+        """Whether another gradient may stem from this step's reduction, as in `p.grad = p.grad / 2`."""
+        return self.passes > 0 and self.reduced is not _nothing
+
     def adopt(self, grad: Tensor) -> None:
         """Give `grad` the spare's values: by trading memory, if nothing else can see the gradient's."""
         spare = self.spare
@@ -120,7 +124,7 @@ def fingerprint(grads: Sequence[Tensor], watches: Sequence[Watch]) -> int:
         values = grad._values() if grad.is_sparse else grad
         if not grad.is_cpu:  # reading these stalls the GPU, so look only after a known write
             on_device += [values.sum().real.double(), values.norm().double()] * (
-                grad._version != seen.version
+                grad._version != seen.version or grad is not seen.reduced()
             )
         else:
             on_cpu.append(values if values.is_contiguous() else _in_memory_order(values))
