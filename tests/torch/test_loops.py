@@ -111,9 +111,10 @@ def gan(world):
     return nn.ModuleList([generator, critic])
 
 
-def scaled(world, horovod_style):
-    model = mlp().float()
-    optimizer, scaler = world.wrap(sgd(model), model), torch.amp.GradScaler("cpu")
+def scaled(world, horovod_style, passes=1, fused=False):
+    model, scaler = mlp().float(), torch.amp.GradScaler("cpu")
+    plain = optim.SGD(model.parameters(), lr=0.1, momentum=0.9, fused=fused)
+    optimizer = world.wrap(plain, model, backward_passes_per_step=passes)
     for step in range(4):
         optimizer.zero_grad()
         blow_up = {(1, 1): float("inf")}
@@ -133,6 +134,8 @@ def scaled(world, horovod_style):
 
 LOOPS["overflow_on_one_rank"] = lambda world: scaled(world, False)
 LOOPS["overflow_with_synchronize_then_skip"] = lambda world: scaled(world, True)
+LOOPS["overflow_in_a_short_step"] = lambda world: scaled(world, False, passes=2)
+LOOPS["overflow_in_a_short_fused_step"] = lambda world: scaled(world, False, passes=2, fused=True)
 
 
 @loop

@@ -161,7 +161,26 @@ class _Distributed:
 
 
 @functools.cache
+def _prepare_scalers() -> None:
+    """GradScaler skips `step` if it finds an overflow, so it must look at reduced gradients.
+
+    They are not yet so in a step with fewer passes than announced, and torch offers no hook there.
+    """
+    scaler: Any = torch.amp.GradScaler
+    unscale = scaler._unscale_grads_
+
+    @functools.wraps(unscale)
+    def synchronized(self: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(optimizer, _Distributed) and not optimizer._stepper.skip:
+            optimizer.synchronize()
+        return unscale(self, optimizer, *args, **kwargs)
+
+    scaler._unscale_grads_ = synchronized
+
+
+@functools.cache
 def _distributed_class(base: type) -> type:
+    _prepare_scalers()
     step = torch.compiler.disable(_Distributed.step, recursive=False)
     step.hooked = True  # or torch would run the step hooks around this step as well
     # PyTorch Lightning looks for "horovod" in the class's name to tell that an optimizer is wrapped.
