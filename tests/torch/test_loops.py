@@ -503,6 +503,15 @@ def summed_gradients_clipped_out_of_place(world):
     return model
 
 
+@loop
+def one_rank_keeps_a_copy_before_the_next_phase(world):
+    model = mlp()
+    first = world.wrap(sgd(model), model)
+    if 0 in world.ranks:
+        copy.deepcopy(first)
+    return train(world, model, world.wrap(sgd(model), model))
+
+
 def random_loop(world, seed):
     dice, model = random.Random(seed), nn.ModuleList([nn.Linear(5, 5) for _ in range(3)])
     summing, passes = dice.random() < 0.3, dice.choice([1, 1, 2])

@@ -40,6 +40,7 @@ class Gradients:
         names: dict[int, str],
         options: Options,
         on_gradient: Callable[[Tensor], None],
+        original: str = "",
     ) -> None:
         self.optimizer, self.options = optimizer, options
         self.params: list[Tensor] = []
@@ -48,7 +49,9 @@ class Gradients:
         self._ids: list[int] = []
         self.refresh()
         # Optimizers match across ranks by what they hold, so one rank may have others besides.
-        digest = zlib.crc32(repr([sorted(names.values()), options.process_set.process_set_id]).encode())
+        # Copies of an `original` count apart, since one rank may keep some as its best state so far.
+        traits = [sorted(names.values()), options.process_set.process_set_id, original]
+        digest = zlib.crc32(repr(traits).encode())
         _namesakes[digest] += 1
         self.name = f"{digest:08x}.{_namesakes[digest]}"
 

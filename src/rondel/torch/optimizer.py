@@ -28,14 +28,20 @@ class _Stepper:
     """The state of one wrapping."""
 
     def __init__(
-        self, plain: Optimizer, names: dict[int, str], options: Options, op: int, predivide: float
+        self,
+        plain: Optimizer,
+        names: dict[int, str],
+        options: Options,
+        op: int,
+        predivide: float,
+        original: str = "",
     ) -> None:
         self.plain, self.names, self.options, self.op, self.predivide = plain, names, options, op, predivide
         self.skip = False
         self.gradients = None
         sharing = options.process_set.included() and len(options.process_set.ranks) > 1
         if sharing or settings.elastic():
-            self.gradients = Gradients(plain, names, options, early.on_gradient)
+            self.gradients = Gradients(plain, names, options, early.on_gradient, original)
             early.follow(self.gradients)
         self.adasum = self.gradients is not None and op == Adasum
 
@@ -157,7 +163,8 @@ class _Distributed:
         old = self._stepper
         plain = copy.deepcopy(old.plain, memo)
         names = {id(memo[key]): name for key, name in old.names.items() if key in memo}
-        return _wrap(_Stepper(plain, names, copy.copy(old.options), old.op, old.predivide))
+        original = old.gradients.name if old.gradients else ""
+        return _wrap(_Stepper(plain, names, copy.copy(old.options), old.op, old.predivide, original))
 
 
 @functools.cache
