@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 import threading
 import time
 
@@ -8,6 +9,7 @@ import torch
 
 import horovod.torch as hvd
 import rondel
+from rondel.runtime import job
 
 
 def test_calls_match_by_name_in_any_order(ranks, transport):
@@ -162,3 +164,27 @@ def test_the_timeline_is_a_chrome_trace(ranks, tmp_path):
     assert [span["name"] for span in spans] == ["NEGOTIATE_ALLREDUCE", "ALLREDUCE", "CYCLE_START"]
     assert spans[0]["ts"] + spans[0]["dur"] == spans[1]["ts"] and spans[1]["pid"] == row["pid"]
     assert len(json.loads((tmp_path / "first.json").read_text())) == 1
+
+
+def test_an_interrupted_wait_can_be_repeated(ranks, tmp_path):
+    def body():
+        if hvd.rank():
+            while not (tmp_path / "interrupted").exists():
+                time.sleep(0.01)
+            return hvd.allreduce(torch.ones(1), name="late").item()
+        handle, engine = hvd.allreduce_async(torch.ones(1), name="late"), job.current.engine
+
+        def interrupt(_, frame):  # in the sleep, as an interrupt in the engine's own work ends the job
+            if frame.f_code is engine._await_entry.__code__:
+                raise KeyboardInterrupt
+            signal.setitimer(signal.ITIMER_REAL, 0.02)
+
+        before = signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 0.02)
+        with pytest.raises(KeyboardInterrupt):
+            hvd.synchronize(handle)
+        signal.signal(signal.SIGALRM, before)
+        (tmp_path / "interrupted").touch()
+        return hvd.synchronize(handle).item()
+
+    assert ranks(3).run(body) == [1] * 3

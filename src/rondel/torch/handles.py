@@ -26,10 +26,14 @@ def poll(handle: int) -> bool:
 
 def synchronize(handle: int) -> Any:
     """Wait for an asynchronous call and return its result. This uses up the handle."""
-    if not (entry := _open.pop(handle, None)):
+    if not (entry := _open.get(handle)):
         return None
     engine, call, present = entry
-    return present(engine.wait(call))
+    try:
+        return present(engine.wait(call))
+    finally:
+        if call.done:  # a wait that Ctrl-C has cut short can be repeated
+            _open.pop(handle, None)
 
 
 def clear() -> None:
