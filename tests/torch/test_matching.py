@@ -188,3 +188,14 @@ def test_an_interrupted_wait_can_be_repeated(ranks, tmp_path):
         return hvd.synchronize(handle).item()
 
     assert ranks(3).run(body) == [1] * 3
+
+
+def test_a_result_does_not_take_on_the_mode_of_a_later_call(ranks):
+    def body():
+        for _ in range(10):
+            handle = hvd.allgather_async(torch.ones(1))
+            with torch.inference_mode():
+                hvd.barrier()
+            assert not hvd.synchronize(handle).is_inference()
+
+    ranks(3).run(body)

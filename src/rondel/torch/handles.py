@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from rondel.runtime.engine import Call, Engine
+import torch
+
+from rondel.runtime.engine import Call, Engine, Notes
 
 _numbers = itertools.count(1)
 _open: dict[int, tuple[Engine, Call, Callable[[Any], Any]]] = {}
@@ -12,7 +14,13 @@ _open: dict[int, tuple[Engine, Call, Callable[[Any], Any]]] = {}
 
 def submit(engine: Engine, call: Call, present: Callable[[Any], Any]) -> int:
     """`present` turns the call's result into what `synchronize` returns."""
-    handle = next(_numbers)
+    handle, move = next(_numbers), call.perform
+
+    def perform(notes: Notes) -> Any:
+        with torch.inference_mode(False):  # whichever call waits next may do this work
+            return move(notes)
+
+    call.perform = perform
     _open[handle] = engine, engine.submit(call), present
     return handle
 
