@@ -342,3 +342,13 @@ def test_a_lazily_negated_tensor_keeps_its_sign_when_repeated(ranks):
         return [hvd.allreduce(torch.tensor(1 + 2j).conj().imag).item() for _ in range(2)]
 
     assert ranks(3).run(body) == [[-2, -2]] * 3
+
+
+def test_a_process_set_can_be_pickled(ranks):
+    def body():
+        sets = [hvd.global_process_set, hvd.add_process_set([0, 2])]
+        assert hvd.broadcast_object(sets) == sets
+        hvd.remove_process_set(sets[1])
+        assert hvd.broadcast_object(sets[1]).ranks == [0, 2]
+
+    ranks(3).run(body)

@@ -57,6 +57,17 @@ class ProcessSet:
     def __deepcopy__(self, memo: Any) -> "ProcessSet":
         return self
 
+    def __reduce__(self) -> Any:
+        # So that a model that holds a set can be saved whole.
+        return _known_as, (None if self is global_process_set else self.ranks,)
+
+
+def _known_as(ranks: list[int] | None) -> ProcessSet:
+    """Pickles refer to this function by name."""
+    if ranks is None:
+        return global_process_set
+    return next((each for each in _registered.values() if each.ranks == ranks), None) or ProcessSet(ranks)
+
 
 global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
