@@ -207,3 +207,14 @@ def test_sync_batch_norm_equals_batch_norm_on_the_joined_batch(ranks, transport,
     outputs, gradients, states, own = zip(*ranks(3, transport).run(body), strict=True)
     got = torch.cat(outputs), torch.cat(gradients), states[1], [sum(each) for each in zip(*own, strict=True)]
     assert_close(got, want, rtol=1e-3, atol=1e-3)
+
+
+def test_what_cannot_be_broadcast_in_place_is_refused(ranks):
+    def body():
+        state = linear().state_dict()
+        hvd.broadcast_parameters({**state, "layer._extra_state": {"any": 1}}, 0)
+        for params in ({"model": state}, {**state, "epoch": 3}):
+            with pytest.raises(ValueError, match="state_dict"):
+                hvd.broadcast_parameters(params, 0)
+
+    ranks(3).run(body)

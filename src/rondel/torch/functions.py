@@ -59,7 +59,11 @@ def broadcast_parameters(
     group = process_set._group or refuse(process_set)
     named: list[Any]
     if isinstance(params, Mapping):
-        named = [item for item in params.items() if isinstance(item[1], Tensor)]  # not a module's extra state
+        named = [
+            (key, value)
+            for key, value in params.items()
+            if isinstance(value, Tensor) or not (value is None or str(key).endswith("_extra_state"))
+        ]
     elif isinstance(params, Iterable) and not isinstance(params, Tensor | str):
         named = [item if isinstance(item, tuple) else (index, item) for index, item in enumerate(params)]
     else:
