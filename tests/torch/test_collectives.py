@@ -352,3 +352,23 @@ def test_a_process_set_can_be_pickled(ranks):
         assert hvd.broadcast_object(sets[1]).ranks == [0, 2]
 
     ranks(3).run(body)
+
+
+def test_the_compiler_does_not_descend_into_calls(ranks):
+    def body():
+        weight = torch.zeros(1, requires_grad=True)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight]))
+
+        def calls(x):
+            hvd.barrier()
+            hvd.allreduce(weight * x).sum().backward()
+            optimizer.synchronize()
+            return hvd.synchronize(hvd.allgather_async(hvd.broadcast_(x, 1))), hvd.allgather_object(1)
+
+        torch.compiler.reset()
+        rows, objects = torch.compile(calls, backend="eager")(torch.full((1,), float(hvd.rank())))
+        files = {code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()}
+        assert files and not [file for file in files if "/rondel/runtime/" in file]
+        return rows.tolist(), objects, weight.grad.item()
+
+    assert ranks(3).run(body) == [([1, 1, 1], [1, 1, 1], 1)] * 3

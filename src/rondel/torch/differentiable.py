@@ -9,7 +9,7 @@ from torch import Tensor
 from rondel.runtime import collectives, shortcut
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
-from rondel.torch import arguments
+from rondel.torch import arguments, eager
 
 _Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -21,13 +21,12 @@ class _Collective(torch.autograd.Function):
         return tuple(forward(tensors))
 
     @staticmethod
+    @eager.function
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.rule(gradients)
 
 
 def _run(forward: _Step, backward: _Step, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    if torch.compiler.is_compiling():  # a collective is a break in the graph
-        return torch.compiler.disable(_run)(forward, backward, tensors)
     if torch.is_grad_enabled() and any([getattr(tensor, "requires_grad", False) for tensor in tensors]):
         return _Collective.apply(forward, backward, *tensors)
     return forward(tensors)

@@ -18,6 +18,7 @@ import torch
 from torch.autograd import Variable
 
 from rondel.runtime.group import Group
+from rondel.torch import eager
 from rondel.torch.gradients import Gradients
 from rondel.torch.overlap import Pass
 
@@ -133,3 +134,6 @@ def _offer(group: Group, known: dict[str, Gradients], due: list[str], guesses: P
         if all(name in each for each in presences):
             ready = guesses.agreed(known[name], dict(zip(notes, claims, strict=True)))
             known[name].reduce(group, [each[name] for each in presences], not (alike or standing[0]), ready)
+
+
+eager.module(globals())

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from rondel.errors import MismatchError
 from rondel.runtime import collectives
 from rondel.runtime.group import Group
+from rondel.torch import eager
 from rondel.torch.process_sets import ProcessSet, global_process_set, refuse
 
 __all__ = ["allgather_object", "broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"]
@@ -114,3 +115,6 @@ class _OnDevice:
 
 def _place(state: Any, device: torch.device) -> Any:
     return tree_map_only(_OnDevice, lambda marked: marked.tensor.to(device), state)
+
+
+eager.module(globals())

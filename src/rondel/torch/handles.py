@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rondel.runtime.engine import Call, Engine, Notes
+from rondel.torch import eager
 
 _numbers = itertools.count(1)
 _open: dict[int, tuple[Engine, Call, Callable[[Any], Any]]] = {}
@@ -46,3 +47,6 @@ def synchronize(handle: int) -> Any:
 
 def clear() -> None:
     _open.clear()
+
+
+eager.module(globals())

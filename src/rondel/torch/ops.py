@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from rondel.runtime import collectives, shortcut
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
-from rondel.torch import arguments, differentiable, handles
+from rondel.torch import arguments, differentiable, eager, handles
 from rondel.torch.arguments import OPS, Average, reduce_op, scatter_op
 from rondel.torch.compression import Compression
 from rondel.torch.process_sets import ProcessSet, global_process_set, refuse
@@ -74,11 +73,7 @@ def allreduce_(
     # Written out, since each Python call here is a tenth of a small allreduce.
     group = process_set._group or refuse(process_set)
     how = average is None and prescale_factor == 1.0 and postscale_factor == 1.0 and OPS.get(op)
-    run = (
-        torch.compiler.disable(shortcut.allreduce)
-        if is_dynamo_compiling()
-        else group.shortcut or shortcut.allreduce
-    )
+    run = group.shortcut or shortcut.allreduce
     run(group, name, tensor, tensor, how or reduce_op(average, op, prescale_factor, postscale_factor))
     return tensor
 
@@ -313,3 +308,6 @@ def join(device: int = -1) -> int:
     group = _group(global_process_set)
     with torch.cuda.device(device) if device >= 0 and torch.cuda.is_available() else contextlib.nullcontext():
         return group.engine.run(group.call("join", None, lambda notes: next(reversed(notes))))
+
+
+eager.module(globals())

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rondel import settings
-from rondel.torch import basics, early
+from rondel.torch import basics, eager, early
 from rondel.torch.arguments import Adasum, Average, Sum, reduce_op
 from rondel.torch.compression import Compression
 from rondel.torch.gradients import Gradients, Options
@@ -45,6 +45,7 @@ class _Stepper:
             early.follow(self.gradients)
         self.adasum = self.gradients is not None and op == Adasum
 
+    @eager.function
     def synchronize(self, loss: float | None = None) -> float | None:
         if not self.gradients or self.adasum:
             return loss
@@ -82,6 +83,7 @@ class _Stepper:
             result = step(shared_closure, *args[1:], **kwargs)
         return next((own for shared, own in losses if shared is result), result)
 
+    @eager.function
     def _combine_updates(self, step: Callable[[], Any]) -> Any:
         assert self.gradients
         self.gradients.refresh()
@@ -150,6 +152,7 @@ class _Distributed:
         if self._stepper.gradients:
             self._stepper.gradients.refresh()
 
+    @eager.function
     def _start_over(self) -> None:
         if gradients := self._stepper.gradients:
             gradients.refresh()

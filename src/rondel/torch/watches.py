@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rondel.runtime import layouts
+from rondel.torch import eager
 from rondel.transport.packing import raw
 from rondel.transport.routes import NATIVE
 
@@ -43,6 +44,7 @@ class Watch:
         self.spare: Tensor | None = None  # receives a reduction that was started early; see overlap.py
         self._accumulator: Any = None
 
+    @eager.function
     def accumulated(self, param: Tensor) -> None:
         grad = param.grad
         if self.undo:
@@ -79,6 +81,7 @@ class Watch:
     def forget(self) -> None:
         self.passes, self.reduced, self.undo = 0, _nothing, None
 
+    @eager.function
     def unshare(self) -> None:
         if self.share != 1 and (grad := self.reduced()) is not None:
             grad.data.mul_(self.share) if not grad.is_sparse else grad._values().data.mul_(self.share)
