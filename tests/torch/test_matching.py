@@ -199,3 +199,18 @@ def test_a_result_does_not_take_on_the_mode_of_a_later_call(ranks):
             assert not hvd.synchronize(handle).is_inference()
 
     ranks(3).run(body)
+
+
+def test_a_full_log_does_not_stop_a_transfer(ranks):
+    def body():
+        one, name, engine = torch.ones(1), "x" * 500_000, job.current.engine
+        if hvd.rank():
+            hvd.allreduce(one, name="first")
+            return sum(hvd.allreduce(one, name=f"{name}{index}") for index in range(8)).item()
+        with engine.lock:  # as when the background thread gets no turn, while the others begin to move data
+            hvd.allreduce_async(one, name="first")
+            time.sleep(0.2)
+            handles = [hvd.allreduce_async(one, name=f"{name}{index}") for index in range(8)]
+        return sum(map(hvd.synchronize, handles)).item()
+
+    assert ranks(3).run(body) == [8] * 3

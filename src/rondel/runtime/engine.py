@@ -188,6 +188,11 @@ class Engine:
         if self.failure:
             self._raised |= threading.current_thread() is not self._background
             raise type(self.failure)(*self.failure.args)
+        if awaited is not None and self.lock.acquire(blocking=False):
+            try:
+                self._read()  # that rank may be held up by a full log, until this one reads on
+            finally:
+                self.lock.release()
 
     def fail(self, rank: int, text: str) -> None:
         """End all calls, now and later, because of what `text` says of `rank`. Any thread may call this."""
