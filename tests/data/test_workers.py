@@ -1,4 +1,6 @@
+import copy
 import gc
+import json
 import multiprocessing
 import os
 import signal
@@ -192,6 +194,8 @@ def test_a_long_list_still_acts_as_a_list_in_a_worker():
             paths[2:4],
             paths[:1] + paths,
             [*paths],
+            copy.copy(paths),
+            json.dumps(paths),
             paths,
         )
 

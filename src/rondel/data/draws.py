@@ -47,7 +47,7 @@ class Draws:
     """
 
     def __init__(self, owner: Any) -> None:
-        held = (value for _, _, value in members(owner))
+        held = members(owner)
         sources = {id(each): each for each in (random, np.random, torch.default_generator, *held)}
         # Each gets its own salt: NumPy and torch share an algorithm, and would draw the same bits.
         generators = enumerate(filter(None, map(_adapt, sources.values())))

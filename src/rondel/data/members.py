@@ -1,24 +1,24 @@
 """Looking into a user's dataset, for the long lists and the random generators that it holds."""
 
 import ctypes
-from collections import UserList
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 _LONG = 1000
 _MAX_OWNERS = 10_000
+_TYPE_FIELD = object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)  # the last of an object's header
 
 
-def members(dataset: Any) -> Iterator[tuple[Any, Any, Any]]:
-    """Yield (container, key, value) for what a dataset holds, nearest first, up to a fixed amount of work."""
+def members(dataset: Any) -> Iterator[Any]:
+    """Yield what a dataset holds, nearest first, up to a fixed amount of work."""
     owners, seen = [dataset], {id(dataset)}
     for owner in owners:
         held = owner if type(owner) in (list, tuple, dict) else getattr(owner, "__dict__", None)
         if type(held) not in (list, tuple, dict) or len(held) >= _LONG:  # type: ignore[arg-type]
             continue
-        for key, value in list(held.items() if isinstance(held, dict) else enumerate(held)):  # type: ignore[arg-type]
-            yield held, key, value
+        for value in list(held.values() if isinstance(held, dict) else held):  # type: ignore[arg-type]
+            yield value
             plain = issubclass(type(value), str | int | float | type | ModuleType)
             if not plain and id(value) not in seen and len(owners) < _MAX_OWNERS:
                 seen.add(id(value))
@@ -52,28 +52,28 @@ def _copy(address: int) -> Any:
     return ctypes.cast(address, ctypes.py_object).value
 
 
-class _SharedList(UserList[Any]):
-    """Stands in for a list in a forked worker, and hands out copies of its strings, numbers and tuples.
+class _SharedList(list[Any]):
+    """What a long list becomes in a forked worker: it hands out copies of its strings, numbers and tuples.
 
     Taking the object itself writes to its reference count, which makes the worker copy the page around it,
     and so in time the whole list.
     """
 
-    __class__ = list  # type: ignore[assignment]  # for isinstance, and for the type of slices and sums
+    __slots__ = ()  # which keeps the layout of a list
 
     def __getitem__(self, place: Any) -> Any:
         if isinstance(place, slice):
-            return self.data[place]
-        return _copy(_list_item(id(self.data), range(len(self.data))[place]))
+            return super().__getitem__(place)
+        return _copy(_list_item(id(self), range(len(self))[place]))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return list, (self.data,)
+        return list, (self[:],)
 
 
 def share_lists(dataset: Any) -> None:
     """In a forked worker, keep the dataset's long lists in the pages that it shares with its parent."""
-    for container, key, value in members(dataset):
-        long = type(value) is list and len(value) >= _LONG and type(value[0]) in (str, int, float, tuple)
-        if long and not isinstance(container, tuple):
-            container[key] = stand_in = _SharedList()
-            stand_in.data = value
+    for value in members(dataset):
+        if type(value) is list and len(value) >= _LONG and type(value[0]) in (str, int, float, tuple):
+            # Python refuses `value.__class__ = ...` for a list, and a copy would touch every item.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(_SharedList))
+            ctypes.c_void_p.from_address(id(value) + _TYPE_FIELD).value = id(_SharedList)
