@@ -1,8 +1,11 @@
 import copy
 import json
 import random
+import types
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from random import randint
 
 import numpy as np
 import pytest
@@ -205,6 +208,45 @@ def test_draws_differ_by_sample_and_epoch_and_repeat_at_any_worker_count_and_wor
     numbers = [number for each in want + draws(1, seed=1) for values in each.values() for number in values]
     assert len(set(numbers)) == len(numbers) == 4 * (24 * 4 + 3 * 2)
     assert draws(2, num_workers=2) == draws(3) == want
+
+
+RNG = np.random.default_rng(0)
+HELPERS = types.ModuleType("helpers")
+HELPERS.rng = np.random.RandomState(0)
+
+
+def jitter(rng=None):
+    return sum((rng or RNG).random() for _ in range(2))
+
+
+def closure(rng):
+    return lambda _: rng.random()
+
+
+class Shared:
+    rng = random.Random(0)
+
+    def draw(self, _):
+        return self.rng.random()
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda _: jitter(),
+        lambda _: HELPERS.rng.rand(),
+        lambda _: randint(0, 1 << 50),
+        closure(np.random.default_rng(0)),
+        partial(lambda rng, _: jitter(rng), np.random.default_rng(0)),
+        Shared().draw,
+    ],
+    ids=["global", "in a module", "imported", "closure", "partial", "of a class"],
+)
+def test_a_generator_that_a_transform_only_names_is_seeded_too(write, transform):
+    dataset = NpyDataset(write.npy("a.npy", np.arange(8)), transform)
+    alone, forked = Loader(dataset, 2), Loader(dataset, 2, num_workers=2)
+    draws = flat(epoch(alone), epoch(alone))
+    assert len(set(draws)) == 16 and flat(epoch(forked), epoch(forked)) == draws
 
 
 def test_a_sample_is_read_once():

@@ -40,14 +40,14 @@ def _adapt(source: Any) -> _Generator | None:
 
 
 class Draws:
-    """Seeds the global generators of Python, NumPy and torch, and those that the dataset holds.
+    """Seeds the global generators of Python, NumPy and torch, and those that the dataset holds or names.
 
     Seeding them all takes longer than reading a small sample. So a generator is seeded for each sample only
     once it has been seen in use. If that happens late, the batch that revealed it is read again.
     """
 
     def __init__(self, owner: Any) -> None:
-        held = members(owner)
+        held = members(owner, through_code=True)
         sources = {id(each): each for each in (random, np.random, torch.default_generator, *held)}
         # Each gets its own salt: NumPy and torch share an algorithm, and would draw the same bits.
         generators = enumerate(filter(None, map(_adapt, sources.values())))
