@@ -152,3 +152,10 @@ def test_a_fuzzed_header_is_refused_or_read_as_numpy_reads_it(write, mutants):
             np.testing.assert_array_equal(got, np.load(path))
             read += 1
     assert 0 < read < 1000
+
+
+def test_files_in_no_certain_order_are_refused(write, tmp_path):
+    path = write.npy("a.npy", np.arange(3))
+    for source in {path}, tmp_path.glob("*.npy"), {"x": np.arange(3)}, None:
+        with pytest.raises(TypeError, match="or a sorted list"):
+            NpyDataset(source)

@@ -35,6 +35,12 @@ def visible(folder: str, *, folders: bool) -> list[str]:
 def find(source: Source) -> tuple[list[str], bool]:
     """Return absolute paths, and whether the user named each one, so that none of them is a stray."""
     if not isinstance(source, str | os.PathLike):
+        # A set or Path.glob() has another order on each host, and for each key of a dict of sources.
+        if not isinstance(source, Sequence):
+            raise TypeError(
+                f"A source is a file, a folder, a pattern or a list of files, not {type(source).__name__}. "
+                "Pass the pattern itself, or a sorted list."
+            )
         paths = [os.path.abspath(os.path.expanduser(path)) for path in source]
         if not paths:
             raise FileNotFoundError("The list of files is empty.")
