@@ -83,3 +83,11 @@ def test_a_picture_cut_anywhere_is_refused(kind):
     for length in range(0, len(data) - 20, 7):
         with pytest.raises(DataError):
             decode_image(data[:length])
+
+
+def test_no_folder_shifts_the_labels_in_silence(write, tmp_path, capsys):
+    write.video("walk/v", range(4))
+    for stray in "$RECYCLE.BIN/a", "__pycache__/a.pyc", "lost+found/a", "annotations/a.txt":
+        write.file(stray, b"junk")
+    assert FrameDataset(tmp_path).classes == ["annotations", "walk"]
+    assert "still count as classes: annotations" in capsys.readouterr().err

@@ -8,6 +8,15 @@ from collections.abc import Iterable, Sequence
 Path = str | os.PathLike[str]
 Source = Path | Sequence[Path]
 
+_LITTER = (
+    ".",
+    "__MACOSX",
+    "__pycache__",
+    "@eaDir",
+    "$RECYCLE.BIN",
+    "System Volume Information",
+    "lost+found",
+)
 _NUMBER = re.compile(r"([0-9]+)")
 
 
@@ -29,7 +38,7 @@ def visible(folder: str, *, folders: bool) -> list[str]:
     """Names of the folders in `folder`, or of all else, without what operating systems leave there."""
     with os.scandir(folder) as entries:
         names = [entry.name for entry in entries if entry.is_dir() == folders]
-    return natural(name for name in names if not name.startswith((".", "__MACOSX", "@eaDir")))
+    return natural(name for name in names if not name.startswith(_LITTER))
 
 
 def find(source: Source) -> tuple[list[str], bool]:

@@ -64,6 +64,8 @@ class FrameDataset(FileDataset):
             raise DataError(
                 f"No video of {clip_length} frames or more in {root}, laid out as class/video/1.jpg."
             )
+        if empty := [self.classes[label] for label in np.setdiff1d(range(len(self.classes)), labels)]:
+            say_once(f"folders of {root} that hold no clip still count as classes: {some(empty)}")
         if short:
             say_once(f"skipping videos of fewer than {clip_length} frames: {some(short)}")
         self._videos, self._frames, self._labels = _Names(videos), _Names(frames), np.array(labels)
