@@ -159,3 +159,8 @@ def test_files_in_no_certain_order_are_refused(write, tmp_path):
     for source in {path}, tmp_path.glob("*.npy"), {"x": np.arange(3)}, None:
         with pytest.raises(TypeError, match="or a sorted list"):
             NpyDataset(source)
+
+
+def test_a_second_source_is_not_taken_for_a_transform(write):
+    with pytest.raises(TypeError, match="transform must be a function"):
+        NpyDataset(write.npy("x.npy", np.arange(3)), "y.npy")

@@ -14,7 +14,10 @@ Transform = Callable[[Any], Any]
 class FileDataset(Dataset[Any], ABC):
     """A dataset that reads a batch at a time. The private methods trust their int64 indices."""
 
-    transform: Transform | None
+    def __init__(self, transform: Transform | None) -> None:
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be a function of one item, not {transform!r}.")
+        self.transform = transform
 
     @abstractmethod
     def __len__(self) -> int: ...

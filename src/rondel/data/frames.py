@@ -41,7 +41,7 @@ class FrameDataset(FileDataset):
         stride: int | None = None,
     ) -> None:
         images.codecs()
-        self.transform = transform
+        super().__init__(transform)
         self._length = whole_number("clip_length", clip_length, 1)
         self._stride = self._length if stride is None else whole_number("stride", stride, 1)
         self._root = root = os.path.abspath(os.path.expanduser(root))

@@ -143,7 +143,7 @@ class NpyDataset(FileDataset):
     """
 
     def __init__(self, source: Source | Mapping[str, Source], transform: Transform | None = None) -> None:
-        self.transform = transform
+        super().__init__(transform)
         self._keys = list(source) if isinstance(source, Mapping) else None
         self._arrays = [
             _Rows(each) for each in (source.values() if isinstance(source, Mapping) else [source])

@@ -48,7 +48,7 @@ class TFRecordDataset(FileDataset):
     def __init__(
         self, source: Source, index: Source | None = None, transform: Transform | None = None
     ) -> None:
-        self.transform = transform
+        super().__init__(transform)
         paths, compressed = records.sort_out(*find(source))
         self._region = region = Region(paths, compressed)
         self._indexes = None if index is None else records.match_indexes(paths, index)
