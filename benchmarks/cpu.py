@@ -19,6 +19,7 @@ import rondel.torch as hvd
 import training
 from cpu_models import LARGER
 from models import TASKS
+from rank import unbound_gloo
 from rondel.bench import options
 from rondel.bench.arena import Arena, gather
 from rondel.bench.display import figure_text, table
@@ -34,10 +35,11 @@ def arguments():
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", default=PARTS, help=f"any of {', '.join(PARTS)} (default: all)")
     add("--models", nargs="+", choices=MODELS, default=list(MODELS), help="default: all")
-    add("--rounds", type=options.count, default=15, help="turns for each way")
+    add("--rounds", type=options.count, default=24, help="turns for each way; a third for long turns")
     add("--bfloat16", action="store_true", help="time only the tuner, with bfloat16 admitted")
     add("--strict", action="store_true", help="fail if a target is missed")
     add("--folder", type=Path, help=argparse.SUPPRESS)  # given to the ranks
+    add("--cores", type=int, nargs="+", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"{min(unknown)!r} is not one of {', '.join(PARTS)}.")
@@ -63,34 +65,38 @@ def short_turn(run):
     return [time.perf_counter() - start]
 
 
-def steps(name, arena, rounds):
+def steps(name, arena, unbound, rounds):
     """The allocator's setting holds for the whole process, so the peer gains from it too."""
     choice = tune(name, arena.rank)
 
     def tuned(distribute, model, optimizer):
         return distribute(*rondel.cpu.optimize(model, optimizer, choice=choice))
 
-    ways = {
-        PEER: partial(training.with_ddp, arena.gloo),
-        HVD: partial(tuned, partial(training.with_horovod_api, hvd)),
-        DDP: partial(tuned, partial(training.with_ddp, None)),
-        CEILING: training.alone,
+    ways = [
+        *((PEER, partial(training.with_ddp, group)) for group in (arena.gloo, unbound)),
+        (HVD, partial(tuned, partial(training.with_horovod_api, hvd))),
+        (DDP, partial(tuned, partial(training.with_ddp, None))),
+        (CEILING, training.alone),
+    ]
+    tolerance = 1e-2 if name == "ResNet-18" else 1e-4  # there, rounding flips ReLUs in plain float32 too
+    runs = [
+        training.Training(way, MODELS[name], distribute, arena.rank, arena.size, arena.barrier, tolerance)
+        for way, distribute in ways
+    ]
+    rondel.cpu.optimize(runs[-1].model, runs[-1].optimizer, choice=choice)
+    turns = {
+        (run.name, index): partial(short_turn, run) if name in LARGER else run.turn
+        for index, run in enumerate(runs)
     }
-    runs = {
-        way: training.Training(way, MODELS[name], distribute, arena.rank, arena.size, arena.barrier)
-        for way, distribute in ways.items()
-    }
-    rondel.cpu.optimize(runs[CEILING].model, runs[CEILING].optimizer, choice=choice)
-    turns = {way: partial(short_turn, run) if name in LARGER else run.turn for way, run in runs.items()}
-    medians = compare(turns, rounds, gather)
-    for way in (PEER, HVD, DDP):
-        runs[way].check(gather)
+    medians = compare(turns, max(1, rounds // 3) if name in LARGER else rounds, gather)
+    for run in runs[:-1]:
+        run.check(gather)
     return medians
 
 
 def split(name, arena, rounds, folder):
     turns, check = cpu_split.ways(MODELS[name], arena, folder)
-    medians = compare(turns, rounds, gather)
+    medians = compare({(way, 0): turn for way, turn in turns.items()}, max(1, rounds // 3), gather)
     check()
     return medians
 
@@ -117,7 +123,8 @@ def measure(args):
         for name in args.models:
             tune(name, arena.rank, bfloat16=True)
     if "steps" in args.parts and not args.bfloat16:
-        times = {name: steps(name, arena, args.rounds) for name in args.models}
+        unbound = unbound_gloo(args.cores)
+        times = {name: steps(name, arena, unbound, args.rounds) for name in args.models}
         rows = list(verdicts(times))
         missed = any(row[-1] == "MISSED" for row in rows)
         text.append(milliseconds("Training step, ms", times))
@@ -137,7 +144,8 @@ def main():
         return measure(args)
     with tempfile.TemporaryDirectory(prefix="rondel-bench-", dir="/dev/shm") as folder:
         launch = [sys.executable, "-m", "rondel", "run", "-np", "2"]
-        command = [*launch, sys.executable, __file__, *sys.argv[1:], "--folder", folder]
+        command = [*launch, sys.executable, __file__, *sys.argv[1:], "--folder", folder, "--cores"]
+        command += map(str, os.sched_getaffinity(0))
         return subprocess.run(command, env={**os.environ, "OMP_NUM_THREADS": "1"}).returncode
 
 

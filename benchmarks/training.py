@@ -32,7 +32,7 @@ def batch(task, rank, step):
 class Training:
     """Collective. Its first step must have the gradient that plain PyTorch finds on all ranks' batches."""
 
-    def __init__(self, name, task, distribute, rank, ranks, barrier):
+    def __init__(self, name, task, distribute, rank, ranks, barrier, tolerance=1e-4):
         torch.manual_seed(0)
         self.name, self.task, self.barrier, self.steps = name, task, barrier, 0
         self.batches = [batch(task, rank, step) for step in range(BATCHES)]
@@ -43,7 +43,7 @@ class Training:
         for inputs, targets in (batch(task, source, 0) for source in sources):
             (task.loss(plain(inputs), targets) / len(sources)).backward()
         got, want = (torch.cat([p.grad.reshape(-1) for p in each.parameters()]) for each in (model, plain))
-        if not (got - want).norm() <= 1e-4 * want.norm():
+        if not (got - want).norm() <= tolerance * want.norm():
             raise WrongResult(f"{name} gave rank {rank} a wrong gradient.")
 
     def step(self):

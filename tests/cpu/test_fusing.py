@@ -61,6 +61,14 @@ def test_late_gradients_and_odd_layouts_give_the_plain_result(kind):
     assert_close(tuned[0].state_dict(), plain[0].state_dict())
 
 
+def test_autograd_still_notices_weights_that_a_step_has_changed():
+    model, optimizer = pair(optim.Adam)[1]
+    (loss := model(torch.eye(5)).sum()).backward(retain_graph=True)
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_the_users_own_setting_and_own_class_are_left_alone(fused_calls):
     class Own(optim.Adam):
         pass

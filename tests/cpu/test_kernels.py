@@ -21,6 +21,7 @@ ALL = ["onednn_linear", "vector_pooling", "channels_last"]
 @pytest.fixture(autouse=True)
 def small_layers_count(monkeypatch):
     monkeypatch.setattr(kernels, "_LEAST_PRODUCTS", 1)
+    monkeypatch.setattr(kernels, "_INPUT_PER_WEIGHT", 0)
     torch.manual_seed(0)
 
 
@@ -100,6 +101,15 @@ def test_pooling_gives_the_same_bits_even_for_ties_and_nan():
 )
 def test_other_layers_match(layer, shape):
     assert_same_pass(tuned(layer), layer, torch.randn(shape, dtype=next(layer.parameters()).dtype))
+
+
+def test_a_convolution_with_more_weights_than_input_goes_back_to_the_plain_layout(monkeypatch):
+    monkeypatch.setattr(kernels, "_INPUT_PER_WEIGHT", 1)
+    model, layouts = tuned(plain := nn.Sequential(nn.Conv2d(2, 16, 3), nn.Conv2d(16, 16, 3))), []
+    for layer in model:
+        layer.register_forward_hook(lambda _, __, maps: layouts.append(maps.is_contiguous()))
+    assert_same_pass(model, plain, torch.randn(3, 2, 8, 8))
+    assert layouts == [False, True]
 
 
 def test_second_derivatives_and_torch_func_work():

@@ -46,7 +46,7 @@ class Slow(nn.Module):
 
 
 def images():
-    return torch.randn(4, 2, 5, 5)
+    return torch.randn(4, 2, 8, 8)
 
 
 def test_tuning_keeps_a_winner_and_leaves_everything_as_it_was(capsys):
@@ -70,6 +70,13 @@ def test_tuning_keeps_a_winner_and_leaves_everything_as_it_was(capsys):
     assert "channels_last" in rondel.cpu.chosen(model)
     assert re.search(r"channels_last +kept +[\d.]+x", capsys.readouterr().err)
     Slow().load_state_dict(model.state_dict())
+
+
+def test_layers_that_a_lambda_closes_over_are_left_as_they_were():
+    model = Slow(delay=0)
+    model.conv.register_forward_hook(lambda _, __, maps: model.norm(maps))
+    optimize(model, None, images())
+    assert model.norm.weight.grad is None and model.norm.num_batches_tracked == 0
 
 
 def test_a_loser_is_dropped():

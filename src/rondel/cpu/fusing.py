@@ -77,7 +77,12 @@ class _Switch:
 
     def _off(self, *_: Any) -> None:
         while self._groups:
-            self._groups.pop()["fused"] = None
+            group = self._groups.pop()
+            group["fused"] = None
+            # The fused kernels forget this, and autograd would miss a backward pass through stale weights.
+            torch.autograd.graph.increment_version(
+                [each for each in group["params"] if each.grad is not None]
+            )
 
 
 def install(optimizer: Optimizer, fused: bool) -> None:

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 _LEAST_PRODUCTS = 4_000_000  # in a smaller layer, the detour through Python costs more than it can save
+_INPUT_PER_WEIGHT = 1  # with less input, transposing the weight and its gradient costs more than it saves
 _LANES = 16  # float32 values in the widest vector
-_PLANES = 64  # pooled side by side; more would leave the cache while they are transposed
+_PLANES = 32  # pooled side by side; more would leave the cache while they are transposed
 LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -63,19 +64,45 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return result if input.dim() == 2 else result.view(*input.shape[:-1], -1)
 
 
-def _pool(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+class _Pool(torch.autograd.Function):
     """torch pools with vectors only across the channels of a channels-last tensor.
 
-    Pooling treats all planes alike, so those of several samples can pose as the channels of one.
+    Pooling treats all planes alike, so those of several samples can pose as the channels of one. The backward
+    pass is quick as it is.
     """
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, window: tuple[Any, ...]) -> Tensor:
+        samples, channels, height, width = input.shape
+        planes = math.gcd(samples * channels, _PLANES)
+        planes = planes if planes >= _LANES else samples * channels
+        folded = input.view(-1, planes, height, width).contiguous(memory_format=torch.channels_last)
+        found = torch.ops.aten.max_pool2d_with_indices.default(folded, *window)
+        pooled, places = (each.new_empty(samples, channels, *each.shape[2:]) for each in found)
+        for target, source in zip((pooled, places), found, strict=True):
+            target.view(source.shape).copy_(source)
+        ctx.save_for_backward(input, places)
+        ctx.window = window
+        return pooled
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        input, places = ctx.saved_tensors
+        return torch.ops.aten.max_pool2d_with_indices_backward.default(grad, input, *ctx.window, places), None
+
+
+def _pool(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,  # torch sends such calls to another function
+) -> Tensor | None:
     if not _ordinary(input) or input.dim() != 4 or not input.is_contiguous() or not input.numel():
         return None
-    samples, channels, height, width = input.shape
-    planes = math.gcd(samples * channels, _PLANES)
-    planes = planes if planes >= _LANES else samples * channels
-    folded = input.view(-1, planes, height, width).contiguous(memory_format=torch.channels_last)
-    pooled = functional.max_pool2d(folded, *args, **kwargs).contiguous()
-    return pooled.view(samples, channels, *pooled.shape[2:])
+    return _Pool.apply(input, (kernel_size, stride or kernel_size, padding, dilation, ceil_mode))
 
 
 def _convolution(function: Callable[..., Tensor], outputs: int) -> Callable[..., Tensor | None]:
@@ -86,6 +113,8 @@ def _convolution(function: Callable[..., Tensor], outputs: int) -> Callable[...,
             return None
         if weight.shape[outputs] < _LANES:  # the layers that follow could not fill a vector
             return None
+        if weight.is_contiguous() and input.numel() < _INPUT_PER_WEIGHT * weight.numel():
+            return None if input.is_contiguous() else function(input.contiguous(), weight, *args, **kwargs)
         # The parameter keeps its layout: optimizer state, DDP's buckets and users' code rely on that.
         last = LAST[input.dim()]
         if weight.is_contiguous():  # so that the gradient has its strides even in dimensions of size 1

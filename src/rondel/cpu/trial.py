@@ -30,6 +30,24 @@ def same_random_state() -> Iterator[None]:
         torch.set_rng_state(states[2])
 
 
+@contextlib.contextmanager
+def untouched(model: nn.Module) -> Iterator[None]:
+    """A copy can still reach the original's layers, through a lambda that closes over them."""
+    grads = [(param, param.grad) for param in model.parameters()]
+    buffers = [(each, each.clone()) for each in model.buffers() if each.layout == torch.strided]
+    try:
+        for param, _ in grads:
+            param.grad = None
+        with same_random_state():
+            yield
+    finally:
+        for param, grad in grads:
+            param.grad = grad
+        for buffer, values in buffers:
+            if not torch.equal(buffer, values):
+                buffer.data.copy_(values)
+
+
 def _arguments(model: nn.Module, example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A tuple or a dict is spread out, if `forward` takes it so."""
     args, kwargs = (tuple(example), {}) if isinstance(example, tuple | list) else ((example,), {})

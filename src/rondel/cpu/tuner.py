@@ -16,7 +16,7 @@ from rondel import settings
 from rondel.cpu import allocator, choices, forward, fusing
 from rondel.cpu.search import Search
 from rondel.cpu.team import Team
-from rondel.cpu.trial import same_random_state
+from rondel.cpu.trial import untouched
 from rondel.errors import MismatchError
 from rondel.messages import say
 
@@ -95,7 +95,9 @@ def optimize(
     team.together(lambda: _check(model, optimizer))
     inner = _inner(model)
     admitted = {"bfloat16": bfloat16, "compile": compile, "keep_memory": keep_memory}
-    if "_orig_mod" in dict(model.named_children()) or isinstance(inner, torch.jit.ScriptModule):
+    if isinstance(inner, torch.jit.ScriptModule) or any(
+        each._modules.get("_orig_mod") is inner for each in model.modules()
+    ):
         admitted |= dict.fromkeys(forward.NAMES, False)  # a compiler picks the kernels
     wanted = [name for name in choices.NAMES if admitted.get(name, True)]
     own = team.together(lambda: _pinned(choice, path, team.rank))
@@ -114,7 +116,7 @@ def optimize(
         lacking = set(chain(*team.gather([name for name in wanted if not choices.available(name)])))
         if any(team.gather(example_input is None)):
             raise ValueError("pass example_input=, a batch of the size that each rank trains on.")
-        with same_random_state(), torch.enable_grad():
+        with untouched(inner), torch.enable_grad():
             search = Search(inner, optimizer, example_input, [n for n in wanted if n not in lacking], team)
         names = choices.checked(search.winners)
         report = f"tuned for this CPU in {time.monotonic() - start:.1f} s: {search.report()}"
