@@ -13,14 +13,12 @@ from dataclasses import dataclass, replace
 
 from rondel import machine, settings
 from rondel.launch import discovery, hosts, verdict
-from rondel.launch.crew import KILL_SECONDS, SUSPECT_SECONDS, Crew
+from rondel.launch.crew import KILL_SECONDS, Crew
 from rondel.launch.discovery import Blacklist, Discovery, Place
 from rondel.launch.fleet import TICK_SECONDS
 from rondel.launch.job import Elastic, LaunchError, cores, identity, passed_on
 from rondel.launch.link import Link
 from rondel.launch.verdict import Verdict
-
-_CULPRIT_SECONDS = 2 * SUSPECT_SECONDS
 
 
 @dataclass(eq=False)
@@ -29,6 +27,7 @@ class Worker:
     place: Place
     machine: str
     started: float = 0
+    local_rank: int = -1  # for life, since it may have chosen a GPU
     answers: int = 0
     asks: bool = False
     trained: bool = False  # it holds the job's state
@@ -118,6 +117,8 @@ class _Rounds:
         return f"a new worker on {worker.place[0]}"
 
     def _bar(self, host: str, slot: int | None, now: float, news: str) -> None:
+        if all(listed.name != host for listed in self._found.hosts or ()):  # it was being taken away
+            return self._say(news)
         seconds = self._blacklist.add(host, slot, now)
         what = "The host" if slot is None else "Its slot"
         self._say(
@@ -163,7 +164,7 @@ class _Rounds:
                 late = expected and now - worker.started > limit
                 why = f"did not call init() within {limit:g} s (--start-timeout allows more)."
             elif culprit is not None and worker is self._members[culprit]:
-                late, why = waited > _CULPRIT_SECONDS, f"held up the job.\n{verdict.accusation(cause)}"
+                late, why = waited > KILL_SECONDS, f"held up the job.\n{verdict.accusation(cause)}"
             else:
                 late = waited > self._rules.timeout
                 why = f"did not come to a reset within {self._rules.timeout:g} s (--elastic-timeout)."
@@ -257,10 +258,11 @@ class _Rounds:
         for worker, slot in zip(order, hosts.place([each.machine for each in order]), strict=True):
             if worker in new:
                 link = self._links[worker.place[0]]
+                used = {each.local_rank for each in order if each.machine == worker.machine}
+                worker.local_rank = min(set(range(len(used) + 1)) - used)
+                slot = slot._replace(hostname=link.host, local_rank=worker.local_rank)
                 share = machine.share(link.facts["nodes"], sizes[worker.machine], link.facts["quota"])[0]
-                variables = (
-                    identity(slot._replace(hostname=link.host)) | cores(crew.job, share, environment)[1]
-                )
+                variables = identity(slot) | cores(crew.job, share, environment)[1]
                 crew.output.show_as(worker.number, slot.rank)
                 crew.start(worker.number, link, variables | {"RONDEL_WORKER": str(worker.number)}, None)
 

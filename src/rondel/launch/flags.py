@@ -64,6 +64,7 @@ _HONOURED = (
     _Flag("--start-timeout", _REAL, "seconds to reach the hosts (30), and for all ranks to call init (300)"),
     _Flag("--output-filename", str, "also write the output to DIR/rank.N/stdout and stderr", shown="DIR"),
     _Flag("-prefix-timestamp --prefix-output-with-timestamp", None, "put the time before each line"),
+    _Flag("--no-prefix", None, "do not put the rank before each line, as for the JSON of doctor and bench"),
     _Flag("--config-file", str, "YAML settings; flags win over it", shown="FILE"),
     _Flag("--no-bind", None, "do not bind ranks to cores"),
     _Flag("--timeline-filename", str, "write a trace of the collectives", "timeline.filename", shown="FILE"),

@@ -46,6 +46,7 @@ class Job:
     start_timeout: float = 30
     bind: bool = True
     output_directory: str | None = None
+    labels: bool = True  # whether each line begins with its rank
     timestamps: bool = False
     verbose: bool = False
     mpi_ranks: int = 0  # if set, the one process is mpirun, which starts this many ranks

@@ -59,10 +59,11 @@ def under_mpirun(job: Job, words: list[str], binding: list[str]) -> Job:
     bound = bool(binding) or any(word.lstrip("-") == "bind-to" for word in words)
     line += [*([] if bound else ["--bind-to", "none"]), *binding, *words, "-np", str(len(job.hosts))]
     mode = "bound" if bound else "bind" if job.bind else "free"
+    labels = "labels" if job.labels or job.output_directory else "plain"  # they sort lines into the files
     variables = {name: value for name, value in defaults.items() if name not in os.environ}
     return dataclasses.replace(
         job,
-        command=[mpirun, *line, *carriers.python("mpi"), mode, *job.command],
+        command=[mpirun, *line, *carriers.python("mpi"), labels, mode, *job.command],
         hosts=["localhost"],
         variables={**variables, **job.variables, "RONDEL_TRANSPORT": "mpi"},
         through_srun=False,
@@ -81,13 +82,14 @@ def main() -> None:
         os.setsid()  # mpirun kills the whole process group, so the keeper stays outside it
         keeper.die_with(outer, keeper.ORPHANED)
         keeper.fork_under_keeper()
-        _become_rank(sys.argv[1], sys.argv[2:])
+        _become_rank(sys.argv[2], sys.argv[3:])
     for number in keeper.PASSED_ON:
         signal.signal(number, lambda number, _: os.kill(child, number))
     threads = []
     for (reader, writer), name in zip(pipes.values(), ("stdout", "stderr"), strict=True):
         os.close(writer)
-        threads.append(in_thread(_label, reader, getattr(sys, name).buffer, f"[{rank}]<{name}>:".encode()))
+        prefix = f"[{rank}]<{name}>:" if sys.argv[1] == "labels" else ""
+        threads.append(in_thread(_label, reader, getattr(sys, name).buffer, prefix.encode()))
     for thread in threads:
         thread.join()
     os._exit(keeper.shell_status(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))

@@ -120,7 +120,8 @@ class Output:
 
     def _prefix(self, rank: int, name: str) -> bytes:
         stamp = time.asctime() if self._job.timestamps else ""
-        return (stamp if self._job.mpi_ranks else f"{stamp}[{self.rank_of(rank)}]<{name}>:").encode()
+        labelled = self._job.labels and not self._job.mpi_ranks
+        return (f"{stamp}[{self.rank_of(rank)}]<{name}>:" if labelled else stamp).encode()
 
     def _put(self, name: str, data: bytes) -> None:
         try:

@@ -152,6 +152,7 @@ def plan(options: Namespace) -> Job:
         start_timeout=start_timeout,
         bind=not options.no_bind,
         output_directory=options.output_filename,
+        labels=not options.no_prefix,
         timestamps=bool(options.prefix_output_with_timestamp),
         verbose=bool(options.verbose),
         elastic=elastic,

@@ -15,6 +15,7 @@ import math
 import os
 import struct
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -50,7 +51,8 @@ def _bytes(tensor: Tensor) -> memoryview:
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 
-def write(file: BinaryIO, checkpoint: Checkpoint) -> None:
+def write(file: BinaryIO, checkpoint: Checkpoint, give_way: Callable[[], object] = lambda: None) -> None:
+    """`give_way` is called before each piece."""
     values = {
         name: {
             "tree": snapshot.tree,
@@ -66,6 +68,7 @@ def write(file: BinaryIO, checkpoint: Checkpoint) -> None:
         for tensor in snapshot.tensors:
             data = _bytes(tensor.cpu())
             for at in range(0, len(data), _PIECE_BYTES):
+                give_way()
                 checksum = zlib.crc32(piece := data[at : at + _PIECE_BYTES], checksum)
                 file.write(piece)
     file.write(_END.pack(checksum))

@@ -1,5 +1,6 @@
 """The state that an elastic job commits, rolls back to, and hands to new workers."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -46,13 +47,13 @@ class State:
 
     def commit(self) -> None:
         """Collective. Make this the point that a failure returns to, and take in changes of the hosts."""
-        if self._durable:
-            self._durable.make_room()
-        self.save()
+        with self._durable.saving() if self._durable else contextlib.nullcontext():
+            self.save()
         self._commits += 1
         if self._durable:
-            self._durable.commit(self)
-        elif settings.checkpoint_dir():
+            with self._durable.committing(self):
+                return self.check_host_updates()
+        if settings.checkpoint_dir():
             say_once(
                 "commits go to disk only inside a function that has @hvd.elastic.run. This one does not."
             )

@@ -1,12 +1,14 @@
 """What the ranks do together to keep a state on disk. Every rank learns of any rank's problem, and raises."""
 
+import contextlib
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rondel.errors import HostsUpdatedInterrupt
 from rondel.messages import say
 from rondel.torch import basics
 from rondel.torch.elastic import folder, randomness
@@ -103,17 +105,17 @@ class Durable:
             say(f"resuming from {path} on {socket.gethostname()}.{note}")
         return checkpoint
 
-    def make_room(self) -> None:
-        """A commit that still waits for the disk is about to be overtaken, so its memory is free."""
-        if self._folder:
-            self._folder.offer(None)
+    def saving(self) -> contextlib.AbstractContextManager[None]:
+        return self._folder.resting() if self._folder else contextlib.nullcontext()
 
     def _check(self) -> None:
         if self._folder and (problem := self._folder.problem):
             self._folder.problem = ""
             raise CheckpointError(problem)
 
-    def commit(self, state: "State") -> None:
+    @contextlib.contextmanager
+    def committing(self, state: "State") -> Iterator[None]:
+        """The writer is woken after the body, in which it would compete for the interpreter."""
         values: dict[str, Snapshot] = {}
 
         def report() -> tuple[int, Any]:
@@ -123,10 +125,17 @@ class Durable:
 
         self._stop.listen()
         cards = self._together("commit", report)
-        if self._folder:
-            random = [cards[rank][1] if rank in cards else None for rank in range(basics.size())]
-            self._folder.offer(Checkpoint(state._commits, values, random))
-        if received := next((received for received, _ in cards.values() if received), 0):
+        received = next((received for received, _ in cards.values() if received), 0)
+        try:
+            yield
+        except HostsUpdatedInterrupt:
+            if not received:
+                raise
+        finally:
+            if self._folder:
+                random = [cards[rank][1] if rank in cards else None for rank in range(basics.size())]
+                self._folder.offer(Checkpoint(state._commits, values, random))
+        if received:
             self._stop.request(received)
             self._together("last commit", self.flush)
             if basics.rank() == 0:

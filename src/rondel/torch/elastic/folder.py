@@ -9,6 +9,7 @@ import re
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +85,8 @@ class Folder:
         self._changed = threading.Condition()
         self._waiting: Checkpoint | None = None
         self._busy = self._closed = False
+        self._may_write = threading.Event()
+        self._may_write.set()
         threading.Thread(target=self._work, name="rondel-checkpoints", daemon=True).start()
 
     def _files(self) -> list[tuple[int, Path]]:
@@ -112,6 +115,16 @@ class Folder:
             _lend(offered, True)
             self._waiting = offered
             self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def resting(self) -> Iterator[None]:
+        """Free the memory of the commit that waits, and the writer's core, which a parallel copy needs."""
+        self.offer(None)
+        self._may_write.clear()
+        try:
+            yield
+        finally:
+            self._may_write.set()
 
     def flush(self) -> None:
         with self._changed:
@@ -149,7 +162,7 @@ class Folder:
         unfinished = final.with_suffix(f".{os.urandom(4).hex()}.part")
         try:
             with unfinished.open("xb", buffering=1 << 18) as file:
-                checkpoint.write(file, taken)
+                checkpoint.write(file, taken, self._may_write.wait)
                 file.flush()
                 os.fsync(file.fileno())
             unfinished.rename(final)

@@ -1,0 +1,49 @@
+import json
+import textwrap
+
+import pytest
+
+from launch.conftest import launcher  # noqa: F401
+from recovery.warm import interpreter
+
+# Scripts report with `tell`. `once(name)` is true for the first caller of all, over all starts.
+PRELUDE = """
+import json, os, signal, sys, time
+from pathlib import Path
+import torch
+import horovod.torch as hvd
+def tell(value):
+    print(json.dumps(value))
+def once(name):
+    try:
+        return not Path(name).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+"""
+
+
+@pytest.fixture(scope="session")
+def python():
+    with interpreter() as command:
+        yield command
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(*parts):
+        path = tmp_path / "train.py"
+        path.write_text(PRELUDE + "".join(map(textwrap.dedent, parts)))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def told():
+    """What the ranks of a finished job have told, by rank."""
+
+    def read(result, status=0):
+        assert result.returncode == status, result.stderr
+        return [json.loads(line.partition(":")[2]) for line in sorted(result.stdout.splitlines())]
+
+    return read

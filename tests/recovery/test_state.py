@@ -1,0 +1,159 @@
+"""States and the sampler, in a job of one rank."""
+
+import random
+import threading
+
+import pytest
+import torch
+
+import horovod.torch as hvd
+from horovod.common.elastic import ObjectState, State, run_fn
+from horovod.common.exceptions import HostsUpdatedInterrupt
+from horovod.torch.elastic.sampler import ElasticSampler
+from horovod.torch.elastic.state import StateHandler, get_handler_registry, set_handler_registry
+from rondel.errors import DeadlockError, MismatchError, PeerError
+from rondel.torch import basics
+from rondel.torch.elastic import CheckpointError
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _alone():
+    hvd.init()
+    yield
+    hvd.shutdown()
+
+
+def test_restore_undoes_all_since_the_commit_in_the_scripts_own_objects():
+    model, history, lock = torch.nn.Linear(2, 1), [], threading.Lock()
+    optimizer = torch.optim.Adam(model.parameters())
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2])
+    state = hvd.elastic.TorchState(model, optimizer, schedule=schedule, history=history, step=0, lock=lock)
+
+    def step():
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        schedule.step()
+        state.step += 1
+        history.append(state.step)
+        return model.weight.tolist(), optimizer.param_groups[0]["lr"], list(history)
+
+    step()
+    optimizer.zero_grad()
+    state.commit()
+    wanted = step()
+    for _ in range(2):
+        state.restore()
+        assert step() == wanted
+    assert state.history is history and state.schedule is schedule and state.lock is lock
+
+
+def test_assigning_swaps_an_object_and_sync_takes_the_saved_values():
+    state = hvd.elastic.TorchState(torch.nn.Linear(2, 1), epoch=1)
+    state.model = other = torch.nn.Linear(3, 1)
+    before, state.epoch = other.weight.tolist(), 2
+    other.weight.data += 1
+    state.sync()
+    assert state.epoch == 1 and other.weight.tolist() != before
+    state.model = other
+    other.weight.data.zero_()
+    state.restore()
+    assert other.weight.abs().sum() > 0
+
+
+def test_the_first_handler_in_the_registry_wins():
+    calls = []
+
+    class Mine(StateHandler):
+        def save(self):
+            calls.append(self.value)
+
+    before, model = get_handler_registry(), torch.nn.Linear(1, 1)
+    set_handler_registry([(torch.nn.Linear, Mine), *before])
+    try:
+        hvd.elastic.TorchState(net=model).commit()
+    finally:
+        set_handler_registry(before)
+    assert calls == [model]
+
+
+def test_the_wrapper_restores_resets_and_syncs_as_each_interruption_needs():
+    calls = []
+
+    class Logged(State):
+        save, restore, sync, reset = (
+            lambda _, n=n: calls.append(n) for n in ("save", "restore", "sync", "reset")
+        )
+
+    def train(state, step):
+        match next(step):
+            case 0:
+                raise hvd.HorovodInternalError
+            case 3:
+                return "done"
+            case update:
+                state.on_hosts_updated(update, update)
+                state.check_host_updates()
+
+    state = Logged(hvd.broadcast_object, hvd.rank)
+    state.register_reset_callbacks([lambda: calls.append("callback")])
+    assert run_fn(train, lambda: calls.append("init"))(state, iter(range(4))) == "done"
+    reset = ["init", "reset", "callback"]
+    assert calls == ["sync", "restore", *reset, "sync", "save", *reset, "save", *reset, "sync"]
+    state.on_hosts_updated(3, 1)
+    with pytest.raises(HostsUpdatedInterrupt) as caught:
+        state.commit()
+    assert caught.value.skip_sync
+
+
+@pytest.mark.parametrize(
+    ("error", "tries"),
+    [(MismatchError, 1), (DeadlockError, 1), (PeerError, 1), (hvd.HorovodInternalError, 21)],
+)
+def test_an_error_that_would_come_again_ends_the_loop(error, tries):
+    def train(state):
+        calls.append(1)
+        raise error
+
+    calls = []
+    with pytest.raises(error):
+        run_fn(train, lambda: None)(ObjectState(hvd.broadcast_object, hvd.rank))
+    assert len(calls) == tries
+
+
+@pytest.mark.parametrize(
+    ("state", "said"),
+    [
+        (
+            lambda: hvd.elastic.TorchState(log={"to": [print]}),
+            r"state.log\['to'\]\[0\] is a builtin_function",
+        ),
+        (lambda: State(hvd.broadcast_object, hvd.rank), "cannot hold a State"),
+    ],
+)
+def test_what_a_checkpoint_cannot_hold_is_refused_before_any_training(state, said, tmp_path, monkeypatch):
+    monkeypatch.setenv("RONDEL_CHECKPOINT_DIR", str(tmp_path))
+    with pytest.raises(CheckpointError, match=said):
+        hvd.elastic.run(pytest.fail)(state())
+
+
+def test_the_sampler_deals_out_what_is_left_at_any_size(monkeypatch):
+    dice = random.Random(0)
+    for _ in range(200):
+        length, size, done, epoch = (
+            dice.randrange(20),
+            dice.randint(1, 6),
+            dice.randrange(22),
+            dice.randrange(3),
+        )
+        order, shares = list(range(length)), []
+        random.Random(5 + epoch).shuffle(order)
+        for rank in range(size):
+            monkeypatch.setattr(basics, "rank", lambda rank=rank: rank)
+            monkeypatch.setattr(basics, "size", lambda size=size: size)
+            sampler = ElasticSampler(range(length), seed=5)
+            sampler.load_state_dict({"epoch": epoch, "processed_num": done})
+            shares.append(list(sampler))
+            assert len(shares[-1]) == len(sampler)
+        dealt, left = [index for step in zip(*shares, strict=True) for index in step], order[done:]
+        assert len(left) <= len(dealt) < len(left) + size
+        assert dealt == (left * size)[: len(dealt)]
