@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -38,6 +39,17 @@ def plain(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return tensor
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def apart(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Sources that stay as they are while results go into `tensors`: copies, if these overlap."""
+    spans = []
+    for tensor in tensors:
+        if 0 not in (shape := describe(tensor)[2]):
+            last = sum([(size - 1) * step for size, step in zip(shape, tensor.stride(), strict=True)])
+            spans.append((tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize))
+    overlap = any([start < end for (_, end), (start, _) in pairwise(sorted(spans))])
+    return [tensor.detach().clone() for tensor in tensors] if overlap else tensors
 
 
 def _layout(source: Tensor, target: Tensor) -> tuple[int, ...]:

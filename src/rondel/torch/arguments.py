@@ -1,6 +1,5 @@
 """Turns the arguments of Horovod's collectives into the runtime's."""
 
-import itertools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -68,14 +67,3 @@ def splits(tensor: Tensor, given: Sequence[int] | Tensor | None, size: int) -> l
 
 def received_splits(rows: list[int], given: Sequence[int] | Tensor | None) -> Tensor:
     return torch.tensor(rows, dtype=torch.int32, device=given.device if isinstance(given, Tensor) else "cpu")
-
-
-def apart(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Sources that stay as they are while results go into `tensors`: copies, if these overlap."""
-    spans = []
-    for tensor in tensors:
-        if 0 not in (shape := layouts.describe(tensor)[2]):
-            last = sum([(size - 1) * step for size, step in zip(shape, tensor.stride(), strict=True)])
-            spans.append((tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize))
-    overlap = any([start < end for (_, end), (start, _) in itertools.pairwise(sorted(spans))])
-    return [*map(copy, tensors)] if overlap else tensors

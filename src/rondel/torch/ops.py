@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rondel.runtime import collectives, shortcut
+from rondel.runtime import collectives, layouts, shortcut
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
 from rondel.torch import arguments, differentiable, eager, handles
@@ -129,7 +129,7 @@ def grouped_allreduce_(
 ) -> tuple[Tensor, ...]:
     how = reduce_op(average, op, prescale_factor, postscale_factor)
     group, tensors = _group(process_set), list(tensors)
-    return tuple(group.engine.run(collectives.allreduce(group, name, arguments.apart(tensors), tensors, how)))
+    return tuple(group.engine.run(collectives.allreduce(group, name, layouts.apart(tensors), tensors, how)))
 
 
 def grouped_allreduce_async(
@@ -157,7 +157,7 @@ def grouped_allreduce_async_(
 ) -> int:
     how = reduce_op(average, op, prescale_factor, postscale_factor)
     tensors = list(tensors)
-    return _submit(process_set, tuple, collectives.allreduce, name, arguments.apart(tensors), tensors, how)
+    return _submit(process_set, tuple, collectives.allreduce, name, layouts.apart(tensors), tensors, how)
 
 
 def sparse_allreduce_async(
