@@ -9,8 +9,8 @@ import sys
 import time
 
 import pytest
-from cluster import Cluster, or_skip
 
+from cluster import Cluster, or_skip
 from rondel.launch import carriers, mpi
 
 RUN = (sys.executable, "-m", "rondel", "run")
@@ -228,3 +228,5 @@ def test_mpi_starts_the_ranks_under_mpirun(cluster, script, tmp_path):
     ranks = reports(cluster.run("node1", *RUN, *line, env={"MINE": "a b"}))
     assert ranks == [["node1", wanted], ["node2", wanted], ["node2", wanted]]
     assert json.loads((tmp_path / "rank.2/stdout").read_text().partition(":")[2]) == ranks[2]
+    plain = cluster.run("node1", *RUN, "--mpi", "--no-prefix", "-H", "node1,node2", "echo", "{}", check=True)
+    assert plain.stdout == "{}\n" * 2

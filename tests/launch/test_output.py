@@ -103,6 +103,11 @@ def test_output_files_are_numbered_to_one_width_and_carry_the_time(launcher, tmp
     assert (tmp_path / "logs/rank.10/stdout").read_text() in result.stdout.splitlines(keepends=True)
 
 
+def test_without_a_prefix_a_ranks_output_can_be_parsed(launcher):
+    result = launcher.run("-np", 2, "--no-prefix", "sh", "-c", "echo {}; echo note >&2")
+    assert (result.stdout, result.stderr) == ("{}\n" * 2, "note\n" * 2)
+
+
 def test_an_unwritable_output_directory_stops_the_job_before_it_starts(launcher, tmp_path):
     (tmp_path / "file").touch()
     result = launcher.run("-np", 1, "--output-filename", "file", "touch", "ran")

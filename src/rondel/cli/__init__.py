@@ -13,7 +13,7 @@ _COMMANDS = {
     "bench": "time collectives beside Gloo and MPI",
     "doctor": "check the hosts and the network of a job",
     "status": "show what each rank of a running job is doing",
-    "index": "build the index of a data set",
+    "index": "write index files for TFRecord shards",
 }
 
 

@@ -14,10 +14,13 @@ from rondel.messages import say
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="rondel doctor",
-        description="Check the hosts and the network of a job. Start it as you start training, for example "
-        "`srun rondel doctor`. The exit status is 1 if it finds a fault.",
+        description="Check the hosts and the network of a job. Start it as you start training: `srun rondel "
+        "doctor`, `rondel run -H a,b rondel doctor`, or `torchrun ... -m rondel doctor`. "
+        "The exit status is 1 if it finds a fault.",
     )
-    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON object; `rondel run --no-prefix` keeps it clean"
+    )
     options = parser.parse_args(argv)
     place = placement.Placement("unknown", 0, 1)
     try:
