@@ -110,6 +110,15 @@ def test_one_defect_is_one_finding_that_singles_out_its_hosts(change, level, hos
     assert words in found.problem + found.fix
 
 
+def test_a_slow_host_stands_out_on_a_slow_network():
+    def change(_, links):
+        slow(links, 4000, lambda a, b: True)
+        slow(links, 50, lambda a, b: a == 1)
+
+    found = [(each.level, each.hosts) for each in drawn(change)]
+    assert found == [("fault", ["node2"]), ("warning", ["node1", "node2", "node3"])]
+
+
 @pytest.mark.parametrize("count", [2, 3, 7, 8, 9, 256])
 def test_no_host_is_measured_twice_at_once_and_small_jobs_measure_all_pairs(count):
     turns = links.schedule(count)

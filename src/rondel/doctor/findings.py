@@ -171,7 +171,6 @@ def _links(links: list[Facts], hosts: list[Facts]) -> Iterator[Finding]:
     rate = max(in_use(host)["mbits"] for host in hosts)
     best = max(link["mbits"] for link in links)
     due = min(max(best, ONE_STREAM_MBITS), rate) if rate else best
-    slow = [link for link in links if link["mbits"] < due / 2]
 
     def finding(names: list[str], subject: str, group: list[Facts]) -> Finding:
         worst = min(link["mbits"] for link in group)
@@ -179,9 +178,11 @@ def _links(links: list[Facts], hosts: list[Facts]) -> Iterator[Finding]:
         fix = "Check the cable, the switch port, traffic shaping and other load; or leave the host out."
         return Finding("fault" if worst < due / 8 else "warning", names, problem, fix)
 
-    if len(slow) == len(links):
-        yield finding([host["name"] for host in hosts], "all links are slow, down to", slow)
-        return
+    if best < due / 2:
+        fastest = [link for link in links if link["mbits"] == best]
+        yield finding([host["name"] for host in hosts], "all links are slow: the best carries", fastest)
+        due = best  # so that a host which is slower still stands out
+    slow = [link for link in links if link["mbits"] < due / 2]
     explained = []
     for end, verb in (("from", "sends"), ("to", "receives")):
         total = Counter(link[end] for link in links)
