@@ -29,7 +29,10 @@ sanitize:
 	bash csrc/sanitize.sh
 
 bench: venv
-	python benchmarks/run.py
+	python benchmarks/run.py $(if $(HOROVOD),--horovod $(HOROVOD))
+	python benchmarks/scaling.py
+	python benchmarks/cpu.py
+	rondel run -np 2 python benchmarks/health.py
 	python benchmarks/data.py
 
 soak: venv

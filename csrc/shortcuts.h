@@ -69,6 +69,7 @@ class Shortcuts {
 
   char* address(nb::handle tensor) const {
     if (!get(tensor, is_cpu_).is(Py_True) || !call(tensor, is_contiguous_).is(Py_True)) return nullptr;
+    if (!call(tensor, is_neg_).is(Py_False)) return nullptr;
     const nb::object pointer = call(tensor, data_ptr_);
     return pointer.is_valid() ? reinterpret_cast<char*>(nb::cast<uintptr_t>(pointer)) : nullptr;
   }
@@ -96,7 +97,7 @@ class Shortcuts {
   const nb::object engine_, general_, adopt_, acquire_, release_;
   const nb::object is_cpu_ = intern("is_cpu"), is_contiguous_ = intern("is_contiguous"),
                    data_ptr_ = intern("data_ptr"), dtype_ = intern("dtype"), shape_ = intern("shape"),
-                   quiet_ = intern("quiet");
+                   is_neg_ = intern("is_neg"), quiet_ = intern("quiet");
   nb::object last_key_, last_;
 };
 

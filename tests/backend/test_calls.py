@@ -253,3 +253,12 @@ def test_both_doors_work_in_one_process_and_neither_closes_the_other(ranks, in_g
 
     assert in_group(2, transport, run) == [(rank, rank, [2] * 5) for rank in range(2)]
     assert ranks(2, transport).run(lambda: hvd.allgather_object(hvd.rank())) == [[0, 1]] * 2
+
+
+def test_a_tensor_that_is_listed_twice_is_reduced_once(in_group):
+    def body():
+        tensor = torch.full((2,), 4.0 * dist.get_rank())
+        dist.group.WORLD.allreduce_coalesced([tensor, tensor], dist.AllreduceCoalescedOptions()).wait()
+        return tensor.tolist()
+
+    assert in_group(2, "shm", body) == [[4, 4]] * 2

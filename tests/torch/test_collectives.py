@@ -339,9 +339,10 @@ def test_tied_tensors_in_one_call_are_reduced_once(ranks, transport):
 
 def test_a_lazily_negated_tensor_keeps_its_sign_when_repeated(ranks):
     def body():
-        return [hvd.allreduce(torch.tensor(1 + 2j).conj().imag).item() for _ in range(2)]
+        negated = [torch.tensor(1 + 2j * hvd.rank()).conj().imag for _ in range(2)]
+        return [(hvd.allreduce(each).item(), hvd.allreduce_(each, op=hvd.Min).item()) for each in negated]
 
-    assert ranks(3).run(body) == [[-2, -2]] * 3
+    assert ranks(3).run(body) == [[(-2, -4)] * 2] * 3
 
 
 def test_a_process_set_can_be_pickled(ranks):

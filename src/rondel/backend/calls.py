@@ -98,7 +98,8 @@ def allreduce(group: Group, tensors: Sequence[Tensor], op: Op) -> Call:
     if len(tensors) == 1 and tensors[0].is_sparse:
         return _sparse_allreduce(group, tensors[0], op)
     tensors = [*map(squeezed, tensors)]
-    return collectives.allreduce(group, None, tensors, tensors, op)
+    sources = layouts.apart(tensors) if len(tensors) > 1 else tensors
+    return collectives.allreduce(group, None, sources, tensors, op)
 
 
 def _sparse_allreduce(group: Group, tensor: Tensor, op: Op) -> Call:

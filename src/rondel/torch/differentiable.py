@@ -40,7 +40,7 @@ def allreduce(group: Group, name: str | None, tensors: Sequence[Tensor], op: Op)
     def forward(sources: Sequence[Tensor]) -> Sequence[Tensor]:
         targets = [*map(arguments.like, sources)]
         if len(sources) == 1:
-            shortcut.allreduce(group, name, sources[0].resolve_neg(), targets[0], op)
+            shortcut.allreduce(group, name, sources[0], targets[0], op)
             return targets
         return group.engine.run(collectives.allreduce(group, name, sources, targets, op))
 

@@ -3,21 +3,23 @@
 torch.compiler.disable does the same, but costs an import of the compiler, and time in every call.
 """
 
+import contextlib
 from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
 
 _Function = TypeVar("_Function")
-_frames: Any = torch._C._dynamo.eval_frame
-_WITH_CALLEES = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
 
 
 def function(marked: _Function) -> _Function:
     """A call to it is a break in the graph, and nothing that it calls is compiled."""
     assert isinstance(marked, FunctionType)
     vars(marked)["_torchdynamo_disable"] = True
-    _frames.set_code_exec_strategy(marked.__code__, _WITH_CALLEES)
+    with contextlib.suppress(AttributeError, TypeError):  # private to torch; it only saves compile time
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(marked.__code__, frames._FrameExecStrategy(skip, skip))
     return marked
 
 
