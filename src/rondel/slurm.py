@@ -38,7 +38,10 @@ def expand_hosts(text: str) -> list[str]:
             [number.zfill(len(low)) for low, high in spans for number in RangeSet(f"{int(low)}-{int(high)}")]
             for spans in brackets
         ]
-        hosts += map("".join, itertools.product(*choices))
+        # Slurm runs through the last bracket fastest, then the first, the second, and so on.
+        heads, tails = choices[:-2], choices[-2:]
+        for head in itertools.product(*reversed(heads)):
+            hosts += ("".join(head[::-1] + tail) for tail in itertools.product(*tails))
     return hosts
 
 

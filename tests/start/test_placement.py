@@ -105,10 +105,10 @@ def test_host_lists_expand_as_slurm_expands_them(cluster):
         return draw.choice([f"{low:0{width}}", f"{low:0{width}}-{low + draw.randint(0, 3):0{width}}"])
 
     def item():
-        brackets = [",".join(span() for _ in range(draw.randint(1, 3))) for _ in range(draw.randint(0, 2))]
+        brackets = [",".join(span() for _ in range(draw.randint(1, 3))) for _ in range(draw.randint(0, 4))]
         return "".join(f"{draw.choice(['n', 'gpu-a-', 'r1c'])}[{each}]" for each in brackets) or "login-1"
 
-    text = ",".join(["n[008-010,12],gpu7,b[3,1],a", *(item() for _ in range(200))])
+    text = ",".join(["n[008-010,12],gpu7,b[3,1],a", *(item() for _ in range(60))])
     want = cluster.run("node1", "scontrol", "show", "hostnames", text, check=True).stdout.split()
     assert len(want) > 500 and slurm.expand_hosts(text) == want
 
