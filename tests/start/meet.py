@@ -1,5 +1,6 @@
 """A rank without torch. It takes the steps named by its arguments, and prints a JSON line after each."""
 
+import gc
 import json
 import os
 import sys
@@ -71,4 +72,6 @@ def main():
 
 
 if __name__ == "__main__":
+    gc.disable()  # torch, where a step needs it, loads and ends faster
     main()
+    gc.freeze()

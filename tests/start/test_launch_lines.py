@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -10,27 +11,84 @@ import torch
 
 from start import train
 
-SCRIPT = Path(train.__file__)
 EXAMPLE = Path(__file__).parents[2] / "examples/train.sbatch"
 DOORS = ["horovod", "backend"]
-AWAIT = " && while squeue -h | grep -q .; do sleep 0.2; done"  # `sbatch --wait` sleeps up to 32 s
-# $TRAIN is the script with its arguments. Open MPI leaves PATH behind, and so needs $PYTHON.
+# `sbatch --wait` sleeps up to 32 s.
+AWAIT = " >id && while squeue -h -j $(cat id) | grep -q .; do sleep 0.5; done"
 LINES = {
-    "addresses": (3, "horovodrun -np 3 -H10.77.0.1:1,10.77.0.2:1,10.77.0.3:1 -p 12345 python $TRAIN"),
+    "addresses": (
+        3,
+        "horovodrun -np 3 -H10.77.0.1:1,10.77.0.2:1,10.77.0.3:1 -p 12345 python train.py $ARGUMENTS",
+    ),
     "hosts in sbatch": (
         2,
-        "HOSTS=node2:1,node3:1 sbatch -o log -w node2,node3 -n2 --wrap "
-        "'horovodrun -np $SLURM_NTASKS -H $HOSTS --gloo --network-interface ib0 python -u $TRAIN'" + AWAIT,
+        "HOSTS=node2:1,node3:1 sbatch --parsable -w node2,node3 -n2 --wrap 'horovodrun -np $SLURM_NTASKS "
+        "-H $HOSTS --gloo --network-interface ib0 python -u train.py $ARGUMENTS'" + AWAIT,
     ),
     "hostfile": (
         2,
-        "printf 'node2 slots=1\\nnode3 slots=1\\n' >hosts; horovodrun -np 2 --hostfile hosts python $TRAIN",
+        "printf 'node2 slots=1\\nnode3 slots=1\\n' >hosts; "
+        "horovodrun -np 2 --hostfile hosts python train.py $ARGUMENTS",
     ),
-    "allocation": (3, "salloc -N2 -n3 rondel run python $TRAIN"),
-    "Open MPI": (4, "mpirun -np 4 -H node1:2,node2:2 $PYTHON $TRAIN"),
-    "MPICH": (2, "mpiexec.hydra -np 2 -hosts node1,node2 python $TRAIN"),
-    "torchrun": (2, "srun -N2 torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint node1:29400 $TRAIN"),
+    "allocation": (3, "salloc -N2 -n3 rondel run python train.py $ARGUMENTS"),
+    "srun in the example": (
+        2,
+        "sbatch --parsable --ntasks-per-node=1 --cpus-per-task=1 $EXAMPLE $ARGUMENTS" + AWAIT,
+    ),
+    "Open MPI": (4, "mpirun -x PATH -np 4 -H node1:2,node2:2 python train.py $ARGUMENTS"),
+    "MPICH": (2, "mpiexec.hydra -np 2 -hosts node1,node2 python train.py $ARGUMENTS"),
+    "torchrun": (
+        2,
+        "srun -w node1,node2 torchrun --nnodes 2 "
+        "--rdzv-backend c10d --rdzv-endpoint node1:29400 train.py $ARGUMENTS",
+    ),
 }
+
+
+def train_with(cluster, name, folder):
+    line = LINES[name][1]
+    doors = DOORS[:: (-1) ** list(LINES).index(name)]  # each door is sometimes the first
+    (folder / "train.py").symlink_to(train.__file__)
+    env = {"ARGUMENTS": f". {' '.join(doors)}", "EXAMPLE": str(EXAMPLE)}
+    done = cluster.run("node1", "sh", "-c", line, cwd=folder, env=env, timeout=300)
+    logs = "".join(path.read_text() for path in folder.glob("*.out"))
+    return done.returncode, done.stdout + done.stderr + logs, folder
+
+
+@pytest.fixture(scope="module")
+def jobs(cluster, request, tmp_path_factory):
+    """The selected lines, three at a time, so that no core is idle while a launcher starts or ends."""
+    names = [
+        item.callspec.params["name"]
+        for item in request.session.items
+        if "jobs" in item.fixturenames and item.module is request.module
+    ]
+    with ThreadPoolExecutor(3) as pool:
+        ended = {
+            name: pool.submit(train_with, cluster, name, tmp_path_factory.mktemp("job")) for name in names
+        }
+    return ended, cluster.leftovers()
+
+
+@pytest.mark.parametrize("name", LINES)
+def test_the_line_gives_the_weights_of_one_process(jobs, name):
+    (size, line), (ended, leftovers) = LINES[name], jobs
+    if line.startswith("mpi") and not shutil.which(line.split()[0]):
+        pytest.skip(f"{name} is not installed")
+    status, output, folder = ended[name].result()
+    assert status == 0 and "srun: error" not in output, output
+    assert f"rondel: {size} ranks on {3 if name == 'addresses' else 2} hosts" in output
+    check(folder, DOORS, size)
+    assert leftovers == []
+
+
+def test_the_docs_show_the_example_batch_file():
+    assert EXAMPLE.read_text() in (EXAMPLE.parents[1] / "docs/slurm.md").read_text()
+
+
+def test_mp_spawn_gives_the_weights_of_one_process(tmp_path):
+    subprocess.run([sys.executable, train.__file__, tmp_path, "spawn"], check=True, timeout=200)
+    check(tmp_path, ["backend"], 2)
 
 
 def check(folder, doors, size):
@@ -39,34 +97,3 @@ def check(folder, doors, size):
     want = train.one_process()
     for name in names:
         torch.testing.assert_close(torch.load(folder / f"{name}.pt"), want)
-
-
-@pytest.mark.parametrize("name", LINES)
-def test_the_line_gives_the_weights_of_one_process(cluster, tmp_path, name):
-    size, line = LINES[name]
-    if line.startswith("mpi") and not shutil.which(line.split()[0]):
-        pytest.skip(f"{name} is not installed")
-    doors = DOORS[:: (-1) ** list(LINES).index(name)]  # each door is sometimes the first
-    env = {"TRAIN": f"{SCRIPT} {tmp_path} {' '.join(doors)}", "PYTHON": sys.executable}
-    done = cluster.run("node1", "sh", "-c", line, cwd=tmp_path, env=env, timeout=200)
-    output = done.stdout + done.stderr + "".join(path.read_text() for path in tmp_path.glob("log"))
-    assert done.returncode == 0, output
-    assert f"rondel: {size} ranks on {3 if name == 'addresses' else 2} hosts" in output
-    check(tmp_path, DOORS, size)
-    assert cluster.leftovers() == []
-
-
-def test_srun_in_the_example_batch_file_gives_the_weights_of_one_process(cluster, tmp_path):
-    (tmp_path / "train.py").symlink_to(SCRIPT)
-    smaller = ["--ntasks-per-node=1", "--cpus-per-task=1"]
-    submit = ["sh", "-c", f'sbatch "$@"{AWAIT}', "sh", *smaller, EXAMPLE, tmp_path, *DOORS]
-    cluster.run("node1", *submit, cwd=tmp_path, timeout=200, check=True)
-    (log,) = tmp_path.glob("train-*.out")
-    assert "rondel: 2 ranks on 2 hosts" in log.read_text() and "srun: error" not in log.read_text()
-    check(tmp_path, DOORS, 2)
-    assert EXAMPLE.read_text() in (EXAMPLE.parents[1] / "docs/slurm.md").read_text()
-
-
-def test_mp_spawn_gives_the_weights_of_one_process(tmp_path):
-    subprocess.run([sys.executable, SCRIPT, tmp_path, "spawn"], check=True, timeout=200)
-    check(tmp_path, ["backend"], 2)

@@ -1,6 +1,5 @@
 """Ranks meet under every launcher with no address, port or interface setting."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -8,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -34,13 +34,43 @@ def need(program):
     return shutil.which(program) or pytest.skip(f"{program} is not installed")
 
 
-@contextlib.contextmanager
-def changed(cluster, host, do, undo):
-    cluster.run(host, "sh", "-ec", do, check=True)
-    try:
-        yield
-    finally:
-        cluster.run(host, "sh", "-ec", undo, check=True)
+@pytest.fixture(scope="module")
+def troubled(cluster):
+    """What the jobs that wait for a timeout show. They wait together, while node3 has no route over ib0."""
+
+    def on_rank_0(setting):
+        return ["sh", "-c", f'[ $SLURM_PROCID = 0 ] && export {setting}; exec "$@"', "sh"]
+
+    pair, brief = ["srun", "-w", "node2,node3"], ["env", "HOROVOD_START_TIMEOUT=1"]
+    lines = {
+        "no route": [*pair, *MEET],
+        "no route to rank 0": [
+            "env",
+            "HOROVOD_START_TIMEOUT=5",
+            *pair,
+            *on_rank_0("GLOO_SOCKET_IFNAME=ib0"),
+            *MEET,
+        ],
+        # Only rank 0 is impatient: when it gives up, the others learn why.
+        "absent": ["srun", "-N3", *on_rank_0("HOROVOD_START_TIMEOUT=5"), *MEET, "absent=2"],
+        "absent under MPICH": [
+            *brief,
+            "mpiexec.hydra",
+            "-hosts",
+            "node1,node2",
+            "-np",
+            "2",
+            *MEET,
+            "absent=1",
+        ],
+        "no shared disk": [*brief, "srun", "-N2", *NO_SHARED_DISK, *MEET],
+        "secrets": [*brief, "srun", "-n2", "sh", "-c", 'RONDEL_SECRET=$SLURM_PROCID exec "$@"', "sh", *MEET],
+    }
+    cluster.run("node3", "ip", "route", "add", "prohibit", "10.78.0.2", check=True)
+    with ThreadPoolExecutor(len(lines)) as pool:
+        ended = {name: pool.submit(shown, cluster, *line, "meet") for name, line in lines.items()}
+    cluster.run("node3", "ip", "route", "del", "prohibit", "10.78.0.2", check=True)
+    return lambda name: ended[name].result()
 
 
 def test_a_process_alone_is_a_job_of_one():
@@ -102,9 +132,8 @@ def test_ipoib_comes_before_ethernet_and_the_line_says_so(cluster):
     assert done.stderr == "rondel: 3 ranks on 2 hosts, transport none, interface ib0\n"
 
 
-def test_an_interface_that_is_up_but_reaches_nobody_is_passed_over(cluster):
-    with changed(cluster, "node3", "ip route add prohibit 10.78.0.2", "ip route del prohibit 10.78.0.2"):
-        (got,) = shown(cluster, "srun", "-w", "node2,node3", *MEET, "meet")
+def test_an_interface_that_is_up_but_reaches_nobody_is_passed_over(troubled):
+    (got,) = troubled("no route")
     assert got["interfaces"] == ["enp5s0", "eth0"]
     assert any("node3 cannot reach node2 at ib0 (10.78.0.2)" in text for text in got["failed_probes"])
 
@@ -127,28 +156,22 @@ def test_all_ranks_name_the_host_that_lacks_the_named_interface(cluster, name, w
     assert len(got) == 3 and all(words in each["error"] for each in got)
 
 
-def test_a_missing_rank_is_named_with_its_host_by_all_the_others(cluster):
-    # Only rank 0 is impatient: when it gives up, the others learn why.
-    brief = ["sh", "-c", '[ $SLURM_PROCID = 0 ] && export HOROVOD_START_TIMEOUT=5; exec "$@"', "sh"]
-    got = shown(cluster, "srun", "-N3", *brief, *MEET, "absent=2", "meet")
+def test_a_missing_rank_is_named_with_its_host_by_all_the_others(troubled):
+    got = troubled("absent")
     assert len(got) == 2
     for each in got:
         assert "rank 2 did not call init()" in each["error"] and "missing on node3" in each["error"]
     assert any("Rank 0 listened on 10.77.0.1:" in each["error"] for each in got)
 
 
-def test_ranks_say_where_they_looked_for_rank_0(cluster):
-    got = shown(cluster, "srun", "-N2", *NO_SHARED_DISK, *MEET, "meet", env=BRIEF)
+def test_ranks_say_where_they_looked_for_rank_0(troubled):
+    got = troubled("no shared disk")
     (error,) = [each["error"] for each in got if "has no word from rank 0" in each["error"]]
     assert "a file in /var/tmp" in error and "`rondel run`" in error
 
 
-def test_a_rank_says_which_addresses_of_rank_0_it_dialled(cluster):
-    only_ib = ["sh", "-c", '[ $SLURM_PROCID = 0 ] && export GLOO_SOCKET_IFNAME=ib0; exec "$@"', "sh"]
-    with changed(cluster, "node3", "ip route add prohibit 10.78.0.2", "ip route del prohibit 10.78.0.2"):
-        got = shown(
-            cluster, "srun", "-w", "node2,node3", *only_ib, *MEET, "meet", env={"HOROVOD_START_TIMEOUT": "5"}
-        )
+def test_a_rank_says_which_addresses_of_rank_0_it_dialled(troubled):
+    got = troubled("no route to rank 0")
     (error,) = [each["error"] for each in got if "on node3 cannot reach rank 0" in each["error"]]
     assert "10.78.0.2:" in error and "10.77.0.2" not in error
 
@@ -200,19 +223,9 @@ def test_an_mpirun_inside_an_allocation_outranks_slurm(cluster, program, launche
     assert (got["launcher"], sorted(map(len, got["hosts"]))) == (launcher, [1, 2])
 
 
-def test_a_missing_rank_is_named_under_mpirun(cluster):
-    got = shown(
-        cluster,
-        need("mpiexec.hydra"),
-        "-hosts",
-        "node1,node2",
-        "-np",
-        "2",
-        *MEET,
-        "absent=1",
-        "meet",
-        env=BRIEF,
-    )
+def test_a_missing_rank_is_named_under_mpirun(troubled):
+    need("mpiexec.hydra")
+    got = troubled("absent under MPICH")
     assert "rank 1 did not call init() within 1 s. The others are on node1." in got[0]["error"]
 
 
@@ -260,9 +273,8 @@ def test_hosts_with_ipv6_only_meet(tmp_path):
     assert got["addresses"] == ["fd77::1", "fd77::2"]
 
 
-def test_ranks_with_different_values_of_the_users_secret_do_not_meet(cluster):
-    own = ["sh", "-c", 'RONDEL_SECRET=$SLURM_PROCID exec "$@"', "sh"]
-    got = shown(cluster, "srun", "-n2", *own, *MEET, "meet", env=BRIEF)
+def test_ranks_with_different_values_of_the_users_secret_do_not_meet(troubled):
+    got = troubled("secrets")
     assert len(got) == 2 and all("error" in each for each in got)
 
 

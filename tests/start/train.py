@@ -1,7 +1,11 @@
 """`train.py FOLDER DOOR...` trains through each door, and saves the weights in the folder."""
 
+import gc
 import os
 import sys
+
+if __name__ in ("__main__", "__mp_main__"):
+    gc.disable()  # collections take a third of the time that torch needs to load
 
 import torch
 import torch.distributed as dist
@@ -67,3 +71,4 @@ if __name__ == "__main__":
         else:
             rank, weights = globals()[door]()
             torch.save(weights, os.path.join(folder, f"{door}-{rank}.pt"))
+    gc.freeze()  # and half a second at exit
