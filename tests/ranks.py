@@ -80,8 +80,15 @@ class Ranks:
         except subprocess.TimeoutExpired:
             self._launcher.kill()
         self._folder.cleanup()
-        _, left = psutil.wait_procs(started, 20)
-        assert not [process for process in left if process.status() != psutil.STATUS_ZOMBIE]
+        deadline = time.monotonic() + 20
+        while left := [*filter(_running, started)]:
+            assert time.monotonic() < deadline, left
+            time.sleep(0.02)
+
+
+def _running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
 def local(size, transport="shm", **env):

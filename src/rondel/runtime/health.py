@@ -84,7 +84,8 @@ def connect(meeting: Meeting) -> wire.Channel:
         None if launcher_acts else settings.grace_time(),
     )
     descriptors = [descriptor for _, descriptor in plan.links]
-    command = [sys.executable, "-S", "-c", _BOOT, os.path.dirname(rondel.__path__[0]), str(descriptors[-1])]
+    home = os.path.dirname(os.path.dirname(rondel.__file__))  # in an editable install, __path__ has more
+    command = [sys.executable, "-S", "-c", _BOOT, home, str(descriptors[-1])]
     try:
         subprocess.run(
             _DETACH + command, stdout=subprocess.DEVNULL, pass_fds=descriptors, start_new_session=True
