@@ -4,8 +4,12 @@ It is a process of its own, so that the rank never loads libpmix: a later MPI_In
 library that does not suit the launcher may crash or block.
 """
 
+import contextlib
 import ctypes
+import os
+import socket
 import sys
+import threading
 import time
 from ctypes import c_char, c_char_p, c_size_t, c_uint16, c_uint32
 
@@ -27,6 +31,31 @@ class _Info(ctypes.Structure):
 
 class _Published(ctypes.Structure):
     _fields_ = (("process", _Process), ("key", c_char * 512), ("value", _Value))
+
+
+def _delay_hang_up() -> None:
+    """Hold back the answer to PMIx_Finalize, on which the library hangs up at once.
+
+    The server notes a goodbye only after it has answered. If the hang-up comes first, it counts this rank as
+    dead and leaves it out of later barriers, so that MPI_Init or MPI_Finalize waits for ever.
+    """
+
+    def release(sock: socket.socket) -> None:
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                sock.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+                break
+            time.sleep(0.01)
+        time.sleep(0.2)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):  # the listing's own descriptor
+            if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+                sock = socket.socket(fileno=os.dup(int(name)))
+                if sock.family != socket.AF_UNIX:
+                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 4096)
+                    threading.Thread(target=release, args=(sock,), daemon=True).start()
 
 
 def _main(library: str, verb: str, key: bytes) -> str | None:
@@ -52,6 +81,7 @@ def _main(library: str, verb: str, key: bytes) -> str | None:
             if status := pmix.PMIx_Publish(ctypes.byref(info), one):
                 return f"PMIx_Publish gave {status}"
     finally:
+        _delay_hang_up()
         pmix.PMIx_Finalize(*nothing)  # or mpirun fails the job
     return None
 

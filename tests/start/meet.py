@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import sys
+import time
 
 import psutil
 
@@ -59,6 +60,8 @@ def main():
         verb, _, argument = step.partition("=")
         if verb == "absent" and placement.find().rank == int(argument):
             return
+        if verb == "late" and placement.find().rank == int(argument):
+            time.sleep(0.5)
         if verb == "crash" and int(os.environ["TORCHELASTIC_RESTART_COUNT"]) < int(argument):
             os.environ["RONDEL_SECRET"] = "so that no rank slips in before the crash"
             rendezvous._call_roll = lambda *_: os._exit(1)  # its address stays in the store

@@ -194,11 +194,12 @@ def test_a_command_typed_in_an_interactive_step_runs_alone(cluster, tmp_path):
     assert "has 2 tasks" in hint and json.loads(result)["hosts"] == [[0]]
 
 
-@pytest.mark.parametrize("steps", [["meet", "mpi", "meet"], ["mpi", "meet"]], ids=" ".join)
+@pytest.mark.parametrize("steps", [["meet", "mpi", "meet", "meet"], ["mpi", "meet"]], ids=" ".join)
 def test_open_mpi_needs_no_shared_disk_and_mpi_still_works(cluster, steps):
     pytest.importorskip("mpi4py")
     line = [need("mpirun"), "-np", "3", "-H", "node2:2,node3:1", *NO_SHARED_DISK, *MEET, *steps]
-    got = shown(cluster, *line, env=MPI_TCP)  # mpirun itself is on a host without ranks
+    # mpirun itself is on a host without ranks. If it has lost count of them, the late one never finalizes.
+    got = shown(cluster, *line, "late=1", env=MPI_TCP)
     assert [each.get("mpi") or each["hosts"] for each in got] == [
         3 if step == "mpi" else [[0, 1], [2]] for step in steps
     ]
