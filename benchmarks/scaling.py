@@ -37,7 +37,8 @@ def allreduce_times(size, rounds, gloo):
         hvd.barrier()
         return [time.perf_counter() - start]
 
-    return compare(turns | ({"limit": limit} if size >= 1 << 20 else {}), rounds, gather)
+    turns |= {"limit": limit} if size >= 1 << 20 else {}
+    return compare({(name, 0): turn for name, turn in turns.items()}, rounds, gather)
 
 
 def step_times(copies, rounds):
@@ -48,7 +49,7 @@ def step_times(copies, rounds):
     runs = [
         training.Training(name, task, way, hvd.rank(), hvd.size(), hvd.barrier) for name, way in ways.items()
     ]
-    medians = compare({run.name: run.turn for run in runs}, rounds, gather)
+    medians = compare({(run.name, 0): run.turn for run in runs}, rounds, gather)
     runs[1].check(gather)
     count = sum(param.numel() for param in runs[0].model.parameters())
     alone, ours = medians["alone"] * 1e3, medians["rondel"] * 1e3

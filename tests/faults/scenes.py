@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 
 import torch
@@ -277,6 +278,8 @@ def _nursery():
 if __name__ == "__main__":
     if sys.argv[1] == "nursery":
         _nursery()
+    # In one write, since the ranks share their output.
+    sys.excepthook = lambda *error: os.write(2, "".join(traceback.format_exception(*error)).encode())
     door, culprit = {"horovod": Horovod, "backend": Backend}[sys.argv[1]](), int(sys.argv[3])
     door.start()
     rank, size = door.rank(), job.current.size
