@@ -26,6 +26,8 @@ from pathlib import Path
 
 import pytest
 
+from rondel.machine import process_handle
+
 _SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 _NAMESPACES = ["--net", "--uts", "--mount", "--ipc", "--pid"]
 _PACKAGES = {
@@ -249,7 +251,7 @@ class Cluster:
     def _boot(self):
         names = ("switch", *self.hosts)
         first = [sys.executable, "-IS", Path(__file__).with_name("cluster_host.py")]
-        owner = os.pidfd_open(os.getpid())  # unlike a pipe, it is not kept open by a forked child
+        owner = process_handle(os.getpid())  # unlike a pipe, it is not kept open by a forked child
         for name in names:
             keeper = subprocess.Popen(
                 ["unshare", *_NAMESPACES, "--kill-child", *first, name, self.directory, str(owner)],

@@ -8,6 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+_libc = ctypes.CDLL(None, use_errno=True)
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # the same on every architecture
+
 Core = tuple[int, ...]  # the hardware threads of one physical core
 
 
@@ -99,8 +102,25 @@ def share(nodes: Sequence[Sequence[Core]], ranks: int, quota: float = math.inf) 
     return [Share(sorted(cpu for core in part for cpu in core), threads) for part in parts]
 
 
-def memory_file(name: str) -> int:
-    """The descriptor of a file that lives in memory only. conda's Python lacks `os.memfd_create`."""
-    if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), 1)) < 0:  # 1: close on exec
+def _descriptor(result: int) -> int:
+    if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return int(fd)
+    return result
+
+
+# These three go through libc, since conda's Python is built without them.
+
+
+def memory_file(name: str) -> int:
+    """`os.memfd_create`, closed on exec."""
+    return _descriptor(_libc.memfd_create(name.encode(), 1))
+
+
+def process_handle(pid: int) -> int:
+    """`os.pidfd_open`."""
+    return _descriptor(_libc.syscall(_PIDFD_OPEN, pid, 0))
+
+
+def signal_handle(handle: int, number: int) -> None:
+    """`signal.pidfd_send_signal`. A process that has ended is no error."""
+    _libc.syscall(_PIDFD_SEND_SIGNAL, handle, number, None, 0)

@@ -65,6 +65,8 @@ def _serve(address):
 
 
 def _become(link):
+    from rondel.machine import process_handle  # not at the top: the stand-in has no packages
+
     message, streams, _, _ = socket.recv_fds(link, 1 << 20, 3)
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
@@ -72,7 +74,7 @@ def _become(link):
     if pid := os.fork():
         with contextlib.suppress(OSError):
             link.send(b"%d" % pid)
-        if link in select.select([link, os.pidfd_open(pid)], [], [])[0]:
+        if link in select.select([link, process_handle(pid)], [], [])[0]:
             os.kill(pid, signal.SIGKILL)
         with contextlib.suppress(OSError):
             link.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))

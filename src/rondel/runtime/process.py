@@ -14,6 +14,8 @@ import threading
 import time
 from pathlib import Path
 
+from rondel import machine
+
 _GATE, _DUMP = signal.SIGRTMAX - 4, signal.SIGRTMAX - 3
 _HEADING = b"Stack (most recent call first)"
 _TGKILL = {"x86_64": 234, "aarch64": 131, "riscv64": 131, "ppc64le": 250, "s390x": 241}.get(
@@ -44,8 +46,8 @@ class Process:
         self._pid, self._thread, self._dump, self._gate = pid, thread, dump, gate
         self._held_at = b""
         self._handle = -1
-        with contextlib.suppress(AttributeError, OSError):  # before Linux 5.3
-            self._handle = os.pidfd_open(pid)
+        with contextlib.suppress(OSError):  # before Linux 5.3
+            self._handle = machine.process_handle(pid)
 
     def _stat(self, task: str = "") -> list[str]:
         """The fields of /proc/PID/stat from the third on."""
@@ -61,7 +63,7 @@ class Process:
             if self._handle < 0:
                 os.kill(self._pid, number)
             else:
-                signal.pidfd_send_signal(self._handle, number)
+                machine.signal_handle(self._handle, number)
 
     def status(self) -> int | None:
         """How it has just ended, negative for a signal.
