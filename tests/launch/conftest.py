@@ -75,10 +75,11 @@ class Launcher:
 
 
 @pytest.fixture
-def launcher(tmp_path):
+def launcher(tmp_path, request):
     made = Launcher(tmp_path)
     yield made
-    left = made.leftovers(wait=0)
+    # Ranks forked by the fixture `python` are not the launcher's children, so it cannot wait for them.
+    left = made.leftovers(wait=10 if "python" in request.fixturenames else 0)
     for process in left:
         with contextlib.suppress(psutil.Error):
             process.kill()

@@ -44,6 +44,7 @@ def told():
 
     def read(result, status=0):
         assert result.returncode == status, result.stderr
-        return [json.loads(line.partition(":")[2]) for line in sorted(result.stdout.splitlines())]
+        lines = [line for line in result.stdout.splitlines() if "[Gloo]" not in line]  # as torch 2.8 prints
+        return [json.loads(line.partition(":")[2]) for line in sorted(lines)]
 
     return read
