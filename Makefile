@@ -10,7 +10,7 @@ demo: venv
 	horovodrun -np 2 python examples/fashion_mnist.py
 
 test: venv
-	pytest --durations=10 --ignore=tests/install
+	pytest -n 2 --dist loadgroup --durations=10 --ignore=tests/install
 
 lint: venv
 	ruff check .

@@ -21,3 +21,11 @@ def pytest_generate_tests(metafunc):
     if "transport" in metafunc.fixturenames and not given:
         moves_data = metafunc.definition.path.name in ("test_contract.py", "test_collectives.py")
         metafunc.parametrize("transport", ["shm", "gloo", "hosts", *["mpi"] * moves_data])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` runs the tests that start jobs and wait beside those that share ranks."""
+    for item in items:
+        starts_jobs = item.path.parent.name in ("faults", "launch", "recovery", "start")
+        item.add_marker(pytest.mark.xdist_group("jobs" if starts_jobs else "calls"))
