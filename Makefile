@@ -23,7 +23,7 @@ format: venv
 	ruff format .
 
 installable: venv
-	pytest tests/install
+	pytest --timeout=900 tests/install
 
 sanitize:
 	bash csrc/sanitize.sh
