@@ -24,6 +24,7 @@ LEAVE = 5  # note: why, as words that follow the rank's name
 
 JOIN: Key = (None, "join", None)
 MAX_ENTRY = 1 << 20
+MOST_TENSORS = 2000  # in a call that rondel makes itself, to stay well within MAX_ENTRY
 
 
 class Event(NamedTuple):

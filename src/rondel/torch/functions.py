@@ -11,13 +11,12 @@ from torch.utils._pytree import tree_map_only
 
 from rondel.errors import MismatchError
 from rondel.runtime import collectives
+from rondel.runtime.events import MOST_TENSORS
 from rondel.runtime.group import Group
 from rondel.torch import eager
 from rondel.torch.process_sets import ProcessSet, global_process_set, refuse
 
 __all__ = ["allgather_object", "broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"]
-
-_TENSORS_PER_CALL = 2000
 
 
 def _gather_bytes(group: Group, name: str, data: bytes, **options: Any) -> list[memoryview]:
@@ -77,8 +76,8 @@ def broadcast_parameters(
     for label, tensor in sorted(named, key=lambda item: str(item[0])):
         by_device.setdefault(tensor.device, []).append((str(label), tensor))
     for alike in by_device.values():
-        for start in range(0, len(alike), _TENSORS_PER_CALL):
-            labels, tensors = zip(*alike[start : start + _TENSORS_PER_CALL], strict=True)
+        for start in range(0, len(alike), MOST_TENSORS):
+            labels, tensors = zip(*alike[start : start + MOST_TENSORS], strict=True)
             group.engine.run(collectives.broadcast(group, "parameters", tensors, root_rank, labels))
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rondel.runtime import collectives
+from rondel.runtime.events import MOST_TENSORS
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
 from rondel.torch import watches
@@ -19,7 +20,6 @@ from rondel.torch.compression import Compression
 from rondel.torch.process_sets import ProcessSet, refuse
 from rondel.torch.watches import Watch
 
-_TENSORS_PER_CALL = 2000
 _ABSENT, _DENSE = 0, 1  # a sparse gradient is _DENSE plus its number of sparse dimensions
 _namesakes: Counter[int] = Counter()
 
@@ -206,5 +206,5 @@ def _batches(tensors: list[Tensor]) -> Iterable[list[Tensor]]:
     for tensor in tensors:
         by_device.setdefault(tensor.device, []).append(tensor)
     for alike in by_device.values():
-        for start in range(0, len(alike), _TENSORS_PER_CALL):
-            yield alike[start : start + _TENSORS_PER_CALL]
+        for start in range(0, len(alike), MOST_TENSORS):
+            yield alike[start : start + MOST_TENSORS]

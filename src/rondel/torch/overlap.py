@@ -18,6 +18,7 @@ from torch import Tensor
 
 from rondel.runtime import collectives
 from rondel.runtime.engine import Call, Notes
+from rondel.runtime.events import MOST_TENSORS
 from rondel.runtime.group import Group
 from rondel.torch.compression import Compression
 from rondel.torch.gradients import Gradients
@@ -26,7 +27,6 @@ from rondel.transport import streams
 
 _BUCKETS = 12  # each costs a round of control messages, and the last cannot overlap
 _LEAST_BYTES = 1 << 20
-_MOST_TENSORS = 2000
 # Other compressors may keep state, so they must see each gradient just once.
 _SENT_AS = {Compression.none: None, Compression.fp16: torch.float16, Compression.bf16: torch.bfloat16}
 
@@ -87,7 +87,7 @@ class Pass:
         bucket.indices.append(index)
         bucket.held.append((param, watch, grad, grad._version))
         bucket.room -= grad.nbytes
-        if bucket.room <= 0 or len(bucket.held) >= _MOST_TENSORS:
+        if bucket.room <= 0 or len(bucket.held) >= MOST_TENSORS:
             self._offer(self._filling.pop(key))
 
     def _offer(self, bucket: _Bucket) -> None:
