@@ -1,4 +1,4 @@
-"""Exception types, and the way every message names ranks."""
+"""Exception types, and the way every message names ranks and errors."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -38,3 +38,8 @@ def name_ranks(ranks: Iterable[int]) -> str:
     runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda at: at[1] - at[0])]
     spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"rank {spans}" if len(ordered) == 1 else f"ranks {spans}"
+
+
+def brief(error: BaseException) -> str:
+    """Return "ValueError: its text", cut to a length that suits another rank's message."""
+    return f"{type(error).__name__}: {str(error)[:300]}".removesuffix(": ")

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import rondel
 from rondel import settings, wire
-from rondel.errors import PeerError
+from rondel.errors import PeerError, brief
 from rondel.rendezvous import Meeting
 from rondel.runtime import process, tree, watchdog
 from rondel.runtime.activity import SAMPLE_SECONDS, Activity
@@ -96,10 +96,6 @@ def connect(meeting: Meeting) -> wire.Channel:
     link = wire.Channel(ours)
     link.send(json.dumps(plan).encode())
     return link
-
-
-def brief(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error)[:300]}".removesuffix(": ")
 
 
 class Health:

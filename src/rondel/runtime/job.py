@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from rondel import banner, placement, rendezvous, settings
-from rondel.errors import HorovodInternalError, StartError, name_ranks
+from rondel.errors import HorovodInternalError, StartError, brief, name_ranks
 from rondel.messages import say
 from rondel.runtime import collectives, health, tree
 from rondel.runtime.engine import Engine
@@ -59,9 +59,7 @@ class Job:
 
     def close(self) -> None:
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        self.engine.leave(
-            f"has left after {health.brief(error)}" if isinstance(error, Exception) else "has left."
-        )
+        self.engine.leave(f"has left after {brief(error)}" if isinstance(error, Exception) else "has left.")
         self.health.leave()
         log = self.engine.log
         if isinstance(log, SocketLog) and log.hub and self.engine.saw_subgroup and not error:
