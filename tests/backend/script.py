@@ -34,8 +34,10 @@ def stall(flag):
     dist.init_process_group("rondel", timeout=timedelta(seconds=1))
     late, tensor = dist.get_rank() == 1, torch.ones(1)
     unawaited = None if late else dist.irecv(tensor, 1)
+    (extended := dist.new_group(timeout=timedelta(seconds=1))).set_timeout(timedelta(minutes=1))
     time.sleep(2 * late)
-    dist.group.WORLD.barrier(patient()).wait()
+    for work in dist.group.WORLD.barrier(patient()), extended.barrier():
+        work.wait()
     dist.send(tensor, 0) if late else unawaited.wait()
     while late and not os.path.exists(flag):
         time.sleep(0.01)

@@ -1,5 +1,6 @@
 """Every collective gives what Gloo gives, or what plain PyTorch does where Gloo cannot."""
 
+import time
 import warnings
 
 import pytest
@@ -73,15 +74,15 @@ def test_collectives_give_gloos_results(like_gloo, dtype, width, async_op):
 def test_repeated_calls_follow_their_tensors_and_are_checked_again(like_gloo):
     def run(group):
         rank, results = dist.get_rank(), []
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         for turn in range(4):
             mixed, gathered = torch.zeros(6, 2), torch.zeros(18, 2)
             tensor = (values(6, 2) + turn) if turn < 3 else values(2, 6).T
             splits = [2, 2, 2] if turn == 2 and rank == 1 else None
             dist.all_to_all_single(mixed, tensor.contiguous(), splits, splits, group)
-            group._allgather_base(
-                gathered, tensor if dist.get_backend(group) == "rondel" else tensor.contiguous()
-            ).wait()
+            gather(gathered, tensor if dist.get_backend(group) == "rondel" else tensor.contiguous(), group)
             results += [mixed, gathered]
+            time.sleep(0.02 * (turn == rank))  # so that the others lose patience, and take the usual way
         for _ in range(2 * (dist.get_backend(group) == "rondel")):
             with pytest.raises(MismatchError, match=r"rank 1 .*sends 6 elements to rank 0"):
                 dist.all_to_all_single(
@@ -167,6 +168,9 @@ def test_what_gloo_refuses_or_garbles_gives_plain_pytorchs_results(in_group, tra
         (stacked := torch.zeros(3, 6, 4))[rank] = given[rank]
         dist.group.WORLD._allgather_base(stacked, stacked[rank]).wait()
         same(stacked, given)
+        (options := dist.GatherOptions()).rootRank = 1
+        dist.group.WORLD.gather_single(stacked := torch.zeros(4, 18).T, given[rank], options).wait()
+        same(stacked, given.view(18, 4) * (rank == 1))
 
     in_group(3, transport, run)
 

@@ -21,6 +21,7 @@ def _create(options: Any, _: Any) -> Any:
 
 
 def _rendezvous(usual: Callable[..., Any], url: str, **options: Any) -> Any:
+    """Stands before the handler of env://, which insists on RANK and MASTER_ADDR."""
     # torch does not tell a handler which backend it serves, and the others must notice nothing.
     frame: Any = sys._getframe()
     while frame and frame.f_code.co_name != "init_process_group":
@@ -34,7 +35,7 @@ def _rendezvous(usual: Callable[..., Any], url: str, **options: Any) -> Any:
 
 
 class _Plugins(dict[str, Any]):
-    """While this table has keys, torch leaves a group such as "cpu:gloo" without its default backend."""
+    """While this table has keys, torch before 2.14 leaves a group such as "cpu:gloo" no default backend."""
 
     def keys(self) -> Any:
         return [name for name in self if name != "RONDEL"]

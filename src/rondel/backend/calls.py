@@ -35,6 +35,7 @@ def squeezed(tensor: Tensor) -> Tensor:
 
 
 def _counted(tensor: Tensor, count: int) -> tuple[Any, ...]:
+    """The description for a call in which shapes are free. A count of -1 may differ between ranks."""
     dtype, device, _ = layouts.describe(tensor)
     return ((dtype, device, (count,)),)
 
@@ -56,7 +57,10 @@ def _writing(outputs: Sequence[Tensor], build: Callable[[list[Tensor]], Call]) -
     """`build` gets contiguous tensors to fill: the outputs themselves, where they are so."""
     targets = [*map(layouts.plain, outputs)]
     call = build(targets)
-    if copies := [pair for pair in zip(outputs, targets, strict=True) if pair[0] is not pair[1]]:
+    copies = [
+        (output, target) for output, target in zip(outputs, targets, strict=True) if output is not target
+    ]
+    if copies:
         layouts.note(outputs, outputs)  # refuses an expanded tensor
         move = call.perform
 
@@ -76,6 +80,7 @@ def _cut(tensor: Tensor, counts: list[int]) -> Sequence[Tensor]:
 
 
 def _shares(kind: str, group: Group, whole: Tensor, part: Tensor) -> list[int]:
+    """The elements of `whole` for each member."""
     _alike(kind, [whole, part])
     if whole.numel() != part.numel() * group.size:
         raise ValueError(
@@ -134,26 +139,21 @@ def transfer(pair: Group, tensor: Tensor, sender: int) -> Call:
     described = _counted(tensor, tensor.numel())
 
     def build(tensors: list[Tensor]) -> Call:
-        return pair.call(
-            "send/recv",
-            None,
-            lambda _: pair.transport(tensor.device).broadcast(tensors, sender),
-            None,
-            described,
-        )
+        def perform(_: Notes) -> None:
+            pair.transport(tensor.device).broadcast(tensors, sender)
+
+        return pair.call("send/recv", None, perform, tensors=described)
 
     return build([layouts.plain(tensor)]) if sender == pair.index else _writing([tensor], build)
 
 
 def _allgather(group: Group, tensor: Tensor, targets: Sequence[Tensor]) -> Call:
     described, source = _counted(tensor, tensor.numel()), layouts.plain(tensor)
-    return group.call(
-        "allgather",
-        None,
-        lambda _: group.transport(source.device).allgather(source, targets),
-        None,
-        described,
-    )
+
+    def perform(_: Notes) -> None:
+        group.transport(source.device).allgather(source, targets)
+
+    return group.call("allgather", None, perform, tensors=described)
 
 
 def allgather_single(group: Group, output: Tensor, tensor: Tensor) -> Call:
@@ -196,6 +196,7 @@ def _with_counts(
                 )
         move(notes)
 
+    # The note: the size that the description leaves open, the elements for each member, and those from each.
     counts = tuple([source.numel() for source in sources])
     note = [max(counts)], counts, tuple([target.numel() for target in targets])
     return group.call(kind, None, perform, options, _counted(sources[0], -1), note)
@@ -249,6 +250,7 @@ def alltoall_single(
 
 
 def _only(group: Group, tensor: Tensor, index: int | None) -> list[Tensor]:
+    """Parts for an alltoall, all of which are empty but that of `index`."""
     nothing = tensor.new_empty(0)
     return [tensor if each == index else nothing for each in range(group.size)]
 
@@ -256,6 +258,13 @@ def _only(group: Group, tensor: Tensor, index: int | None) -> list[Tensor]:
 def gather(group: Group, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Call:
     outputs = outputs if root == group.index else _only(group, tensor, None)
     return alltoall(group, outputs, _only(group, tensor, root), "gather", root=_member(group, root))
+
+
+def gather_single(group: Group, output: Tensor, tensor: Tensor, root: int) -> Call:
+    if root != group.index:
+        return gather(group, [], tensor, root)
+    counts = _shares("gather", group, output, tensor)
+    return _writing([output], lambda targets: gather(group, _cut(targets[0], counts), tensor, root))
 
 
 def scatter(group: Group, output: Tensor, inputs: Sequence[Tensor], root: int) -> Call:

@@ -7,11 +7,12 @@ from functools import lru_cache
 import torch.distributed as dist
 from torch import Tensor
 
-from rondel.backend import calls, timeouts
+from rondel.backend import calls
+from rondel.backend.timeouts import Timeouts, expire
 from rondel.backend.work import Work
 from rondel.errors import HorovodInternalError, PeerError
 from rondel.runtime import layouts, reports
-from rondel.runtime.engine import Call
+from rondel.runtime.engine import Call, Engine
 from rondel.runtime.group import Group
 from rondel.runtime.matcher import Matcher
 
@@ -19,11 +20,15 @@ from rondel.runtime.matcher import Matcher
 class Mail:
     """Ranks are counted within `group`."""
 
-    def __init__(self, group: Group, space: str, timeout: timedelta) -> None:
-        self.group, self.timeout, self.closed = group, timeout, False
+    def __init__(self, group: Group, space: str, timeouts: Timeouts) -> None:
+        self.group, self.closed = group, False
         self.searches: list[AnyReceipt] = []  # oldest first
-        self._space = space
+        self._space, self._timeouts = space, timeouts
         self._pair = lru_cache(maxsize=1024)(self._make_pair)
+
+    def limit(self) -> float:
+        """The group's timeout in seconds, while it has not been destroyed."""
+        return self._timeouts.limits.get(self._space, threading.TIMEOUT_MAX)
 
     def _make_pair(self, source: int, target: int, tag: int) -> Group:
         group = self.group
@@ -50,10 +55,12 @@ class Mail:
 
 
 class Receipt(Work):
-    source: int
+    def __init__(self, engine: Engine, call: Call, tensor: Tensor, source: int) -> None:
+        super().__init__(engine, call, [tensor])
+        self._source = source
 
     def _source_rank(self) -> int:
-        return self.source
+        return self._source
 
     source_rank = _source_rank
 
@@ -93,17 +100,16 @@ class AnyReceipt(dist.Work):
         if first is not self or engine.unread or (source := mail.sender(matcher, self._tag)) is None:
             return False
         call = engine.submit(mail.call(self._tensor, source, group.index, self._tag))
-        self._found = Receipt(engine, call, [self._tensor])
-        self._found.source = source
+        self._found = Receipt(engine, call, self._tensor, source)
         return True
 
     def _receipt(self, timeout: timedelta | None = None) -> Receipt:
-        limit = (timeout or self._mail.timeout).total_seconds()
+        limit = timeout.total_seconds() if timeout else self._mail.limit()
         self._thread.join(limit)
         if self._thread.is_alive():
             if timeout:
                 raise HorovodInternalError(f"no rank sent to this recv within {limit:g} s. It goes on.")
-            timeouts.expire(self._mail.group.engine, limit, f"recv from any rank at {reports.user_line()}")
+            expire(self._mail.group.engine, limit, f"recv from any rank at {reports.user_line()}")
             self._thread.join()
         if not self._found:
             raise self._error or HorovodInternalError("this recv failed. Its cause is shown above.")
@@ -116,6 +122,6 @@ class AnyReceipt(dist.Work):
         return self._found.is_completed() if self._found else not self._thread.is_alive()
 
     def _source_rank(self) -> int:
-        return self._receipt().source
+        return self._receipt().source_rank()
 
     source_rank = _source_rank

@@ -13,6 +13,7 @@ from torch import Tensor
 from rondel.backend import calls
 from rondel.backend.mail import AnyReceipt, Mail, Receipt
 from rondel.backend.repeats import Repeats
+from rondel.backend.timeouts import Timeouts
 from rondel.backend.work import FINISHED, Work
 from rondel.runtime import shortcut
 from rondel.runtime.engine import Call
@@ -47,10 +48,11 @@ class ProcessGroupRondel(_ProcessGroup):
     # torch asks a group's backend for these. This class is its own backend.
     supports_splitting = supports_coalescing = False
 
-    def __init__(self, group: Group, space: str, timeout: timedelta, close: Callable[[], None]) -> None:
+    def __init__(self, group: Group, space: str, timeouts: Timeouts, close: Callable[[], None]) -> None:
         super().__init__(group.index, group.size)
         self._group, self._engine, self._close = group, group.engine, close
-        self._mail = Mail(group, space, timeout)
+        self._space, self._timeouts = space, timeouts
+        self._mail = Mail(group, space, timeouts)
         self._allgathers = Repeats(group, calls.allgather_single)
         self._alltoalls = Repeats(group, calls.alltoall_single)
         self._name = self._description = ""
@@ -98,7 +100,10 @@ class ProcessGroupRondel(_ProcessGroup):
         return self._start(calls.together(parts), [tensor for row in outputs for tensor in row], opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
-        return self._start(self._allgathers.call(output, input), [output], opts)
+        if opts is None or opts.asyncOp:
+            return self._start(calls.allgather_single(self._group, output, input), [output], opts)
+        self._allgathers.run(output, input)
+        return FINISHED
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
         parts = [calls.allgather_single(self._group, *pair) for pair in zip(outputs, inputs, strict=True)]
@@ -129,6 +134,11 @@ class ProcessGroupRondel(_ProcessGroup):
         (tensor,), parts = inputs, outputs[0] if outputs else []
         return self._start(calls.gather(self._group, parts, tensor, opts.rootRank), parts, opts)
 
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = _ROOTED) -> dist.Work:
+        return self._start(calls.gather_single(self._group, output, input, opts.rootRank), [output], opts)
+
+    gather_into_tensor = gather_single
+
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _ROOTED) -> dist.Work:
         (output,), parts = outputs, inputs[0] if inputs else []
         return self._start(calls.scatter(self._group, output, parts, opts.rootRank), outputs, opts)
@@ -139,11 +149,11 @@ class ProcessGroupRondel(_ProcessGroup):
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_splits: list[int], splits: list[int], opts: Any = None
     ) -> dist.Work:
-        if output_splits or splits:
+        if output_splits or splits or opts is None or opts.asyncOp:
             call = calls.alltoall_single(self._group, output, input, output_splits, splits)
-        else:
-            call = self._alltoalls.call(output, input)
-        return self._start(call, [output], opts)
+            return self._start(call, [output], opts)
+        self._alltoalls.run(output, input)
+        return FINISHED
 
     alltoall_base = all_to_all_single
 
@@ -163,15 +173,17 @@ class ProcessGroupRondel(_ProcessGroup):
         (tensor,) = tensors
         call = self._mail.call(tensor, source, self._group.index, tag)
         if not _caller_waits():
-            receipt = Receipt(self._engine, self._engine.submit(call), tensors)
-            receipt.source = source
-            return receipt
+            return Receipt(self._engine, self._engine.submit(call), tensor, source)
         self._engine.run(call)
         return FINISHED
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
         (tensor,) = tensors
         return AnyReceipt(self._mail, tensor, tag)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        if not self._mail.closed:
+            self._timeouts.limits[self._space] = timeout.total_seconds()
 
     def shutdown(self) -> None:
         if not self._mail.closed:
@@ -187,6 +199,8 @@ class ProcessGroupRondel(_ProcessGroup):
 
     def _get_backend(self, device: torch.device) -> "ProcessGroupRondel":
         return self
+
+    get_backend = _get_backend
 
     def getBackendName(self) -> str:
         return "rondel"

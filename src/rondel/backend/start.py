@@ -93,4 +93,4 @@ def create(options: Any) -> ProcessGroupRondel:
             job.leave(_DOOR)
 
     members = tuple(world.ranks[rank] for rank in ranks)
-    return ProcessGroupRondel(world.job.group(members, space), space, options.timeout, close)
+    return ProcessGroupRondel(world.job.group(members, space), space, world.timeouts, close)
