@@ -26,16 +26,18 @@ def find_or_download(folders: list[Path], source: str) -> Path | None:
     for folder in folders:
         if all((folder / name).exists() for name in FILES):
             return folder
+    cache = folders[-1]
+    partial = cache / f"partial-{hvd.rank()}"  # hosts may share the folder
     try:
-        folders[-1].mkdir(parents=True, exist_ok=True)
+        cache.mkdir(parents=True, exist_ok=True)
         for name in FILES:
             with urllib.request.urlopen(f"{source}/{name}", timeout=10) as reply:
-                (folders[-1] / "partial").write_bytes(reply.read())
-            (folders[-1] / "partial").replace(folders[-1] / name)
+                partial.write_bytes(reply.read())
+            partial.replace(cache / name)
     except OSError as error:
         print(f"Could not download Fashion-MNIST: {error}")
         return None
-    return folders[-1]
+    return cache
 
 
 def read_idx(path: Path) -> torch.Tensor:
@@ -44,25 +46,28 @@ def read_idx(path: Path) -> torch.Tensor:
     return torch.tensor(np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape))
 
 
-def load(folders: list[Path], source: str) -> tuple[str, TensorDataset, TensorDataset]:
-    found = hvd.allgather_object(find_or_download(folders, source) if hvd.local_rank() == 0 else "")
-    if None not in found:
-        folder = find_or_download(folders, source)
-        name, (images, labels, test_images, test_labels) = (
-            "Fashion-MNIST",
-            (read_idx(folder / f) for f in FILES),
-        )
-    else:
-        from sklearn.datasets import load_digits
+def dataset(images: torch.Tensor, labels: torch.Tensor) -> TensorDataset:
+    return TensorDataset(images.unsqueeze(1).float() / 255, labels.long())
 
-        name, digits = "scikit-learn's digits", load_digits()
-        images, test_images = torch.tensor(digits.images * 255 / 16).split(1500)
-        labels, test_labels = torch.tensor(digits.target).split(1500)
-    train, test = (
-        TensorDataset(x.unsqueeze(1).float() / 255, y.long())
-        for x, y in [(images, labels), (test_images, test_labels)]
-    )
-    return name, train, test
+
+def digits() -> tuple[TensorDataset, TensorDataset]:
+    try:
+        from sklearn.datasets import load_digits
+    except ImportError:
+        raise SystemExit("No data. Pass --data-dir, or run `pip install scikit-learn`.") from None
+    found = load_digits()
+    images, labels = torch.tensor(found.images * 255 / 16), torch.tensor(found.target)
+    return dataset(images[:1500], labels[:1500]), dataset(images[1500:], labels[1500:])
+
+
+def load(folders: list[Path], source: str) -> tuple[str, TensorDataset, TensorDataset]:
+    """One rank of each host downloads. If one of them fails, all ranks take the digits."""
+    failed = hvd.local_rank() == 0 and not find_or_download(folders, source)
+    if any(hvd.allgather_object(failed)):
+        return "scikit-learn's digits", *digits()
+    folder = find_or_download(folders, source)
+    images, labels, test_images, test_labels = (read_idx(folder / name) for name in FILES)
+    return "Fashion-MNIST", dataset(images, labels), dataset(test_images, test_labels)
 
 
 def network(side: int) -> nn.Module:
