@@ -4,9 +4,10 @@ project(rondel LANGUAGES CXX)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
+# NOMINSIZE leaves a release build at -O3, which vectorises the kernels.
 nanobind_add_module(_core NOMINSIZE
   csrc/bindings.cpp csrc/collectives.cpp csrc/kernels.cpp csrc/log.cpp csrc/segment.cpp)
 target_compile_features(_core PRIVATE cxx_std_17)
 # No fused multiply-add: every vector width must round alike.
-target_compile_options(_core PRIVATE -O3 -Wall -Wextra -ffp-contract=off -fno-trapping-math)
+target_compile_options(_core PRIVATE -Wall -Wextra -ffp-contract=off -fno-trapping-math)
 install(TARGETS _core LIBRARY DESTINATION rondel)

@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 export PATH := $(abspath $(BIN)):$(PATH)
+# Python compiles a module at its first import and keeps the result. pip would compile ten times as many.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint format installable sanitize bench soak check venv
 
@@ -44,6 +47,6 @@ venv: $(READY)
 
 $(READY): pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(INSTALL) torch==2.13.0 --editable '.[dev]'
+	$(BIN)/python -c 'import torch._dynamo'  # once, and not by all ranks of the first job at a time
 	touch $@

@@ -38,7 +38,8 @@ def install_and_train(folder, what, **env):
 
 
 def test_the_wheel_of_the_sdist_runs_natively_without_linking_torch(tmp_path):
-    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True)
+    quick = "-Ccmake.build-type=Debug"  # `make venv` has built the optimised core, which takes much longer
+    subprocess.run([sys.executable, "-m", "build", quick, "--outdir", tmp_path, ROOT], check=True)
     said, site = install_and_train(tmp_path, *tmp_path.glob("*.whl"))
     assert "transport shared memory" in said
     libraries = subprocess.check_output(["ldd", *site.glob("rondel/_core*.so")], text=True)
