@@ -99,6 +99,14 @@ def test_any_nest_of_values_comes_back_from_a_file_as_it_was(tmp_path):
     assert checkpoint.read(written(tmp_path / "f", last)).values["it"].value().stride() == last.stride()
 
 
+def test_a_checkpoint_can_be_sent_as_its_header_and_its_data():
+    sent = saved(every_kind())
+    received = checkpoint.from_header(sent.header())
+    for target, source in zip(received.data(), sent.data(), strict=True):
+        target.copy_(source)
+    assert_same(received.values["it"].value(share=True), every_kind())
+
+
 def test_a_snapshot_shares_nothing_with_the_value_or_its_copies():
     value = [torch.zeros(2), np.zeros(2), [0]]
     snapshot = saved(value).values["it"]

@@ -1,8 +1,14 @@
 """States and the sampler, in a job of one rank."""
 
+import argparse
+import os
 import random
+import signal
+import sys
 import threading
+from collections import deque
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,7 +19,7 @@ from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.elastic.state import StateHandler, get_handler_registry, set_handler_registry
 from rondel.errors import DeadlockError, MismatchError, PeerError
 from rondel.torch import basics
-from rondel.torch.elastic import CheckpointError
+from rondel.torch.elastic import CheckpointError, checkpoint
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -45,6 +51,107 @@ def test_restore_undoes_all_since_the_commit_in_the_scripts_own_objects():
         state.restore()
         assert step() == wanted
     assert state.history is history and state.schedule is schedule and state.lock is lock
+
+
+def test_values_that_the_script_holds_by_other_names_are_synced_saved_and_rolled_back():
+    own = {
+        "mean": torch.zeros(1),
+        "counts": np.zeros(1),
+        "recent": deque([0]),
+        "args": argparse.Namespace(n=0),
+    }
+    state = hvd.elastic.TorchState(**own)
+    state.sync()
+    for number, then in (1, state.commit), (2, state.restore):
+        own["mean"][0] = own["counts"][0] = own["recent"][0] = own["args"].n = number
+        then()
+    assert own["mean"][0] == own["counts"][0] == own["recent"][0] == own["args"].n == 1
+    assert all(getattr(state, name) is value for name, value in own.items())
+
+
+def test_a_rollback_writes_to_no_view_and_parts_two_names_for_one_tensor():
+    rows, both = torch.zeros(2, 1), torch.zeros(1)
+    state = hvd.elastic.TorchState(row=rows[0], array=rows.numpy()[1], first=both, second=both)
+    rows += 1
+    state.restore()
+    state.first += 1
+    assert rows.tolist() == [[1], [1]] and state.row == state.array == state.second == 0
+
+
+def test_tensors_that_an_optimizer_trains_stay_the_same_objects_at_any_depth():
+    weights = {"layers": [(torch.nn.Parameter(torch.ones(1)),)], "scale": torch.ones(1, requires_grad=True)}
+    optimizer = torch.optim.SGD([weights["layers"][0][0], weights["scale"]], 0.25)
+    state = hvd.elastic.TorchState(optimizer=optimizer, weights=weights)
+    for before in state.sync, state.restore:
+        before()
+        (weights["layers"][0][0] + weights["scale"]).backward()
+        optimizer.step()
+        assert weights["layers"][0][0] == weights["scale"] == 0.75
+
+
+def test_a_commit_in_inference_mode_does_not_spoil_the_next():
+    state = hvd.elastic.TorchState(best=None)
+    for number in 1, 2:
+        state.best = torch.tensor(number)
+        with torch.inference_mode(number == 1):
+            state.commit()
+    state.best = None
+    state.restore()
+    assert state.best == 2
+
+
+def test_a_sync_that_fails_halfway_leaves_the_last_commit_whole():
+    class Lost(torch.nn.Module):
+        def state_dict(self):
+            if model.bias:
+                raise PeerError
+            return {}
+
+    model = torch.nn.Linear(1, 1)
+    model.bias.data.zero_()
+    state = hvd.elastic.TorchState(model, synced_later=Lost())
+    model.bias.data += 1  # as from a rank 0 that is a commit ahead
+    with pytest.raises(PeerError):
+        state.sync()
+    state.restore()
+    assert model.bias == 0
+
+
+def test_a_reset_that_fails_is_tried_again():
+    def reset():
+        hvd.shutdown()
+        if resets.pop():
+            raise hvd.HorovodInternalError
+        hvd.init()
+
+    def train(state):
+        if resets:
+            raise hvd.HorovodInternalError
+        return list(state.sampler)
+
+    resets = [False, True]
+    assert run_fn(train, reset)(hvd.elastic.TorchState(sampler=ElasticSampler(range(2), False))) == [0, 1]
+
+
+def test_a_forked_child_that_exits_does_not_wait_for_its_parents_writer(tmp_path, monkeypatch):
+    def train(state):
+        state.commit()
+        if not (child := os.fork()):
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(20)
+            sys.exit()
+        status = os.waitpid(child, 0)[1]
+        go.set()
+        return status
+
+    go, parent = threading.Event(), os.getpid()
+    monkeypatch.setattr(checkpoint, "write", lambda *_: go.wait(60))
+    monkeypatch.setenv("RONDEL_CHECKPOINT_DIR", str(tmp_path))
+    try:
+        assert hvd.elastic.run(train)(hvd.elastic.TorchState()) == 0
+    finally:
+        if os.getpid() != parent:
+            os._exit(0)
 
 
 def test_assigning_swaps_an_object_and_sync_takes_the_saved_values():

@@ -17,6 +17,7 @@ import struct
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -37,7 +38,15 @@ class CheckpointError(RuntimeError):
 
 
 class Damaged(CheckpointError):
-    pass
+    """The file is not whole, so the one before it may be tried."""
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+def _empty(dtype: str, shape: list[int], stride: list[int]) -> Tensor:
+    return torch.empty(math.prod(shape), dtype=DTYPES[dtype], device="cpu").as_strided(shape, stride)
 
 
 @dataclass
@@ -46,31 +55,43 @@ class Checkpoint:
     values: dict[str, Snapshot]
     random: list[Any]  # by rank
 
+    def header(self) -> dict[str, Any]:
+        values = {
+            name: {"tree": snapshot.tree, "tensors": [_layout(tensor) for tensor in snapshot.tensors]}
+            for name, snapshot in self.values.items()
+        }
+        return {"commit": self.commit, "values": values, "random": self.random}
 
-def _bytes(tensor: Tensor) -> memoryview:
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
+    def data(self) -> list[Tensor]:
+        """The memory of each tensor, as bytes."""
+        return [_bytes(tensor) for snapshot in self.values.values() for tensor in snapshot.tensors]
+
+
+def _layout(tensor: Tensor) -> list[Any]:
+    return [str(tensor.dtype).removeprefix("torch."), tensor.shape, tensor.stride()]
+
+
+def from_header(header: dict[str, Any], make: Callable[..., Tensor] = _empty) -> Checkpoint:
+    """`make` gives the tensor for each layout. By default the data is still to be filled in."""
+    values = {
+        name: Snapshot(value["tree"], [make(*layout) for layout in value["tensors"]])
+        for name, value in header["values"].items()
+    }
+    return Checkpoint(int(header["commit"]), values, list(header["random"]))
 
 
 def write(file: BinaryIO, checkpoint: Checkpoint, give_way: Callable[[], object] = lambda: None) -> None:
     """`give_way` is called before each piece."""
-    values = {
-        name: {
-            "tree": snapshot.tree,
-            "tensors": [[str(t.dtype).removeprefix("torch."), t.shape, t.stride()] for t in snapshot.tensors],
-        }
-        for name, snapshot in checkpoint.values.items()
-    }
-    header = json.dumps({"commit": checkpoint.commit, "values": values, "random": checkpoint.random}).encode()
+    header = json.dumps(checkpoint.header()).encode()
     start = _START.pack(_MAGIC, VERSION, len(header)) + header
     file.write(start)
     checksum = zlib.crc32(start)
-    for snapshot in checkpoint.values.values():
-        for tensor in snapshot.tensors:
-            data = _bytes(tensor.cpu())
-            for at in range(0, len(data), _PIECE_BYTES):
-                give_way()
-                checksum = zlib.crc32(piece := data[at : at + _PIECE_BYTES], checksum)
-                file.write(piece)
+    for tensor in checkpoint.data():
+        data = tensor.cpu().numpy().data
+        for at in range(0, len(data), _PIECE_BYTES):
+            give_way()
+            checksum = zlib.crc32(piece := data[at : at + _PIECE_BYTES], checksum)
+            file.write(piece)
     file.write(_END.pack(checksum))
 
 
@@ -86,9 +107,9 @@ def _is_whole(file: BinaryIO) -> bool:
 def _read_tensor(file: Any, dtype: str, shape: list[int], stride: list[int]) -> Tensor:
     if math.prod(shape) * DTYPES[dtype].itemsize > os.fstat(file.fileno()).st_size - file.tell():
         raise ValueError("a tensor is larger than the file")
-    flat = torch.empty(math.prod(shape), dtype=DTYPES[dtype], device="cpu")
-    file.readinto(_bytes(flat))
-    return flat.as_strided(shape, stride)
+    tensor = _empty(dtype, shape, stride)
+    file.readinto(_bytes(tensor).numpy().data)
+    return tensor
 
 
 def read(path: Path) -> Checkpoint:
@@ -102,11 +123,6 @@ def read(path: Path) -> Checkpoint:
                 f"{path} has format {version}, and this rondel reads {VERSION}. Upgrade it."
             )
         try:
-            header = json.loads(file.read(length))
-            values = {
-                name: Snapshot(value["tree"], [_read_tensor(file, *layout) for layout in value["tensors"]])
-                for name, value in header["values"].items()
-            }
-            return Checkpoint(int(header["commit"]), values, list(header["random"]))
+            return from_header(json.loads(file.read(length)), partial(_read_tensor, file))
         except (ValueError, LookupError, TypeError, AttributeError, RuntimeError, OverflowError) as error:
             raise Damaged(f"{path} is not a checkpoint: {error!r}.") from None

@@ -1,23 +1,24 @@
 """The state that an elastic job commits, rolls back to, and hands to new workers."""
 
-import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
-
-from torch.nn import Parameter
 
 from rondel import membership, settings
 from rondel.errors import HostsUpdatedInterrupt
 from rondel.messages import say_once
 from rondel.torch.elastic.checkpoint import CheckpointError
 from rondel.torch.elastic.durable import Durable
+from rondel.torch.elastic.refill import refill
 from rondel.torch.elastic.snapshot import Shelf, Snapshot
 
 _REMOVED, _ADDED = 1, 2  # the bits of `update_res`
 
 
 class State:
-    """Subclasses supply `save`, `restore` and `sync`, and may supply `reset`."""
+    """Subclasses supply `save`, `restore` and `sync`, and may supply `reset`.
+
+    The names with an underscore serve this whole package. All others are Horovod's, or free for the script.
+    """
 
     _commits = 0  # since the job first started, across restarts
     _begun = False  # whether it has been synchronized, so that no checkpoint is newer
@@ -47,16 +48,15 @@ class State:
 
     def commit(self) -> None:
         """Collective. Make this the point that a failure returns to, and take in changes of the hosts."""
-        with self._durable.saving() if self._durable else contextlib.nullcontext():
-            self.save()
-        self._commits += 1
         if self._durable:
-            with self._durable.committing(self):
-                return self.check_host_updates()
+            self._durable.commit()
+            return
         if settings.checkpoint_dir():
             say_once(
                 "commits go to disk only inside a function that has @hvd.elastic.run. This one does not."
             )
+        self.save()
+        self._commits += 1
         self.check_host_updates()
 
     def check_host_updates(self) -> None:
@@ -87,26 +87,11 @@ class State:
         )
 
     def _load(self, values: dict[str, Any]) -> None:
+        """Take a checkpoint's values, and save them."""
         raise NotImplementedError
 
     def _resumed(self) -> None:
         """The random generators have just been set from a checkpoint."""
-
-
-def _refill(original: Any, value: Any) -> bool:
-    """Give `original` the contents of `value`, if it is a thing that the script may hold by another name."""
-    if type(original) is not type(value) or original is value:
-        return original is value
-    if isinstance(original, list):
-        original[:] = value
-    elif isinstance(original, dict | set):
-        original.clear()
-        original.update(value)
-    elif isinstance(original, Parameter) and original.shape == value.shape:
-        original.data.copy_(value.data)
-    else:
-        return False
-    return True
 
 
 class ObjectState(State):
@@ -125,11 +110,7 @@ class ObjectState(State):
             shelf.put(self._originals[name])
 
     def _install(self, values: dict[str, Any]) -> None:
-        refilled = set()
-        for name, value in values.items():
-            original = self._originals[name]
-            if id(original) not in refilled and _refill(original, value):
-                refilled.add(id(value := original))
+        for name, value in refill(self._originals, values).items():
             setattr(self, name, value)
 
     def _saved_values(self) -> dict[str, Any]:
@@ -155,9 +136,10 @@ class ObjectState(State):
         return {name: shelf.last for name, shelf in self._shelves.items()}
 
     def _load(self, values: dict[str, Any]) -> None:
-        if unknown := values.keys() - self._snapshots().keys():
+        names = self._snapshots().keys()
+        if unknown := values.keys() - names:
             raise ValueError(f"it holds {', '.join(sorted(unknown))}, and the state does not.")
-        if (absent := self._snapshots().keys() - values.keys()) and self._rank() == 0:
+        if (absent := names - values.keys()) and self._rank() == 0:
             say_once(f"the checkpoint has no {', '.join(sorted(absent))}, so the script's values stand.")
         self._install({name: values[name] for name in self._shelves if name in values})
         self._save_values()

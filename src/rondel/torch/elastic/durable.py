@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +12,10 @@ from rondel.errors import HostsUpdatedInterrupt
 from rondel.messages import say
 from rondel.torch import basics
 from rondel.torch.elastic import folder, randomness
-from rondel.torch.elastic.checkpoint import Checkpoint, CheckpointError
+from rondel.torch.elastic.checkpoint import Checkpoint, CheckpointError, from_header
 from rondel.torch.elastic.snapshot import Snapshot
 from rondel.torch.elastic.stop import Stop
-from rondel.torch.functions import allgather_object, broadcast_object
+from rondel.torch.functions import allgather_object, broadcast_object, broadcast_parameters
 
 if TYPE_CHECKING:
     from rondel.torch.elastic.common import State
@@ -37,8 +37,8 @@ def _storable(state: "State") -> dict[str, Snapshot]:
 class Durable:
     """Rank 0 writes, and so does the first rank of each host that does not see rank 0's directory."""
 
-    def __init__(self, path: Path, stop: Stop) -> None:
-        self._path, self._stop = path, stop
+    def __init__(self, state: "State", path: Path, stop: Stop) -> None:
+        self._state, self._path, self._stop = state, path, stop
         self._job = os.urandom(8).hex()
         self._folder: folder.Folder | None = None
 
@@ -56,18 +56,20 @@ class Durable:
             raise CheckpointError(problem)
         return {rank: result for rank, result, _ in cards}
 
-    def open(self, state: "State") -> None:
+    def open(self) -> None:
+        """Rank 0 leaves a new mark in the directory, by which other hosts see whether they share it."""
+
         def claim(wanted: bool, mark: str) -> tuple[str, str]:
             if wanted:
                 self._folder = folder.claim(self._path, self._job, mark, first=basics.rank() == 0)
             return self._job, mark
 
-        self._together("state", lambda: bool(_storable(state)))
+        self._together("state", lambda: bool(_storable(self._state)))
         self._job, mark = self._together("claim", lambda: claim(basics.rank() == 0, os.urandom(8).hex()))[0]
         self._together("claim", lambda: claim(basics.rank() > 0 and basics.local_rank() == 0, mark))
 
-    def resume(self, state: "State") -> Checkpoint | None:
-        """Load the newest whole checkpoint of any host into `state`."""
+    def _fetch(self) -> tuple[Checkpoint, Path, int] | None:
+        """Give all ranks the newest whole checkpoint of any host. With it, its path and who has read it."""
         found: list[tuple[Checkpoint, Path]] = []
 
         def look() -> tuple[int, bool]:
@@ -83,13 +85,26 @@ class Durable:
                     f"every checkpoint in {self._path} is damaged. To start from the beginning, remove them."
                 )
             return None
-        checkpoint, path = broadcast_object(
-            found[0] if basics.rank() == source else None, source, "checkpoint"
-        )
+        # The tensors travel apart from the header, since a pickle of them would take several copies.
+        if basics.rank() == source:
+            checkpoint, path = found[0]
+            broadcast_object((checkpoint.header(), path), source, "checkpoint")
+        else:
+            found.clear()
+            header, path = broadcast_object(None, source, "checkpoint")
+            checkpoint = from_header(header)
+        broadcast_parameters(checkpoint.data(), source)
+        return checkpoint, path, source
+
+    def resume(self) -> list[Any] | None:
+        """Load the newest checkpoint, if there is one, and return its random state for each rank."""
+        if not (fetched := self._fetch()):
+            return None
+        checkpoint, path, source = fetched
 
         def load() -> None:
             try:
-                state._load({name: snapshot.value() for name, snapshot in checkpoint.values.items()})
+                self._state._load({name: each.value(share=True) for name, each in checkpoint.values.items()})
             except (ValueError, LookupError, TypeError, RuntimeError) as error:
                 raise CheckpointError(
                     f"{path} does not fit this state: {error}\nFor another model, use another directory."
@@ -98,25 +113,24 @@ class Durable:
                 self._folder.set_aside_damaged()
 
         self._together("load", load)
-        state._commits = checkpoint.commit
+        self._state._commits = checkpoint.commit
         if basics.rank() == source:
             before = len(checkpoint.random)
             note = "" if before == basics.size() else f" It was written at a world size of {before}."
             say(f"resuming from {path} on {socket.gethostname()}.{note}")
-        return checkpoint
-
-    def saving(self) -> contextlib.AbstractContextManager[None]:
-        return self._folder.resting() if self._folder else contextlib.nullcontext()
+        return checkpoint.random
 
     def _check(self) -> None:
         if self._folder and (problem := self._folder.problem):
             self._folder.problem = ""
             raise CheckpointError(problem)
 
-    @contextlib.contextmanager
-    def committing(self, state: "State") -> Iterator[None]:
-        """The writer is woken after the body, in which it would compete for the interpreter."""
-        values: dict[str, Snapshot] = {}
+    def commit(self) -> None:
+        """`State.commit`, which also offers the commit to the disk, and ends the job after a signal."""
+        state, values = self._state, dict[str, Snapshot]()
+        with self._folder.resting() if self._folder else contextlib.nullcontext():
+            state.save()
+        state._commits += 1
 
         def report() -> tuple[int, Any]:
             self._check()
@@ -127,11 +141,11 @@ class Durable:
         cards = self._together("commit", report)
         received = next((received for received, _ in cards.values() if received), 0)
         try:
-            yield
+            state.check_host_updates()
         except HostsUpdatedInterrupt:
             if not received:
                 raise
-        finally:
+        finally:  # last, since the writer competes for the interpreter
             if self._folder:
                 random = [cards[rank][1] if rank in cards else None for rank in range(basics.size())]
                 self._folder.offer(Checkpoint(state._commits, values, random))

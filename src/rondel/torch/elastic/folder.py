@@ -87,7 +87,8 @@ class Folder:
         self._busy = self._closed = False
         self._may_write = threading.Event()
         self._may_write.set()
-        threading.Thread(target=self._work, name="rondel-checkpoints", daemon=True).start()
+        self._writer = threading.Thread(target=self._work, name="rondel-checkpoints", daemon=True)
+        self._writer.start()
 
     def _files(self) -> list[tuple[int, Path]]:
         """The newest first."""
@@ -131,10 +132,11 @@ class Folder:
             self._changed.wait_for(lambda: not (self._waiting or self._busy))
 
     def close(self) -> None:
-        self.flush()
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
+        if self._writer.is_alive():  # it is not in a forked child, whose sys.exit comes through here
+            self.flush()
+            with self._changed:
+                self._closed = True
+                self._changed.notify_all()
         os.close(self._lock)
 
     def _work(self) -> None:

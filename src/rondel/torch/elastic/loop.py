@@ -53,12 +53,12 @@ def _keeping_on_disk(state: State) -> Iterator[Stop | None]:
     if not (directory := settings.checkpoint_dir()) or state._durable:
         yield None
         return
-    settings.checkpoints_kept()
+    settings.checkpoints_kept()  # a bad value raises on all ranks, not only on those that write
     if state._position is None:
         state._position = next(_positions)
     path = Path(directory, f"state-{state._position + 1}" if state._position else "").expanduser().absolute()
     with Stop() as stop:
-        state._durable = durable = Durable(path, stop)
+        state._durable = durable = Durable(state, path, stop)
         try:
             yield stop
             durable.flush()
@@ -94,11 +94,14 @@ def _is_fault(error: HorovodInternalError) -> bool:
 
 def _loop(state: State, train: Callable[[], Any], reset: Callable[[], object], stop: Stop | None) -> Any:
     known = gradients._namesakes.copy()
-    failures, committed, again, skip_sync = 0, state._commits, False, False
-    while True:
+    failures, committed, skip_sync = 0, state._commits, False
+    for attempt in itertools.count():
+        formed = False
         try:
-            if again:
+            if attempt:
                 reset()
+            formed = True
+            if attempt:
                 gradients._namesakes.clear()  # an optimizer that a callback makes replaces one
                 state.on_reset()
                 # Optimizers that `train` makes again must get the names that they get on new workers.
@@ -107,36 +110,40 @@ def _loop(state: State, train: Callable[[], Any], reset: Callable[[], object], s
             _begin(state, skip_sync)
             return train()
         except HostsUpdatedInterrupt as interrupt:
+            _end(state, drop_gradients=False)
             state.save()  # so that the sync sends plain values of the same moment as the model
-            early.start_over(drop_gradients=False)
             skip_sync = interrupt.skip_sync
         except HorovodInternalError as error:
             failures = failures + 1 if state._commits == committed else 1
             if not _is_fault(error) or failures > _MOST_FAILURES or (stop and stop.received):
                 raise
-            early.start_over(drop_gradients=True)
-            state.restore()
+            _end(state, drop_gradients=True)
+            if formed:  # otherwise nothing has changed, and a sampler could not ask for its rank
+                state.restore()
             committed, skip_sync = state._commits, False
             if basics.is_initialized() and basics.rank() == 0:
                 say(f"rolling back to commit {committed}: {str(error).strip()}")
-        if state._durable:
-            state._durable.close()
-        again = True
 
 
 def _begin(state: State, skip_sync: bool) -> None:
     """Survivors may be a commit apart. Rank 0 is never behind a commit that has returned on any rank."""
     cards = allgather_object((state._commits, state._begun, skip_sync), "elastic start")
     state._commits, begun, _ = cards[0]
-    checkpoint = None
+    random = None  # for each rank that wrote the checkpoint, if one is loaded
     if state._durable:
-        state._durable.open(state)
-        checkpoint = None if begun else state._durable.resume(state)
-    if checkpoint and len(checkpoint.random) != basics.size():
+        state._durable.open()
+        random = None if begun else state._durable.resume()
+    if random and len(random) != basics.size():
         state.on_reset()
     if not all(skip for _, _, skip in cards):
         state.sync()
     state._begun = membership.trained = True
-    if checkpoint and basics.rank() < len(checkpoint.random) and (saved := checkpoint.random[basics.rank()]):
+    if random and basics.rank() < len(random) and (saved := random[basics.rank()]):
         randomness.install(saved)
         state._resumed()
+
+
+def _end(state: State, drop_gradients: bool) -> None:
+    early.start_over(drop_gradients)
+    if state._durable:  # another rank may be the next to write; and a save beside a write needs a third copy
+        state._durable.close()

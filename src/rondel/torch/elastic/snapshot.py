@@ -126,7 +126,7 @@ class Snapshot:
         self.tree, self.tensors, self.strangers = tree, tensors, strangers
 
     def value(self, keep: Callable[[Any], Any] = lambda stranger: stranger, share: bool = False) -> Any:
-        """A new copy. With `share`, its tensors are the snapshot's own, and only for reading at once."""
+        """A new copy. With `share` it takes the snapshot's own tensors, which uses the snapshot up."""
 
         def build(node: Any) -> Any:
             if type(node) is not list:
@@ -152,14 +152,14 @@ class Snapshot:
 
 
 def _room_for(source: Tensor, old: Tensor | None) -> Tensor:
-    if (
-        old is None
-        or old.dtype is not source.dtype
-        or old.shape != source.shape
-        or old.device != source.device
-    ):
+    if old is not None and _form(old) == _form(source):
+        return old
+    with torch.inference_mode(False):  # or only commits in that mode could write to it
         return torch.empty_like(source).resolve_conj().resolve_neg()
-    return old if old.stride() == source.stride() else _room_for(source, None)
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
 
 
 class Shelf:
@@ -177,5 +177,5 @@ class Shelf:
         free.take(value, self._keep)
         self.last = free
 
-    def get(self, share: bool = False) -> Any:
-        return self.last.value(self._keep, share)
+    def get(self) -> Any:
+        return self.last.value(self._keep)

@@ -64,6 +64,9 @@ class StateHandler:
     def _load(self, saved: Any) -> None:
         self.value.load_state_dict(saved)
 
+    def _regroup(self) -> None:
+        """The rank and the size may have changed."""
+
 
 class _DictHandler(StateHandler):
     """For anything with `state_dict` and `load_state_dict`: a scheduler, a gradient scaler, a loader."""
@@ -83,17 +86,24 @@ class _DictHandler(StateHandler):
 
     def sync(self) -> None:
         self._load(broadcast_object(self.value.state_dict()))
-        self.save()
 
     def _snapshot(self) -> Snapshot:
         return self._shelf.last
 
+    def _regroup(self) -> None:
+        self._load(self.value.state_dict())  # samplers and loaders divide what is left among the new ranks
 
-class ModelStateHandler(_DictHandler):
+
+class _TrainedHandler(_DictHandler):
     def restore(self) -> None:
         self.value.zero_grad()  # or half a step's gradients would add to the next
-        self._load(self._shelf.get())
+        super().restore()
 
+    def _regroup(self) -> None:
+        pass
+
+
+class ModelStateHandler(_TrainedHandler):
     def sync(self) -> None:
         entries = self.value.state_dict()
         # Extra state need not be a tensor, nor of one shape, nor a view of the module's own memory.
@@ -103,17 +113,11 @@ class ModelStateHandler(_DictHandler):
         if extra:
             entries.update(broadcast_object(extra))
             self._load(entries)
-        self.save()
 
 
-class OptimizerStateHandler(_DictHandler):
-    def restore(self) -> None:
-        self.value.zero_grad()
-        self._load(self._shelf.get())
-
+class OptimizerStateHandler(_TrainedHandler):
     def sync(self) -> None:
         broadcast_optimizer_state(self.value, 0)
-        self.save()
 
     def _load(self, saved: Any) -> None:
         self.value.load_state_dict(saved)
@@ -187,13 +191,13 @@ class TorchState(ObjectState):
         for name in sorted(self._handlers):
             self._handlers[name].sync()
         super().sync()
+        # Only now, since ranks may be a commit apart: a failure above must not leave half of each saved.
+        for handler in self._handlers.values():
+            handler.save()
 
     def on_reset(self) -> None:
-        for (
-            handler
-        ) in self._handlers.values():  # samplers and loaders divide what is left among the new ranks
-            if type(handler) in (_DictHandler, SamplerStateHandler):
-                handler._load(handler.value.state_dict())
+        for handler in self._handlers.values():
+            handler._regroup()
         super().on_reset()
 
     def _snapshots(self) -> dict[str, Snapshot]:
