@@ -1,5 +1,7 @@
 """The benchmarks check their results and report them whole. No test here depends on a time."""
 
+import contextlib
+import io
 import json
 import subprocess
 import sys
@@ -16,9 +18,6 @@ RUN = Path(__file__).parents[2] / "benchmarks/run.py"
 
 
 def run_command(*argv):
-    import contextlib
-    import io
-
     with contextlib.redirect_stdout(io.StringIO()) as output:
         assert main(["bench", "--rounds", "1", *argv]) == 0
     return output.getvalue()

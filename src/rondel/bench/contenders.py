@@ -17,9 +17,12 @@ from rondel.transport import mpi_start
 Ways = dict[str, list[Bind]]  # by collective; the quickest counts
 
 
-def _pairing(rank: int, ranks: int, send: Any, recv: Any) -> Any:
+def _pairing(rank: int, ranks: int, send: Any, recv: Any) -> tuple[Any, int]:
+    """What this rank calls in a send/recv, and with whom."""
     other = partner(rank, ranks)
-    return (send if rank < other else recv if rank > other else lambda *_, **__: None), other
+    if other == rank:
+        return lambda *_: None, other
+    return send if rank < other else recv, other
 
 
 def on_torch(group: Any) -> Ways:

@@ -1,6 +1,6 @@
 """Tables and plots of a report."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 Report = dict[str, Any]
@@ -43,18 +43,18 @@ def grouped(results: Iterable[dict[str, Any]], key: str) -> dict[Any, list[dict[
     return groups
 
 
+def _figures(results: list[dict[str, Any]]) -> Iterator[str]:
+    for each in results:
+        yield from map(figure_text, (each["seconds"] * 1e6, each["algbw"], each["busbw"]))
+
+
 def bandwidth_tables(report: Report) -> str:
     tables = []
     for kind, results in grouped(report["collectives"], "collective").items():
-        header = [
-            "size",
-            *(t for name in grouped(results, "library") for t in (f"{name} µs", "algbw", "busbw")),
-        ]
-        rows = (
-            [size_text(size)]
-            + [figure_text(v) for each in row for v in (each["seconds"] * 1e6, each["algbw"], each["busbw"])]
-            for size, row in grouped(results, "bytes").items()
-        )
+        header = ["size"]
+        for name in grouped(results, "library"):
+            header += f"{name} µs", "algbw", "busbw"
+        rows = [[size_text(size), *_figures(row)] for size, row in grouped(results, "bytes").items()]
         tables.append(table(f"{kind} (algorithm and bus bandwidth in GB/s)", header, rows))
     return "\n".join(tables)
 

@@ -84,5 +84,9 @@ class Workload:
                 raise WrongResult(f"{name} gave rank {self._rank} a wrong {self.kind} of {self.size} bytes.")
             return seconds
 
-        # The first sample warms up. A lone one is too large for that to matter.
-        return lambda: [sample() for _ in range(samples + (samples > 1))][-samples:]
+        def take() -> list[float]:
+            if samples > 1:  # a lone one is too large for warming up to matter
+                sample()
+            return [sample() for _ in range(samples)]
+
+        return take

@@ -10,7 +10,7 @@ from rondel.errors import HorovodInternalError, StartError
 from rondel.messages import say
 
 
-def main(argv: list[str]) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rondel bench",
         description="Time collectives beside Gloo and MPI, and check their results. Start it as you start "
@@ -18,20 +18,28 @@ def main(argv: list[str]) -> int:
         "bench`, which adds MPI. Sizes and bandwidths are those of nccl-tests.",
     )
     add = parser.add_argument
-    add("--json", action="store_true", help="print one line of JSON in place of the tables")
+    add("--json", action="store_true", help="print one JSON object; `rondel run --no-prefix` keeps it clean")
     add("--plot", type=options.picture, metavar="FILE", help="have rank 0 draw a .png, .svg or .pdf")
     add(
-        "--sizes", type=options.sizes, default=options.SIZES, help="of the whole array (default: %(default)s)"
+        "--sizes",
+        type=options.sizes,
+        default=options.SIZES,
+        metavar="LIST",
+        help="bytes of the whole array (default: %(default)s)",
     )
     add(
         "--collectives",
         type=options.kinds,
         default=options.KINDS,
-        metavar="NAMES",
-        help=f"some of {','.join(options.KINDS)} (default: all)",
+        metavar="LIST",
+        help=f"some of {', '.join(options.KINDS)}, joined by commas (default: all)",
     )
-    add("--rounds", type=options.count, default=5, help="turns for each library (default: %(default)s)")
-    args = parser.parse_args(argv)
+    add("--rounds", type=options.count, default=5, metavar="N", help="turns for each library (default: 5)")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
     try:
         report = _measure(args)
     except (WrongResult, StartError, HorovodInternalError) as error:
@@ -39,9 +47,10 @@ def main(argv: list[str]) -> int:
         return 1
     if not report:
         return 0
-    print(
-        json.dumps(report) if args.json else f"{display.heading(report)}\n{display.bandwidth_tables(report)}"
-    )
+    if args.json:
+        print(json.dumps(report))
+    else:
+        print(display.heading(report), display.bandwidth_tables(report), sep="\n")
     if args.plot and report["collectives"]:
         try:
             Path(args.plot).parent.mkdir(parents=True, exist_ok=True)
