@@ -14,6 +14,7 @@ from pathlib import Path
 
 PARTS = ("allreduce", "training", "control")
 COUNT = 25_000_000  # of float32
+CORES = sorted(os.sched_getaffinity(0))
 
 
 def allreduce(arena, hvd, rounds):
@@ -57,19 +58,20 @@ def training(arena, hvd, rounds):
     from rondel.bench.arena import gather
     from rondel.bench.timing import compare
 
-    ways = {
-        "alone": training.alone,
-        "rondel": partial(training.with_horovod_api, hvd),
-        "rondel DDP": partial(training.with_ddp, None),
-        "Gloo": partial(training.with_ddp, arena.gloo),
-    }
+    ways = [
+        ("alone", training.alone),
+        ("rondel", partial(training.with_horovod_api, hvd)),
+        ("rondel DDP", partial(training.with_ddp, None)),
+        *(("Gloo", partial(training.with_ddp, each)) for each in (arena.gloo, training.unbound_gloo(CORES))),
+    ]
     found = {}
     for model, task in TASKS.items():
         runs = [
-            training.Training(name, task, way, arena.rank, arena.size, arena.barrier)
-            for name, way in ways.items()
+            training.Training(name, task, way, arena.rank, arena.size, arena.barrier) for name, way in ways
         ]
-        found[model] = compare({(run.name, 0): run.turn for run in runs}, rounds, gather)
+        found[model] = compare(
+            {(run.name, index): run.turn for index, run in enumerate(runs)}, rounds, gather
+        )
         for run in runs[1:]:
             run.check(gather)
     return found
@@ -108,8 +110,8 @@ def control(arena, hvd, rounds):
 
 
 def rank_main(part, rounds, path):
-    cores = sorted(os.sched_getaffinity(0))  # the hosts share one machine, so each rank takes a core of it
-    os.sched_setaffinity(0, [cores[int(os.environ["HOROVOD_RANK"]) % len(cores)]])
+    # The hosts share one machine, so each rank takes a core of it.
+    os.sched_setaffinity(0, [CORES[int(os.environ["HOROVOD_RANK"]) % len(CORES)]])
     import rondel.torch as hvd
     from rondel.bench.arena import Arena
 

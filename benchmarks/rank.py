@@ -1,13 +1,11 @@
 """One rank of the benchmark. Its folder holds plan.json, and gets report.json."""
 
 import json
-import os
 import sys
 from functools import partial
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 import memory
 import real_horovod
@@ -20,15 +18,6 @@ from rondel.bench.options import KINDS
 from rondel.bench.timing import compare
 
 TRAINING_ROUNDS = 7  # for each round of collectives, since a turn is one sample
-
-
-def unbound_gloo(cores):
-    """A second Gloo group, whose threads may use any core. Its better group counts for Gloo."""
-    own = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cores)
-    group = dist.new_group(backend="gloo")
-    os.sched_setaffinity(0, own)
-    return group
 
 
 def steps(arena, model, gloo, horovod):
@@ -59,7 +48,7 @@ def main(folder):
     arena = Arena(plan["rounds"])
     door = {"allreduce": [lambda _, target: partial(hvd.allreduce_, target, op=hvd.Sum)]}
     arena.ways = {"rondel hvd": door, **arena.ways}
-    for kind, binds in on_torch(gloo := unbound_gloo(plan["cores"])).items():
+    for kind, binds in on_torch(gloo := training.unbound_gloo(plan["cores"])).items():
         arena.ways["Gloo"][kind] += binds
     horovod = plan["horovod"] and real_horovod.connect(folder, arena.rank, arena.barrier)
     if horovod:

@@ -1,6 +1,7 @@
 """Timed training steps. Real Horovod runs this too, on Python 3.9."""
 
 import copy
+import os
 import time
 
 import torch
@@ -23,6 +24,15 @@ def with_horovod_api(hvd, model, optimizer):
 
 def with_ddp(group, model, optimizer):
     return DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True), optimizer
+
+
+def unbound_gloo(cores):
+    """A second Gloo group, whose threads may use any of `cores`. Its better group counts for Gloo."""
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    group = torch.distributed.new_group(backend="gloo")
+    os.sched_setaffinity(0, own)
+    return group
 
 
 def batch(task, rank, step):

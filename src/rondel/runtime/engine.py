@@ -94,6 +94,7 @@ class Engine:
         with self.lock:
             met: dict[int, bytes] | int = 0
             if self.quiet:
+                self.saw_subgroup |= bool(call.key[0])
                 try:
                     met = self.log.meet(entry, head, len(call.key[0] or self.hosts), PATIENCE)
                     if not isinstance(met, int):

@@ -197,8 +197,22 @@ class SocketLog:
                 self._link.send(marshal.dumps([(self._rank, entry)]))
         return True
 
-    def meet(self, entry: bytes, head: int, members: int, patience: float) -> int:
-        return self.append(entry)
+    def meet(self, entry: bytes, head: int, members: int, patience: float) -> dict[int, bytes] | int:
+        self.append(entry)
+        start, notes = entry[:head], dict[int, bytes]()
+        with contextlib.suppress(PeerError):  # `wait` will raise it again
+            while len(notes) < members:
+                if len(self._entries) == len(notes) and not self.wait(self._position + len(notes), patience):
+                    break
+                rank, other = self._entries[len(notes)]
+                if rank in notes or not other.startswith(start):
+                    break
+                notes[rank] = other[head:]
+        if len(notes) < members:
+            return 1
+        for _ in notes:
+            self.read()
+        return notes
 
     def read(self) -> tuple[int, bytes] | None:
         if not self._entries:
@@ -209,7 +223,7 @@ class SocketLog:
     def position(self) -> int:
         return self._position
 
-    def wait(self, position: int, limit: float, spin: bool) -> bool:
+    def wait(self, position: int, limit: float, spin: bool = False) -> bool:
         def settled() -> bool:
             return self._received > position or self._ended or not (self.hub or self._receiving)
 

@@ -57,13 +57,27 @@ def _layout(source: Tensor, target: Tensor) -> tuple[int, ...]:
         return _SCATTERED
     if source.is_contiguous() and target.is_contiguous():
         return _ROWS
-    steps = sorted(
-        (stride, size) for stride, size in zip(target.stride(), target.shape, strict=True) if size > 1
-    )
-    if steps and steps[0][0] == 0:
+    if any(stride == 0 and size > 1 for stride, size in zip(target.stride(), target.shape, strict=True)):
         raise ValueError("an expanded tensor cannot be changed in place. Pass tensor.clone().")
-    dense = [stride for stride, _ in steps] == [1] + [stride * size for stride, size in steps[:-1]]
-    return source.stride() if dense and source.stride() == target.stride() else _SCATTERED
+    return source.stride() if source.stride() == target.stride() and is_dense(target) else _SCATTERED
+
+
+def traits(tensor: Tensor) -> tuple[Any, ...]:
+    """All that decides how a plain tensor moves. Any other has none."""
+    if (
+        type(tensor) is not Tensor
+        or tensor.layout is not torch.strided
+        or tensor.is_conj()
+        or tensor.is_neg()
+    ):
+        return ()
+    return tensor.dtype, tensor.shape, tensor.stride()
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one block of memory."""
+    steps = sorted([step for step in zip(tensor.stride(), tensor.shape, strict=True) if step[1] > 1])
+    return [stride for stride, _ in steps] == [1, *[stride * size for stride, size in steps]][:-1]
 
 
 def note(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> list[tuple[int, ...]] | None:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.autograd import Variable
 
+from rondel.runtime.engine import Notes
 from rondel.runtime.group import Group
 from rondel.torch import eager
 from rondel.torch.gradients import Gradients
@@ -116,24 +117,37 @@ def _after_backward() -> None:
 def _offer(group: Group, known: dict[str, Gradients], due: list[str], guesses: Pass) -> None:
     standing = (True, 0) if _stack in _proven else (False, _clearings)
     presence = {name: gradients.presence() for name, gradients in known.items()}
-    note = _stack, standing, due, presence, guesses.claim(group)
+    outlines = {name: known[name].outline() for name in due}
+    note = _stack, outlines, standing, presence, guesses.claim(group)
+
+    def reduce(notes: Notes, doubtful: bool = False, agreed: bool = False) -> None:
+        _, wanted, _, presences, claims = zip(*notes.values(), strict=True)
+        for name in sorted({name for names in wanted for name in names}):
+            if all(name in each for each in presences):
+                ready = guesses.agreed(known[name], dict(zip(notes, claims, strict=True)))
+                known[name].reduce(group, [each[name] for each in presences], doubtful, ready, agreed)
+
+    def perform(notes: Notes) -> Notes | None:
+        # The usual case: the members have shown that they are alike, so the data moves within this call.
+        if [each[:2] for each in notes.values()] != [note[:2]] * group.size or None in outlines.values():
+            return notes
+        reduce(notes, agreed=True)
+        return None
+
     while True:
-        call = group.call("backward", None, note=note)
+        call = group.call("backward", None, perform, note=note)
         call.optional = True
         if _proven and not standing[0]:  # the others may be waiting for this rank outside rondel
             call.limit = _UNPROVEN_SECONDS
         if not (notes := group.engine.run(call)):
             return
-        stacks, standings, wanted, presences, claims = zip(*notes.values(), strict=True)
+        stacks, _, standings, *_ = zip(*notes.values(), strict=True)
         alike = len(set(stacks)) == 1
         if alike or len(set(standings)) == 1:
             break
         if standing < max(standings):
             return
-    for name in sorted({name for names in wanted for name in names}):
-        if all(name in each for each in presences):
-            ready = guesses.agreed(known[name], dict(zip(notes, claims, strict=True)))
-            known[name].reduce(group, [each[name] for each in presences], not (alike or standing[0]), ready)
+    reduce(notes, doubtful=not (alike or standing[0]))
 
 
 eager.module(globals())

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rondel.runtime import collectives
+from rondel.runtime import collectives, layouts, reductions
 from rondel.runtime.events import MOST_TENSORS
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
@@ -47,6 +47,7 @@ class Gradients:
         self.watches: list[Watch] = []
         self._names, self._on_gradient = names, on_gradient
         self._ids: list[int] = []
+        self._outlined: tuple[list[Any], int | None] = [], None
         self.refresh()
         # Optimizers match across ranks by what they hold, so one rank may have others besides.
         # Copies of an `original` count apart, since one rank may keep some as its best state so far.
@@ -78,6 +79,22 @@ class Gradients:
     def presence(self) -> bytes:
         grads = [param.grad for param in self.params]
         return bytes([_ABSENT if g is None else _DENSE + (g.is_sparse and g.sparse_dim()) for g in grads])
+
+    def outline(self) -> int | None:
+        """If all members have the same one, and not None, `reduce` needs no agreement of its own."""
+        if self.options.compression is not Compression.none:
+            return None
+        traits = [
+            g if (g := param.grad) is None else layouts.traits(g) if g.is_cpu else () for param in self.params
+        ]
+        if traits != self._outlined[0]:
+            grads = [param.grad for param in self.params if param.grad is not None]
+            digest = None
+            if () not in traits and all(map(layouts.is_dense, grads)):
+                reductions.check(self.options.op, grads)
+                digest = zlib.crc32(repr([traits, self.options.op]).encode())
+            self._outlined = traits, digest
+        return self._outlined[1]
 
     def synchronize(self, loss: float | None = None) -> float | None:
         """Make sure that all members hold the reduced gradients. Returns `loss`, reduced as they are."""
@@ -111,11 +128,17 @@ class Gradients:
         return sum(sorted(losses)) / (1 if self.options.op.name == "Sum" else group.size)
 
     def reduce(
-        self, group: Group, presences: Sequence[bytes], doubtful: bool = False, ready: Container[Watch] = ()
+        self,
+        group: Group,
+        presences: Sequence[bytes],
+        doubtful: bool = False,
+        ready: Container[Watch] = (),
+        agreed: bool = False,
     ) -> None:
         """Reduce every gradient that some member has. A `doubtful` reduction can be taken back.
 
-        Those that are `ready` have been reduced into their spares.
+        Those that are `ready` have been reduced into their spares. `agreed` is for use inside a call's
+        `perform`, where all members have shown the same `outline`.
         """
         kinds = presences[0] if len(set(presences)) == 1 else _combine(presences, len(self.params))
         dense: list[tuple[Tensor, Watch, int]] = []
@@ -131,7 +154,11 @@ class Gradients:
         grads = _dense_gradients([param for param, _, _ in dense])
         before = [grad.detach().clone() for grad in grads] if doubtful else ()
         rest = [grad for (_, watch, _), grad in zip(dense, grads, strict=True) if watch not in ready]
-        self.reduce_dense(group, rest, self.options.op)
+        if agreed:
+            for batch in _batches(rest):
+                reductions.allreduce(group, self.options.op, batch, batch)
+        else:
+            self.reduce_dense(group, rest, self.options.op)
         for (_, watch, _), grad in zip(dense, grads, strict=True):
             if watch in ready:
                 watch.adopt(grad)
@@ -195,7 +222,7 @@ def _dense_gradients(params: list[Tensor]) -> list[Tensor]:
     for start, index in sorted([(grad.data_ptr(), index) for index, grad in enumerate(grads)]):
         grad = grads[index]
         if start < end or 0 in grad.stride():
-            grads[index] = params[index].grad = grad.clone(memory_format=torch.contiguous_format)
+            grads[index] = params[index].grad = grad.clone()
         else:
             end = start + grad.nbytes
     return grads

@@ -66,7 +66,7 @@ class Pass:
                 ]
                 self._places |= {id(p): (gradients, i, gradients.watches[i]) for i, p in trained}
                 self._rooms[gradients] = max(
-                    2 * _LEAST_BYTES, sum([_bytes(p) for _, p in trained]) // _BUCKETS
+                    8 * _LEAST_BYTES, sum([_bytes(p) for _, p in trained]) // _BUCKETS
                 )
 
     def add(self, param: Tensor) -> None:
@@ -111,9 +111,7 @@ class Pass:
         self._offered.append(bucket)
 
     def claim(self, group: Group) -> Claim:
-        """Offer what is left, and say what the other members need to know."""
-        for key in [key for key, bucket in self._filling.items() if bucket.group is group]:
-            self._offer(self._filling.pop(key))
+        """What the other members need to know."""
         return self._number, [each.name for each in self._offered if each.group is group and each.intact()]
 
     def agreed(self, gradients: Gradients, claims: dict[int, Claim]) -> set[Watch]:
@@ -142,7 +140,7 @@ class Pass:
 
 
 def _bytes(param: Tensor) -> int:
-    return 0 if torch.nn.parameter.is_lazy(param) else param.numel() * param.element_size()
+    return 0 if torch.nn.parameter.is_lazy(param) else param.numel() * param.itemsize
 
 
 def _worthwhile(gradients: Gradients) -> bool:
@@ -151,7 +149,9 @@ def _worthwhile(gradients: Gradients) -> bool:
         return False
     if not any(options.compression is known for known in _SENT_AS):
         return False
-    return gradients.params[0].is_cuda or not group.routes.share_memory(group.members)
+    if not gradients.params[0].is_cuda and group.routes.share_memory(group.members):
+        return False
+    return sum(map(_bytes, gradients.params)) >= _LEAST_BYTES
 
 
 def _spare(watch: Watch, grad: Tensor, compression: Any) -> Tensor:

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -25,12 +27,28 @@ _PAIRWISE: dict[str, Any] = {
 }
 
 
+@contextlib.contextmanager
+def _unhurried_threads() -> Iterator[None]:
+    """Threads that start within this do not take a core from a running thread when they wake.
+
+    Gloo's socket thread spins while another thread holds a connection. If it has just taken the core from
+    that very thread, it does so for a whole time slice, which doubles an allreduce on a rank with one core.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # a sandbox may forbid it; the threads are then as torch's own
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 class Gloo(TorchLink):
     def __init__(self, meeting: Meeting, members: tuple[int, ...], tick: Tick) -> None:
         store = JobStore(meeting.store, f"gloo/{hash(members)}/", tick)
         engine: Any = dist.ProcessGroupGloo
         options = engine._Options()
-        options._devices = [engine.create_device(hostname=meeting.address)]
+        with _unhurried_threads():
+            options._devices = [engine.create_device(hostname=meeting.address)]
         options._timeout = timedelta(seconds=settings.start_timeout())
         options._threads = 2
         group = engine(store, members.index(meeting.rank), len(members), options)

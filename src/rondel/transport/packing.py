@@ -14,7 +14,8 @@ _FOLDS = {"sum": torch.sum, "min": torch.amin, "max": torch.amax, "product": tor
 
 def flat(tensor: Tensor) -> Tensor:
     """A dense tensor's memory, unseen by autograd."""
-    return tensor.data.as_strided((tensor.numel(),), (1,))
+    data = tensor.data
+    return data if data.stride() == (1,) else data.as_strided((data.numel(),), (1,))
 
 
 def raw(tensor: Tensor) -> Tensor:
@@ -32,7 +33,9 @@ def batches(sources: Sequence[Tensor], targets: Sequence[Tensor], most: int) -> 
     room = most
     for source, target in zip(sources, targets, strict=True):
         size = source.numel()
-        if size > most // 8:  # joining would cost more in copies than it saves in calls
+        if most // 8 < size <= most:  # joining would cost more in copies than it saves in calls
+            yield [source], [target]
+        elif size > most:
             pieces = -(-size // most)
             for piece, place in zip(source.tensor_split(pieces), target.tensor_split(pieces), strict=True):
                 yield [piece], [place]

@@ -6,6 +6,7 @@ member on its host, or shares no memory, the inner tier falls away.
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -76,7 +77,9 @@ class Tiers:
     def allreduce(self, sources: Sequence[Tensor], targets: Sequence[Tensor], how: Reduction) -> None:
         dtype = sources[0].dtype
         most = self._round_bytes * self._lanes // packing.wide(dtype).itemsize
-        batches = packing.batches([*map(flat, sources)], [*map(flat, targets)], most)
+        arrays = [*map(flat, sources)]
+        in_place = all(map(operator.is_, sources, targets))
+        batches = packing.batches(arrays, arrays if in_place else [*map(flat, targets)], most)
         if dtype.itemsize > 2 or sum([source.nbytes for source in sources]) < _LEAST_PIECE:
             return self._run(self._reduce(*batch, how) for batch in batches)
         for pieces, places in batches:  # in two halves, so that only sums in progress have to travel wide
@@ -94,10 +97,8 @@ class Tiers:
         if how.op == "sum" and how.prescale == 1 and dtype in (torch.float32, torch.float64):
             total = targets[0] if len(targets) == 1 else array
             if math.frexp(factor := how.postscale / how.divisor)[0] == 0.5 and factor < 1:
-                first, how = (
-                    Reduction("sum", factor),
-                    first,
-                )  # a power of two is exact, and free on the way in
+                # A power of two is exact, and free on the way in.
+                first, how = Reduction("sum", factor), first
         else:
             array = total = packing.encode(array, how)
         lanes = max(1, min(self._lanes, total.nbytes // _LANE_BYTES))
