@@ -19,7 +19,6 @@ import rondel.torch as hvd
 import training
 from cpu_models import LARGER
 from models import TASKS
-from rank import unbound_gloo
 from rondel.bench import options
 from rondel.bench.arena import Arena, gather
 from rondel.bench.display import figure_text, table
@@ -123,7 +122,7 @@ def measure(args):
         for name in args.models:
             tune(name, arena.rank, bfloat16=True)
     if "steps" in args.parts and not args.bfloat16:
-        unbound = unbound_gloo(args.cores)
+        unbound = training.unbound_gloo(args.cores)
         times = {name: steps(name, arena, unbound, args.rounds) for name in args.models}
         rows = list(verdicts(times))
         missed = any(row[-1] == "MISSED" for row in rows)
