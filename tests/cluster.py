@@ -103,6 +103,11 @@ class Cluster:
                     found[int(entry.name)] = line.replace(b"\0", b" ").decode(errors="replace").strip()
         return {pid: line for pid, line in found.items() if pid not in self._daemons.get(host, ())}
 
+    def adopt(self):
+        """All that runs now counts among the hosts' daemons."""
+        for host in self.hosts:
+            self._daemons.setdefault(host, set()).update(self.processes(host))
+
     def leftovers(self, *hosts, wait=15):
         """What still runs on `hosts` (all by default) after it has had `wait` seconds to end."""
         deadline = time.monotonic() + wait
@@ -324,7 +329,7 @@ class Cluster:
             if time.monotonic() > deadline:
                 raise RuntimeError(f"Slurm did not start:\n{(self.directory / 'node1.log').read_text()}")
             time.sleep(0.1)
-        self._daemons = {host: set(self.processes(host)) for host in self.hosts}
+        self.adopt()
 
 
 @contextlib.contextmanager
@@ -342,6 +347,18 @@ def or_skip(manager):
 def cluster():
     with or_skip(Cluster()) as hosts:
         yield hosts
+
+
+@pytest.fixture(scope="session")
+def warm(cluster):
+    """Stands for `python` on every host, and runs a script in a process that has imported torch already."""
+    program = [Path(__file__).parent / "recovery/warm.py", "/var/tmp/warm"]
+    options = {"env": {"OMP_NUM_THREADS": "1"}, "stdin": subprocess.PIPE, "stderr": None}
+    with contextlib.ExitStack() as stack:
+        servers = [cluster.start(host, sys.executable, "-u", *program, **options) for host in cluster.hosts]
+        assert [stack.enter_context(server).stdout.readline() for server in servers] == ["ready\n"] * 3
+        cluster.adopt()
+        yield [sys.executable, "-IS", *map(str, program)]
 
 
 @pytest.fixture(autouse=True)

@@ -86,10 +86,8 @@ def _probe(
         return target, f"{who} {plan[target].name} ({plan[target].address}): {error.strerror or error}"
 
     def dial(target: int) -> tuple[int, str] | None:
+        key = wire.derive(secret, f"probe {target}")  # another host of the job at that address is no success
         try:
-            key = wire.derive(
-                secret, f"probe {target}"
-            )  # another host of the job at that address is no success
             wire.dial(plan[target].address, ports[target], key, reach=_REACH_SECONDS).close()
         except OSError as error:
             return fault(target, f"{names[host]} cannot reach {names[target]} at", error)

@@ -11,7 +11,7 @@ _RDMA_FIX = "install mpi4py for the cluster's MPI and start with mpirun or `rond
 
 def announce(meeting: Meeting, transport: str, rdma: bool) -> None:
     """Collective. `transport` is shown as given; `rdma` says that it can use InfiniBand directly."""
-    leaders = [ranks[0] for ranks in meeting.hosts]
+    leaders = meeting.leaders
     if meeting.size == 1 or meeting.rank not in leaders:
         return
     if len(leaders) == 1:
@@ -43,9 +43,8 @@ def unused_infiniband(uses: list[dict[str, Any]], failed_probes: list[str]) -> t
         return None
     idle = [use for use in equipped if use["interface"] not in use["ipoib"]]
     first = (idle or equipped)[0]
-    port = (
-        f"InfiniBand port {first['ports'][0]} on {slurm.fold_hosts(use['host'] for use in idle or equipped)}"
-    )
+    where = slurm.fold_hosts(use["host"] for use in idle or equipped)
+    port = f"InfiniBand port {first['ports'][0]} on {where}"
     if not idle:
         return f"{port} carries CPU tensors over TCP (IPoIB), not RDMA.", f"For RDMA, {_RDMA_FIX}."
     if len(equipped) < len(uses):

@@ -11,7 +11,6 @@ import os
 import select
 import socket
 import stat
-import struct
 import subprocess
 import sys
 import threading
@@ -20,7 +19,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
 
-from rondel import placement, settings
+from rondel import placement, settings, wire
 from rondel.errors import StartError
 
 
@@ -50,11 +49,6 @@ def choose(place: placement.Placement, torch_store: Any) -> list[Courier]:
     return ways
 
 
-def _peer(sock: socket.socket) -> tuple[int, int]:
-    """The process and the user at the other end of a Unix socket."""
-    return struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[:2]
-
-
 class _UnixSocket:
     """On one host. The kernel tells each end who the other is, and an abstract name leaves nothing behind."""
 
@@ -69,7 +63,7 @@ class _UnixSocket:
             with contextlib.suppress(OSError):  # withdrawn
                 while True:
                     with server.accept()[0] as client, contextlib.suppress(ConnectionError):
-                        if _peer(client)[1] == os.getuid():
+                        if wire.peer(client)[1] == os.getuid():
                             client.sendall(line.encode())
 
         self._server = socket.create_server(self._name, family=socket.AF_UNIX, backlog=4096)
@@ -84,7 +78,7 @@ class _UnixSocket:
             client.settimeout(10)
             if client.connect_ex(self._name):
                 return None
-            if _peer(client)[1] != os.getuid():
+            if wire.peer(client)[1] != os.getuid():
                 raise PermissionError("it belongs to another user")
             return client.recv(4096).decode()
 
@@ -129,9 +123,8 @@ class _Files:
             with contextlib.suppress(OSError):  # not yet, or not on this host
                 os.scandir(path.parent).close()  # or NFS remembers for a minute that there was no such file
                 with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
-                    if os.fstat(file.fileno()).st_uid == os.getuid() and (line := file.read(4096)).endswith(
-                        "\n"
-                    ):
+                    mine = os.fstat(file.fileno()).st_uid == os.getuid()
+                    if mine and (line := file.read(4096)).endswith("\n"):
                         return line.strip()
         return None
 
@@ -155,9 +148,9 @@ class _TorchStore:
         del self._store  # ends a server of ours now, before any rank can go on to use its port
 
     def fetch(self) -> str | None:
-        return (
-            self._ask("get", self._KEY).decode(errors="replace") if self._ask("check", [self._KEY]) else None
-        )
+        if not self._ask("check", [self._KEY]):
+            return None
+        return self._ask("get", self._KEY).decode(errors="replace")
 
     def _ask(self, verb: str, *arguments: Any) -> Any:
         try:
@@ -188,6 +181,10 @@ def _open_torch_store(place: placement.Placement) -> Any:
 class _Pmix:
     """Open MPI's name service."""
 
+    # Keeps open the connection that pmix.py has sent to it, until the next answer shows that the server has
+    # caught up. A bare descriptor, or Python would close it ahead of mpi4py's MPI_Finalize.
+    _held: int | None = None
+
     def __init__(self, key: str) -> None:
         self._key = key
         self._library = "libpmix.so.2"
@@ -215,18 +212,19 @@ class _Pmix:
         return self._run("lookup")
 
     def _run(self, verb: str, line: str = "") -> str:
-        command = [
-            sys.executable,
-            "-IS",
-            str(Path(__file__).with_name("pmix.py")),
-            self._library,
-            verb,
-            self._key,
-        ]
-        try:
-            done = subprocess.run(command, input=line, capture_output=True, text=True, timeout=60)
-        except subprocess.TimeoutExpired:
-            raise TimeoutError("it does not answer") from None
+        program = Path(__file__).with_name("pmix.py")
+        command = [sys.executable, "-IS", str(program), self._library, verb, self._key]
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            ours.sendall(line.encode())
+            ours.shutdown(socket.SHUT_WR)
+            try:
+                done = subprocess.run(command, stdin=theirs, capture_output=True, text=True, timeout=60)
+            except subprocess.TimeoutExpired:
+                raise TimeoutError("it does not answer") from None
+            if _Pmix._held is not None:
+                os.close(_Pmix._held)
+            _Pmix._held = ours.detach()
         if done.returncode:
             raise OSError(done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}")
         return done.stdout
@@ -258,7 +256,7 @@ class _Pmi:
             raise OSError("PMI_FD is not a socket")
         with socket.socket(fileno=os.dup(int(number))) as sock:
             # MPI_Finalize closes it, and then the number may be another socket's. 0 is outside a container.
-            if sock.family != socket.AF_UNIX or _peer(sock)[0] not in (0, *placement.ancestors()):
+            if sock.family != socket.AF_UNIX or wire.peer(sock)[0] not in (0, *placement.ancestors()):
                 raise OSError("PMI_FD is closed")
             atexit.unregister(_leave_pmi)
             atexit.register(_leave_pmi)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 import socket
 import time
 from collections.abc import Iterator
@@ -22,9 +21,7 @@ _MAX_ADDRESSES = 8  # a line of PMI holds 1,024 bytes
 @contextlib.contextmanager
 def invite(place: Placement, couriers: list[Courier]) -> Iterator[tuple[StoreServer, bytes, str]]:
     """Rank 0's side: the server, the secret, and what was done in words. It listens until the block ends."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft < 4 * place.size:  # a connection a rank, and the transports' as well
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + 4 * place.size, hard), hard))
+    wire.allow_connections(1024 + 4 * place.size)  # the store's, and the transports' as well
     token = os.urandom(32)
     secret = _secret(token)
     server = StoreServer("127.0.0.1", secret)
@@ -111,9 +108,9 @@ def _read(line: str) -> tuple[bytes, list[tuple[str, int]]]:
         raise StartError("rank 0 runs another version of rondel. Install the same on every host.")
     token, machine, loopback_port, *others = fields
     doors = [(address, int(port)) for address, _, port in (door.partition("/") for door in others)]
-    return _secret(bytes.fromhex(token)), [
-        ("127.0.0.1", int(loopback_port))
-    ] if machine == network.machine() else doors
+    if machine == network.machine():
+        doors = [("127.0.0.1", int(loopback_port))]
+    return _secret(bytes.fromhex(token)), doors
 
 
 def _secret(token: bytes) -> bytes:

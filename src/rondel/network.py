@@ -47,7 +47,7 @@ class InfiniBandPort:
 
 def machine() -> str:
     """Equal for processes that share a kernel and a loopback interface. Host names prove neither."""
-    identity = f"{_read(Path('/proc/sys/kernel/random/boot_id')) or socket.gethostname()}"
+    identity = _read(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
     return hashlib.sha256(f"{identity} {os.stat('/proc/self/ns/net').st_ino}".encode()).hexdigest()[:16]
 
 
@@ -57,19 +57,16 @@ def interfaces() -> list[Interface]:
     found, links = [], psutil.net_if_stats()
     for name, entries in psutil.net_if_addrs().items():
         link = links.get(name.partition(":")[0])  # eth0:1 is a second address of eth0
+        if not link or not link.isup:
+            continue
+        mbits = _read(_SYSFS / "net" / name / "speed")
+        speed = int(mbits) if mbits.isdigit() else link.speed
         for entry in entries:
             # An address with % is link-local IPv6, which means nothing to another host without a scope.
-            if (
-                link
-                and link.isup
-                and entry.family in (socket.AF_INET, socket.AF_INET6)
-                and "%" not in entry.address
-            ):
+            if entry.family in (socket.AF_INET, socket.AF_INET6) and "%" not in entry.address:
                 bits = int(ipaddress.ip_address(entry.netmask or entry.address)).bit_count()
                 subnet = ipaddress.ip_network((entry.address, bits), strict=False)
-                mbits = _read(_SYSFS / "net" / name / "speed")
                 kind = "loopback" if name == "lo" or subnet.is_loopback else _kind(name)
-                speed = int(mbits) if mbits.isdigit() else link.speed
                 found.append(Interface(name, entry.address, str(subnet), kind, speed, link.mtu))
     return found
 

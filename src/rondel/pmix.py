@@ -1,7 +1,7 @@
-"""A program that asks Open MPI's name service: `LIBRARY publish|unpublish|lookup KEY`, the value on a pipe.
+"""A program that asks Open MPI's name service: `LIBRARY publish|unpublish|lookup KEY`.
 
-It is a process of its own, so that the rank never loads libpmix: a later MPI_Init brings its own copy, and a
-library that does not suit the launcher may crash or block.
+The value comes on stdin, which is a Unix socket, or goes to stdout. It is a process of its own, so that the
+rank never loads libpmix: a later MPI_Init brings its own copy, and one that does not suit mpirun may crash.
 """
 
 import contextlib
@@ -33,29 +33,34 @@ class _Published(ctypes.Structure):
     _fields_ = (("process", _Process), ("key", c_char * 512), ("value", _Value))
 
 
-def _delay_hang_up() -> None:
-    """Hold back the answer to PMIx_Finalize, on which the library hangs up at once.
-
-    The server notes a goodbye only after it has answered. If the hang-up comes first, it counts this rank as
-    dead and leaves it out of later barriers, so that MPI_Init or MPI_Finalize waits for ever.
-    """
-
-    def release(sock: socket.socket) -> None:
-        while True:
-            with contextlib.suppress(BlockingIOError):
-                sock.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-                break
-            time.sleep(0.01)
-        time.sleep(0.2)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
-
+def _connections() -> list[socket.socket]:
+    """The library's."""
+    found = []
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):  # the listing's own descriptor
             if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
-                sock = socket.socket(fileno=os.dup(int(name)))
-                if sock.family != socket.AF_UNIX:
-                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 4096)
-                    threading.Thread(target=release, args=(sock,), daemon=True).start()
+                found.append(socket.socket(fileno=os.dup(int(name))))
+    return [sock for sock in found if sock.family != socket.AF_UNIX]
+
+
+def _finalize(pmix: ctypes.CDLL) -> None:
+    """Say goodbye, or mpirun fails the job. But do not hang up: leave the connection to the rank.
+
+    The server answers a goodbye first and notes it afterwards. If a hang-up comes in between, it counts the
+    rank as dead and leaves it out of later barriers, so that MPI_Init or MPI_Finalize waits for ever.
+    """
+    connections = _connections()
+    for sock in connections:  # the library would hang up on the answer, so it must not wake for it
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 4096)
+    socket.send_fds(socket.socket(fileno=os.dup(0)), [b"."], [sock.fileno() for sock in connections])
+    goodbye = threading.Thread(target=pmix.PMIx_Finalize, args=(None, c_size_t(0)), daemon=True)
+    goodbye.start()
+    while goodbye.is_alive():
+        for sock in connections:
+            with contextlib.suppress(BlockingIOError):
+                sock.recv(4096, socket.MSG_DONTWAIT)
+                return
+        goodbye.join(0.002)
 
 
 def _main(library: str, verb: str, key: bytes) -> str | None:
@@ -81,10 +86,12 @@ def _main(library: str, verb: str, key: bytes) -> str | None:
             if status := pmix.PMIx_Publish(ctypes.byref(info), one):
                 return f"PMIx_Publish gave {status}"
     finally:
-        _delay_hang_up()
-        pmix.PMIx_Finalize(*nothing)  # or mpirun fails the job
+        _finalize(pmix)
     return None
 
 
 if __name__ == "__main__":
-    sys.exit(_main(sys.argv[1], sys.argv[2], sys.argv[3].encode()))
+    if problem := _main(sys.argv[1], sys.argv[2], sys.argv[3].encode()):
+        print(problem, file=sys.stderr)
+    sys.stdout.flush()
+    os._exit(bool(problem))  # the library's own clean-up would hang up

@@ -30,6 +30,11 @@ class Meeting:
     interface: str = "lo"
     failed_probes: list[str] = field(default_factory=list)  # why better interfaces were passed over
 
+    @property
+    def leaders(self) -> list[int]:
+        """The first rank of each host."""
+        return [ranks[0] for ranks in self.hosts]
+
     def exchange(self, topic: str, value: Any) -> list[Any]:
         """Every rank's `value`, in rank order. Each topic serves once."""
         return self.gather(topic, value, range(self.size))
@@ -43,10 +48,8 @@ class Meeting:
             missing = [rank for rank in ranks if rank not in found]
             if explain:
                 return name_ranks(missing), explain(list(found.values()))
-            return (
-                f"{name_ranks(missing)} on {slurm.fold_hosts(self.host_names[rank] for rank in missing)}",
-                "",
-            )
+            where = slurm.fold_hosts(self.host_names[rank] for rank in missing)
+            return f"{name_ranks(missing)} on {where}", ""
 
         limit, patience = settings.start_timeout(), invitation.PATIENCE
         found: dict[int, Any] = {}
@@ -169,7 +172,7 @@ def _call_roll(meeting: Meeting, tried: str) -> None:
 
 
 def _choose_address(meeting: Meeting) -> None:
-    leaders = [ranks[0] for ranks in meeting.hosts]
+    leaders = meeting.leaders
     outcome: Any = None
     if len(leaders) > 1 and meeting.rank in leaders:
         try:
@@ -183,9 +186,8 @@ def _choose_address(meeting: Meeting) -> None:
         except StartError as error:
             outcome = str(error)
     # On one host too: nobody may leave, and come to the next meeting, while rank 0 still invites to this one.
-    outcome = meeting.exchange("meet/address", outcome)[
-        next(r[0] for r in meeting.hosts if meeting.rank in r)
-    ]
+    leader = next(ranks[0] for ranks in meeting.hosts if meeting.rank in ranks)
+    outcome = meeting.exchange("meet/address", outcome)[leader]
     if isinstance(outcome, str):
         raise StartError(outcome)
     if outcome:

@@ -51,7 +51,8 @@ def secret() -> str:
 
 
 def start_timeout() -> float:
-    return _seconds("HOROVOD_START_TIMEOUT", 300)
+    """How long ranks wait for each other in `init`. The system's timers cannot count past 24 days."""
+    return min(_seconds("HOROVOD_START_TIMEOUT", 300) or 300, 2e6)
 
 
 def launch_timeout() -> float:

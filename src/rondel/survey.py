@@ -8,7 +8,6 @@ import json
 import os
 import re
 import socket
-import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict
@@ -59,8 +58,7 @@ def listen() -> socket.socket:
 
 
 def same_user(sock: socket.socket) -> bool:
-    _, user, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return bool(user == os.geteuid())
+    return wire.peer(sock)[1] == os.geteuid()
 
 
 def find() -> list[str]:

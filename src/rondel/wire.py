@@ -6,6 +6,7 @@ Both ends prove that they know the job's secret before either reads a message. N
 import contextlib
 import hmac
 import os
+import resource
 import select
 import socket
 import struct
@@ -77,6 +78,18 @@ class Channel:
         _close(self.socket)
 
 
+def peer(sock: socket.socket) -> tuple[int, int]:
+    """The process and the user at the other end of a Unix socket."""
+    return struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[:2]
+
+
+def allow_connections(count: int) -> None:
+    """Raise this process's limit of open files to `count`, as far as it may."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard), hard))
+
+
 def frame(message: bytes) -> bytes:
     return _LENGTH.pack(len(message)) + message
 
@@ -87,7 +100,7 @@ def _close(sock: socket.socket) -> None:
     sock.close()
 
 
-def _handshake(sock: socket.socket, secret: bytes, me: bytes, peer: bytes, timeout: float) -> Channel:
+def _handshake(sock: socket.socket, secret: bytes, me: bytes, other: bytes, timeout: float) -> Channel:
     def read() -> bytes:
         data = b""
         while len(data) < 32 and (more := sock.recv(32 - len(data))):
@@ -100,7 +113,7 @@ def _handshake(sock: socket.socket, secret: bytes, me: bytes, peer: bytes, timeo
         challenge = os.urandom(32)
         sock.sendall(challenge)
         sock.sendall(hmac.digest(secret, me + read(), "sha256"))
-        if not hmac.compare_digest(read(), hmac.digest(secret, peer + challenge, "sha256")):
+        if not hmac.compare_digest(read(), hmac.digest(secret, other + challenge, "sha256")):
             raise ConnectionError("the peer does not belong to this job")
     except BaseException:
         sock.close()

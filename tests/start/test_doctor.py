@@ -14,6 +14,7 @@ from start import sysfs
 # What `rondel doctor --json` wrote, in format 1, for three healthy hosts.
 HEALTHY = json.loads(Path(__file__).with_name("doctor-1.json").read_text())
 PORT = {"name": "mlx5_0:1", "state": "ACTIVE", "link_layer": "InfiniBand", "gbits": 100, "errors": {}}
+RONDEL = Path(sys.executable).with_name("rondel")
 GPU = {"name": "A100", "uuid": "one", "bytes": 1}
 
 
@@ -128,9 +129,9 @@ def test_no_host_is_measured_twice_at_once_and_small_jobs_measure_all_pairs(coun
     assert count > 8 or set(pairs) == set(itertools.permutations(range(count), 2))
 
 
-def test_a_slow_host_is_singled_out_and_fails_the_run(cluster):
+def test_a_slow_host_is_singled_out_and_fails_the_run(cluster, warm):
     with or_skip(cluster.shaped("node2", rate="50mbit")):
-        done = cluster.run("node1", "srun", "-N3", "rondel", "doctor", "--json")
+        done = cluster.run("node1", "srun", "-N3", *warm, RONDEL, "doctor", "--json")
     report = json.loads(done.stdout)
     assert shape(report) == shape(HEALTHY)
     assert done.returncode == 1 and not report["ok"] and report["transport"]
@@ -143,12 +144,15 @@ def test_a_slow_host_is_singled_out_and_fails_the_run(cluster):
     )
 
 
-def test_each_ranks_own_limit_is_shown_and_matters_beside_infiniband(cluster, tmp_path):
+def test_each_ranks_own_limit_is_shown_and_matters_beside_infiniband(cluster, warm, tmp_path):
     sysfs.write_port(tmp_path)
-    limited = ["sh", "-c", 'ulimit -l $((64 << HOROVOD_RANK)); exec "$@"', "sh"]
-    done = cluster.run(
-        "node1", *sysfs.shown_from(tmp_path), "rondel", "run", "-np", "2", *limited, "rondel", "doctor"
+    (tmp_path / "doctor.py").write_text(
+        "import os, pathlib, resource, sys, rondel.cli, rondel.network\n"
+        "resource.setrlimit(resource.RLIMIT_MEMLOCK, [65536 << int(os.environ['RANK'])] * 2)\n"
+        "rondel.network._SYSFS = pathlib.Path.cwd()\n"
+        "sys.exit(rondel.cli.main(['doctor']))"
     )
+    done = cluster.run("node1", "rondel", "run", "-np", "2", *warm, "doctor.py", cwd=tmp_path)
     assert done.returncode == 1
     for words in (
         "locked memory 64 KiB",

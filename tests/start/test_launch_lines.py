@@ -14,7 +14,7 @@ from start import train
 EXAMPLE = Path(__file__).parents[2] / "examples/train.sbatch"
 DOORS = ["horovod", "backend"]
 # `sbatch --wait` sleeps up to 32 s.
-AWAIT = " >id && while squeue -h -j $(cat id) | grep -q .; do sleep 0.5; done"
+AWAIT = " >id && while squeue -h -j $(cat id) | grep -q .; do sleep 0.2; done"
 LINES = {
     "addresses": (
         3,
@@ -39,24 +39,27 @@ LINES = {
     "MPICH": (2, "mpiexec.hydra -np 2 -hosts node1,node2 python train.py $ARGUMENTS"),
     "torchrun": (
         2,
-        "srun -w node1,node2 torchrun --nnodes 2 "
+        "srun -w node1,node2 $WARM $(command -v torchrun) --nnodes 2 "
         "--rdzv-backend c10d --rdzv-endpoint node1:29400 train.py $ARGUMENTS",
     ),
 }
 
 
-def train_with(cluster, name, folder):
+def train_with(cluster, warm, name, folder):
     line = LINES[name][1]
     doors = DOORS[:: (-1) ** list(LINES).index(name)]  # each door is sometimes the first
-    (folder / "train.py").symlink_to(train.__file__)
-    env = {"ARGUMENTS": f". {' '.join(doors)}", "EXAMPLE": str(EXAMPLE)}
+    script = [*warm, train.__file__]
+    if name == "MPICH":  # its ranks need a descriptor that they inherit
+        script = [sys.executable, train.__file__]
+    (folder / "train.py").write_text(f"import os, sys; os.execv({script[0]!r}, {script} + sys.argv[1:])")
+    env = {"ARGUMENTS": f". {' '.join(doors)}", "EXAMPLE": str(EXAMPLE), "WARM": " ".join(warm)}
     done = cluster.run("node1", "sh", "-c", line, cwd=folder, env=env, timeout=300)
     logs = "".join(path.read_text() for path in folder.glob("*.out"))
     return done.returncode, done.stdout + done.stderr + logs, folder
 
 
 @pytest.fixture(scope="module")
-def jobs(cluster, request, tmp_path_factory):
+def jobs(cluster, warm, request, tmp_path_factory):
     """The selected lines, three at a time, so that no core is idle while a launcher starts or ends."""
     names = [
         item.callspec.params["name"]
@@ -65,7 +68,8 @@ def jobs(cluster, request, tmp_path_factory):
     ]
     with ThreadPoolExecutor(3) as pool:
         ended = {
-            name: pool.submit(train_with, cluster, name, tmp_path_factory.mktemp("job")) for name in names
+            name: pool.submit(train_with, cluster, warm, name, tmp_path_factory.mktemp("job"))
+            for name in names
         }
     return ended, cluster.leftovers()
 

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 import threading
 import time
@@ -32,6 +31,14 @@ def shown(cluster, *command, host="node1", **options):
 
 def need(program):
     return shutil.which(program) or pytest.skip(f"{program} is not installed")
+
+
+def mpich(folder):
+    """Its launcher, and the variables that make mpi4py use its library."""
+    hydra = Path(need("mpiexec.hydra")).resolve()
+    library, *_ = [*hydra.parents[1].glob("lib/libmpi.so.12"), *hydra.parents[1].glob("lib/*/libmpich.so.12")]
+    (folder / "libmpi.so.12").symlink_to(library)  # the name that mpi4py's wheel asks for
+    return hydra, {"LD_LIBRARY_PATH": f"{folder}:{library.parent}", "MPI4PY_MPIABI": "mpich"}
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +84,18 @@ def test_a_process_alone_is_a_job_of_one():
     meeting = rendezvous.meet()
     assert (meeting.size, meeting.hosts, meeting.address) == (1, [[0]], "127.0.0.1")
     assert meeting.exchange("topic", {"a": 1}) == [{"a": 1}]
+    meeting.close()
+
+
+@pytest.mark.parametrize("seconds", ["0", "99999999", "inf"])
+def test_any_start_timeout_can_be_waited_for(monkeypatch, seconds):
+    monkeypatch.setenv("HOROVOD_START_TIMEOUT", seconds)
+    monkeypatch.setattr("rondel.invitation.PATIENCE", 0)
+    meeting = rendezvous.meet()
+    meeting.size = 2
+    meeting.host_names *= 2
+    threading.Timer(0.05, meeting.server.gather, ("topic", 1, 2, "b", 0)).start()
+    assert meeting.exchange("topic", "a") == ["a", "b"]
     meeting.close()
 
 
@@ -208,14 +227,44 @@ def test_open_mpi_needs_no_shared_disk_and_mpi_still_works(cluster, steps):
 @pytest.mark.parametrize("steps", [["meet", "meet"], ["meet", "mpi"], ["mpi", "meet"]], ids=" ".join)
 def test_mpich_needs_no_shared_disk_and_mpi_still_works(cluster, tmp_path, steps):
     pytest.importorskip("mpi4py")
-    hydra = Path(need("mpiexec.hydra")).resolve()
-    library, *_ = [*hydra.parents[1].glob("lib/libmpi.so.12"), *hydra.parents[1].glob("lib/*/libmpich.so.12")]
-    (tmp_path / "libmpi.so.12").symlink_to(library)  # the name that mpi4py's wheel asks for
-    env = {"LD_LIBRARY_PATH": f"{tmp_path}:{library.parent}", "MPI4PY_MPIABI": "mpich"}
+    hydra, env = mpich(tmp_path)
     got = shown(cluster, hydra, "-hosts", "node2,node3", "-np", "2", *NO_SHARED_DISK, *MEET, *steps, env=env)
     assert [each.get("mpi") or each["hosts"] for each in got] == [
         2 if step == "mpi" else [[0], [1]] for step in steps
     ]
+
+
+@pytest.mark.parametrize(
+    ("starter", "first", "second", "fails", "said"),
+    [
+        ("rondel", "time.sleep(600)", "sys.exit(3)", True, ""),
+        ("script", "time.sleep(600)", "exit('bad')", True, "bad"),
+        ("rondel", "time.sleep(1.5)", "with contextlib.suppress(SystemExit): sys.exit(3)", False, ""),
+        ("rondel", "MPI.Finalize()", "sys.exit(0)", False, ""),
+        ("rondel", "MPI.Finalize = lambda: hold_gil(600)", "pass", True, "MPI_Finalize has not returned"),
+    ],
+    ids=["a rank fails", "the script's MPI", "a rank works on", "one finalizes", "MPI hangs"],
+)
+def test_an_mpi_job_ends_when_a_rank_fails_or_all_finish(
+    cluster, tmp_path, starter, first, second, fails, said
+):
+    pytest.importorskip("mpi4py")
+    script = f"""if True:
+        import contextlib, ctypes, sys, time, mpi4py
+        from rondel.transport import mpi_exit
+        mpi4py.rc.finalize = {starter == "script"}
+        from mpi4py import MPI
+        hold_gil, mpi_exit._FINALIZE_SECONDS = ctypes.PyDLL(None).sleep, 1
+        mpi_exit.arm(ours={starter == "rondel"})
+        if MPI.COMM_WORLD.rank == 0:
+            {first}
+        else:
+            {second}
+    """
+    hydra, env = mpich(tmp_path)
+    done = cluster.run("node1", hydra, "-np", "2", "python", "-c", script, env=env, timeout=60)
+    assert bool(done.returncode) == fails and said in done.stderr and "Traceback" not in done.stderr, done
+    assert cluster.leftovers() == []
 
 
 @pytest.mark.parametrize(("program", "launcher"), [("mpirun", "Open MPI"), ("mpiexec.hydra", "MPICH")])
@@ -236,30 +285,29 @@ def test_rondel_run_meets_again_and_in_a_second_script(cluster):
     assert [each["interfaces"] for each in got] == [["ib0", "ib0"]] * 3
 
 
-def test_a_restart_by_torchrun_does_not_read_the_old_address(cluster):
+def test_a_restart_by_torchrun_does_not_read_the_old_address(cluster, warm):
     line = "--nnodes 2 --max-restarts 1 --monitor-interval 0.1 --master-addr 10.77.0.2 --node-rank"
-    torchrun = [sys.executable, "-m", "torch.distributed.run", *line.split()]
+    torchrun = [*warm, Path(sys.executable).with_name("torchrun"), "--no-python", *line.split()]
     # Rank 0 alone is restarted, so restart counts differ. Meanwhile rank 1 finds its first address.
-    first = cluster.start("node2", *torchrun, "0", MEET[1], "crash=1", "meet")
-    second = cluster.start("node3", *torchrun, "1", MEET[1], "meet")
+    first = cluster.start("node2", *torchrun, "0", *warm, MEET[1], "crash=1", "meet")
+    second = cluster.start("node3", *torchrun, "1", *warm, MEET[1], "meet")
     out, err = first.communicate(timeout=120)
     second.communicate(timeout=120)
     assert first.returncode == second.returncode == 0, err
     assert json.loads(out)["interfaces"] == ["ib0", "ib0"]
 
 
-def test_torchs_variables_set_by_hand_serve_twice(cluster):
+def test_torchs_variables_set_by_hand_serve_twice(cluster, warm):
     job = ["env", "MASTER_ADDR=10.77.0.1", "MASTER_PORT=29500", "WORLD_SIZE=2"]
-    other = cluster.start("node2", *job, "RANK=1", *MEET, "meet", "meet")
-    got = shown(cluster, *job, "RANK=0", *MEET, "meet", "meet")
+    other = cluster.start("node2", *job, "RANK=1", *warm, MEET[1], "meet", "meet")
+    got = shown(cluster, *job, "RANK=0", *warm, MEET[1], "meet", "meet")
     other.communicate(timeout=60)
     assert [(each["hosts"], each["listening"]) for each in got] == [([[0], [1]], [])] * 2
 
 
-def test_children_of_spawn_ignore_the_variables_of_their_parent(tmp_path):
-    env = {**os.environ, "SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}
-    out = subprocess.check_output([*MEET, f"spawn={tmp_path}/store"], env=env, text=True, timeout=120)
-    got = [json.loads(line) for line in out.splitlines()]
+def test_children_of_spawn_ignore_the_variables_of_their_parent(cluster, warm, tmp_path):
+    env = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}
+    got = shown(cluster, *warm, MEET[1], f"spawn={tmp_path}/store", env=env)
     assert [(each["hosts"], each["interfaces"], each["listening"]) for each in got] == [
         ([[0, 1]], ["lo", "lo"], [])
     ] * 2

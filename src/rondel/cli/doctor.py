@@ -14,8 +14,9 @@ from rondel.messages import say
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="rondel doctor",
-        description="Check the hosts and the network of a job. Start it as you start training: `srun rondel "
-        "doctor`, `rondel run -H a,b rondel doctor`, or `torchrun ... -m rondel doctor`. "
+        description="Show each host's versions, cores, GPUs and networks, measure the links between hosts, "
+        "and give a fix for each problem. Start it as you start training: `srun rondel doctor`, `mpirun ... "
+        "rondel doctor`, `rondel run -H a,b rondel doctor`, or `torchrun ... -m rondel doctor`. "
         "The exit status is 1 if it finds a fault.",
     )
     parser.add_argument(

@@ -38,7 +38,7 @@ def draw(report: Facts) -> list[Finding]:
     return sorted(found, key=lambda finding: finding.level != "fault")
 
 
-def in_use(host: Facts) -> Facts:
+def _in_use(host: Facts) -> Facts:
     return next((each for each in host["interfaces"] if each["in_use"]), {"name": "?", "mbits": 0, "mtu": 0})
 
 
@@ -108,11 +108,8 @@ def _fabric(host: Facts, hosts: list[Facts]) -> Iterator[tuple[str, str, str]]:
     if not active(host):
         if any(map(active, hosts)):
             fix = "Bring its port up (see ibstat), or leave the host out."
-            yield (
-                "fault" if host["infiniband"] else "warning",
-                "no InfiniBand port is active, unlike elsewhere.",
-                fix,
-            )
+            level = "fault" if host["infiniband"] else "warning"
+            yield level, "no InfiniBand port is active, unlike elsewhere.", fix
         return
     if 0 < (rate := max(port["gbits"] for port in active(host))) < best:
         fix = "Have the cable and the switch port checked, or leave the host out."
@@ -120,16 +117,16 @@ def _fabric(host: Facts, hosts: list[Facts]) -> Iterator[tuple[str, str, str]]:
     if not host["verbs_devices"]:
         fix = "Load ib_uverbs; give a container --device /dev/infiniband."
         yield "warning", "/dev/infiniband has no uverbs device, so RDMA cannot be used.", fix
-    if low := [
-        size
-        for rank in host["ranks"]
-        if (size := rank["memlock_bytes"]) is not None and size < _ENOUGH_LOCKED
-    ]:
+    limits = [rank["memlock_bytes"] for rank in host["ranks"] if rank["memlock_bytes"] is not None]
+    if limits and min(limits) < _ENOUGH_LOCKED:
         fix = "Set `ulimit -l unlimited`; with Slurm add --propagate=NONE; with Docker --ulimit memlock=-1."
-        yield "fault", f"ranks may lock only {spell_limit(min(low))} of memory, too little for RDMA.", fix
+        yield "fault", f"ranks may lock only {spell_limit(min(limits))} of memory, too little for RDMA.", fix
 
 
 def _odd_hosts(hosts: list[Facts]) -> Iterator[Finding]:
+    def gpu_model(host: Facts) -> str | None:
+        return next((gpu["name"] for gpu in host["ranks"][0]["gpus"]), None)
+
     same_software = "Use one environment on all hosts."
     same_hardware = "The slowest host sets the pace: ask for nodes of one kind."
     traits: list[tuple[str, str, Callable[[Facts], Any], str]] = [
@@ -137,13 +134,8 @@ def _odd_hosts(hosts: list[Facts]) -> Iterator[Finding]:
         ("fault", "torch", lambda host: host["versions"]["torch"], same_software),
         ("fault", "Python", lambda host: host["versions"]["python"].rpartition(".")[0], same_software),
         ("warning", "CPU", lambda host: f"{host['cpu']} with {host['cores']} cores", same_hardware),
-        (
-            "warning",
-            "GPU",
-            lambda host: next((g["name"] for g in host["ranks"][0]["gpus"]), None),
-            same_hardware,
-        ),
-        ("warning", "MTU", lambda host: in_use(host)["mtu"], "Set one MTU on all hosts of a network."),
+        ("warning", "GPU", gpu_model, same_hardware),
+        ("warning", "MTU", lambda host: _in_use(host)["mtu"], "Set one MTU on all hosts of a network."),
     ]
     for level, trait, value_of, fix in traits:
         (usual, _), *others = Counter(map(value_of, hosts)).most_common()
@@ -168,7 +160,7 @@ def _links(links: list[Facts], hosts: list[Facts]) -> Iterator[Finding]:
     if not (links := [link for link in links if not link["error"]]):
         return
     # What a link should give: as much as the best one does, and at least what one stream gets of the rate.
-    rate = max(in_use(host)["mbits"] for host in hosts)
+    rate = max(_in_use(host)["mbits"] for host in hosts)
     best = max(link["mbits"] for link in links)
     due = min(max(best, ONE_STREAM_MBITS), rate) if rate else best
 
@@ -190,15 +182,13 @@ def _links(links: list[Facts], hosts: list[Facts]) -> Iterator[Finding]:
             if count == total[index] > 1:
                 host, group = hosts[index], [link for link in slow if link[end] == index]
                 explained += group
-                yield finding(
-                    [host["name"]], f"{host['name']} {verb} on {in_use(host)['name']} at only", group
-                )
+                subject = f"{host['name']} {verb} on {_in_use(host)['name']} at only"
+                yield finding([host["name"]], subject, group)
     for link in slow:
         if link not in explained:
             yield finding(ends(link), "the link from {} to {} carries only".format(*ends(link)), [link])
     quickest = min(link["latency_us"] for link in links)
-    if (late := max(links, key=lambda link: link["latency_us"]))["latency_us"] > max(10 * quickest, 500):
-        problem = (
-            "{} to {}: ".format(*ends(late)) + f"latency is {late['latency_us']:g} µs, against {quickest:g}."
-        )
+    late = max(links, key=lambda link: link["latency_us"])
+    if (latency := late["latency_us"]) > max(10 * quickest, 500):
+        problem = "{} to {}: ".format(*ends(late)) + f"latency is {latency:g} µs, against {quickest:g}."
         yield Finding("warning", ends(late), problem, "Ask for hosts on one switch, and look for other load.")

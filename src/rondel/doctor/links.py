@@ -28,7 +28,7 @@ def schedule(count: int) -> list[dict[int, int]]:
 
 def measure(meeting: Meeting) -> list[dict[str, Any]]:
     """Collective over the first rank of each host. The links on which this host received."""
-    leaders = [ranks[0] for ranks in meeting.hosts]
+    leaders = meeting.leaders
     me, secret = leaders.index(meeting.rank), wire.derive(meeting.secret, "doctor")
     rate = next((each.mbits for each in network.interfaces() if each.address == meeting.address), 0)
     listener = wire.Listener(meeting.address, secret, _serve)
@@ -41,10 +41,9 @@ def measure(meeting: Meeting) -> list[dict[str, Any]]:
                 link = {"from": turn[me], "to": me, "rate_mbits": min(rate, their_rate), "error": None}
                 try:
                     latency, mbits = _sample(address, port, secret)
-                    if mbits < min(link["rate_mbits"] or ONE_STREAM_MBITS, ONE_STREAM_MBITS) / 2:
-                        mbits = max(
-                            mbits, _sample(address, port, secret)[1]
-                        )  # it may have been a busy moment
+                    due = min(link["rate_mbits"] or ONE_STREAM_MBITS, ONE_STREAM_MBITS)
+                    if mbits < due / 2:  # it may have been a busy moment
+                        mbits = max(mbits, _sample(address, port, secret)[1])
                     links.append({**link, "latency_us": round(latency, 1), "mbits": round(mbits, 1)})
                 except OSError as error:
                     links.append({**link, "latency_us": None, "mbits": None, "error": str(error)})

@@ -44,22 +44,15 @@ def _host(host: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for rank in host["ranks"]:
         cpus = name_ranks(rank["cpus"]).partition(" ")[2]
         gpus = ", ".join(gpu["name"] for gpu in rank["gpus"]) or "none"
-        yield (
-            f"rank {rank['rank']}",
-            f"CPUs {cpus}; GPUs {gpus}; locked memory {spell_limit(rank['memlock_bytes'])}",
-        )
+        locked = spell_limit(rank["memlock_bytes"])
+        yield f"rank {rank['rank']}", f"CPUs {cpus}; GPUs {gpus}; locked memory {locked}"
     for each in host["interfaces"]:
         if each["in_use"] or each["kind"] != "loopback":
             rate = f", {spell_rate(each['mbits'])}" * bool(each["mbits"])
-            used = ", in use" * each["in_use"]
-            yield (
-                "interface",
-                f"{each['name']} {each['address']}: {each['kind']}{rate}, MTU {each['mtu']}{used}",
-            )
+            traits = f"{each['kind']}{rate}, MTU {each['mtu']}" + ", in use" * each["in_use"]
+            yield "interface", f"{each['name']} {each['address']}: {traits}"
     for port in host["infiniband"]:
-        yield (
-            "InfiniBand",
-            f"{port['name']}: {port['state']}, {port['link_layer']}, {spell_rate(port['gbits'] * 1000)}",
-        )
+        rate = spell_rate(port["gbits"] * 1000)
+        yield "InfiniBand", f"{port['name']}: {port['state']}, {port['link_layer']}, {rate}"
     if not host["infiniband"]:
         yield "InfiniBand", "none"

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rondel.transport import polling
+from rondel.transport import mpi_exit, polling
 from rondel.transport.interface import Finish, Tick
 from rondel.transport.packing import raw
 
 _OPS = {"sum": "SUM", "min": "MIN", "max": "MAX", "product": "PROD"}
 _spare: list[Tensor] = []
-abandoned: list[Any] = []  # calls that were given up, with their buffers; MPI_Finalize might wait for them
 
 
 def _borrow(size: int) -> Tensor:
@@ -77,7 +76,7 @@ class Mpi:
         return finish
 
     def close(self) -> None:
-        abandoned.extend(self._unfinished)
-        if self._comm and not self._unfinished and not abandoned:
+        mpi_exit.abandoned.extend(self._unfinished)
+        if self._comm and not mpi_exit.abandoned:
             self._comm.Free()
         self._comm, self._unfinished = None, []

@@ -1,25 +1,21 @@
-"""Decides with all ranks whether MPI can be used, starts it, and keeps it from holding up the exit.
+"""Decides with all ranks whether MPI can be used, and starts it.
 
 MPI_Init cannot be undone or interrupted, and with a library that does not suit the launcher it aborts or
 waits for ever. So it is called only once every rank has found that its library suits.
 """
 
-import atexit
 import contextlib
 import os
 import subprocess
 import sys
-import threading
 import time
-from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rondel import network, placement, settings
-from rondel.messages import say
 from rondel.rendezvous import Meeting
-from rondel.transport import mpi, polling
+from rondel.transport import mpi, mpi_exit, polling
 
 _TRIAL_SECONDS = 15
 # In a process of its own: once loaded without being started, mpi4py would be broken for the script.
@@ -38,7 +34,7 @@ def start(meeting: Meeting) -> tuple[World | None, list[str | None]]:
     """Collective. Returns MPI if every rank can use it, and what stood in each rank's way."""
     if any(obstacles := meeting.exchange("mpi/suits", _misfit(meeting))):
         return None, obstacles
-    with _or_exit(meeting, "MPI_Init"):
+    with _limited("MPI_Init"):
         MPI = _initialize(meeting)
     world, obstacle = MPI.COMM_WORLD, None
     if world.size < meeting.size:
@@ -51,8 +47,9 @@ def start(meeting: Meeting) -> tuple[World | None, list[str | None]]:
     obstacle = _try_out(world, places, meeting)
     rdma, obstacles = map(list, zip(*meeting.exchange("mpi/tried", [_has_rdma(), obstacle]), strict=True))
     if any(obstacles):
+        mpi_exit.connected = False
         return None, obstacles
-    with _or_exit(meeting, "MPI_Comm_create_group"):
+    with _limited("MPI_Comm_create_group"):
         return World(mpi.communicator(world, places), all(rdma)), obstacles
 
 
@@ -98,7 +95,7 @@ def _initialize(meeting: Meeting) -> Any:
     if ours:
         _name_interface(meeting.interface)
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
-    _farewell.arm(finalize=ours)
+    mpi_exit.arm(ours)
     return MPI
 
 
@@ -134,26 +131,14 @@ def _maps() -> str:
     return Path("/proc/self/maps").read_text(errors="replace")
 
 
-@contextlib.contextmanager
-def _or_exit(meeting: Meeting, what: str) -> Iterator[None]:
-    def give_up() -> None:
-        say(
-            f"rank {meeting.rank} on {meeting.host_names[meeting.rank]}: {what} has not returned after "
-            f"{timer.interval:g} s. Repair MPI, or do without it: RONDEL_TRANSPORT=shm."
-        )
-        os._exit(1)
-
-    timer = threading.Timer(settings.start_timeout(), give_up)
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+def _limited(call: str) -> contextlib.AbstractContextManager[None]:
+    advice = "Repair MPI, or do without it: RONDEL_TRANSPORT=shm."
+    return mpi_exit.or_die(call, settings.start_timeout(), advice)
 
 
 def _try_out(world: Any, places: list[int], meeting: Meeting) -> str | None:
     """MPI picks its own network, and on the wrong one it waits without a word."""
-    leaders = [places[ranks[0]] for ranks in meeting.hosts]
+    leaders = [places[rank] for rank in meeting.leaders]
     if world.rank not in leaders:
         return None
     deadline, at = time.monotonic() + _TRIAL_SECONDS, leaders.index(world.rank)
@@ -164,7 +149,7 @@ def _try_out(world: Any, places: list[int], meeting: Meeting) -> str | None:
     polling.until(lambda: requests[0].Testall(requests) or time.monotonic() > deadline, lambda _: None)
     if not any(requests):
         return None
-    mpi.abandoned.append(requests)
+    mpi_exit.abandoned.append(requests)
     return (
         f"MPI passed no message between hosts in {_TRIAL_SECONDS} s. Tell it which network to use: "
         f"`--mca btl_tcp_if_include` for Open MPI, UCX_NET_DEVICES or FI_TCP_IFACE for MPICH"
@@ -174,29 +159,3 @@ def _try_out(world: Any, places: list[int], meeting: Meeting) -> str | None:
 def _has_rdma() -> bool:
     """Whether the MPI library has mapped a network adapter into this process."""
     return any(map(_maps().__contains__, _RDMA_DEVICES))
-
-
-class _Farewell:
-    """MPI_Finalize waits for all ranks. One that has failed must go without, so that mpirun ends the job."""
-
-    def __init__(self) -> None:
-        self._finalize, self._owner = False, 0
-
-    def arm(self, finalize: bool) -> None:
-        if not self._owner:
-            self._finalize, self._owner = finalize, os.getpid()
-            atexit.register(self._leave)
-
-    def _leave(self) -> None:
-        from mpi4py import MPI, run
-
-        if os.getpid() != self._owner or MPI.Is_finalized():
-            return
-        failed = hasattr(sys, "last_value") or mpi.abandoned
-        if self._finalize and not failed:
-            MPI.Finalize()
-        elif failed and not self._finalize:
-            run.set_abort_status(1)
-
-
-_farewell = _Farewell()
