@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -25,6 +26,13 @@ def breed():
     subprocess.Popen(["sh", "-c", stubborn])
     subprocess.run(["setsid", "--fork", "sh", "-c", stubborn])
 """
+ODD = ["", "a b", "it's", '"$HOME" `id` ; *', "line\nbreak", "--log", "-np", "ünï", os.fsdecode(b"\xff\xfe")]
+
+
+def reports(result):
+    """The JSON value that each rank printed, in rank order."""
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line.partition(":")[2]) for line in sorted(result.stdout.splitlines())]
 
 
 @pytest.fixture

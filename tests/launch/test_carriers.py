@@ -11,10 +11,10 @@ import time
 import pytest
 
 from cluster import Cluster, or_skip
-from rondel.launch import carriers, mpi
+from launch.conftest import ODD, reports
+from rondel.launch import carriers, master, mpi
 
 RUN = (sys.executable, "-m", "rondel", "run")
-ODD = ["", "a b", "it's", '"$HOME" `id` ; *', "line\nbreak", "ünï", os.fsdecode(b"\xff\xfe")]
 # Each rank reports itself, after meeting rank 0 at MASTER_ADDR as plain torch.distributed would.
 REPORT = """
     import socket
@@ -29,11 +29,6 @@ REPORT = """
 """
 HOLD = "breed(); print('up'); time.sleep(600)"
 needs_mpi = pytest.mark.skipif(bool(mpi.missing()), reason="needs mpirun and mpi4py")
-
-
-def reports(result):
-    assert result.returncode == 0, result.stderr
-    return [json.loads(line.partition(":")[2]) for line in sorted(result.stdout.splitlines())]
 
 
 def column(ranks, name):
@@ -108,15 +103,25 @@ def test_hosts_with_ipv6_only(script):
     assert (column(ranks, "host"), column(ranks, "MASTER_ADDR")) == (["node1", "node2"], ["fd77::1"] * 2)
 
 
-def test_plain_ddp_on_gloo_needs_no_address(cluster, script):
+def test_plain_gloo_needs_no_address(cluster, warm, script):
     body = """
         import torch, torch.distributed as dist
         dist.init_process_group("gloo")
         dist.all_reduce(total := torch.tensor(rank + 1))
-        print(total.item())
         dist.destroy_process_group()
+        sys.exit(total.item() != 3)
     """
-    assert reports(cluster.run("node1", *RUN, "-H", "node1,node2", "python", script(body))) == [3, 3]
+    cluster.run("node1", *RUN, "-H", "node1,node2", *warm, script(body), check=True)
+
+
+def test_plain_gloo_is_told_a_named_interface_even_if_the_hosts_name_would_serve(monkeypatch):
+    monkeypatch.setattr("socket.gethostname", lambda: "10.77.0.1")
+    assert [master.gloo_interface("127.0.0.1", named) for named in (False, True)] == [None, "lo"]
+
+
+def test_a_machine_without_ssh_can_still_use_mpirun(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert carriers.host_key_options("n1", []) == []
 
 
 @pytest.mark.parametrize(
@@ -188,11 +193,11 @@ def test_nothing_outlives_the_launcher_on_any_host(cluster, script, tmp_path, ho
 
 def test_a_lost_link_ends_the_job_on_both_sides(cluster, script):
     job = cluster.start(
-        "node1", *RUN, "-H", "node1,node2", "python", script(HOLD), env={"RONDEL_HEARTBEAT_SECONDS": "3"}
+        "node1", *RUN, "-H", "node1,node2", "python", script(HOLD), env={"RONDEL_HEARTBEAT_SECONDS": "2"}
     )
     assert job.stdout.readline() and job.stdout.readline()
     with cluster.link_down("node2"):
-        assert "lost node2, the host of rank 1: it has been silent for 3 s" in job.communicate(timeout=60)[1]
+        assert "lost node2, the host of rank 1: it has been silent for 2 s" in job.communicate(timeout=60)[1]
         assert job.returncode == 1
         deadline = time.monotonic() + 30
         while left := [line for line in cluster.processes("node2").values() if "sshd" not in line]:
@@ -217,6 +222,7 @@ def test_mpi_starts_the_ranks_under_mpirun(cluster, script, tmp_path):
     if b"Open" not in subprocess.run([shutil.which("mpirun"), "--version"], capture_output=True).stdout:
         pytest.skip("needs Open MPI")
     wanted = {"RONDEL_TRANSPORT": "mpi", "EXTRA": "1", "MINE": "a b", "RONDEL_STORE": None}
+    wanted["RONDEL_RESTART_COUNT"] = "0"
     body = f"""
         seen = {{name: os.getenv(name) for name in {list(wanted)}}}
         print("[", json.dumps(os.uname().nodename), ",", end="")

@@ -29,6 +29,7 @@ def test_host_lists_are_read_as_people_write_them(text, want):
         "a:1:2",
         ":2",
         "4",
+        "4.0",
         "-oProxyCommand=x",
         "a$(id)",
         "fd00::2:4",
@@ -45,6 +46,7 @@ def test_a_bad_item_is_quoted(item):
 def test_any_spelling_of_a_host_file_gives_the_same_hosts(tmp_path):
     rng = random.Random(0)
     forms = ["{} slots={}", "{}\tslots = {} max_slots=99", "{}:{}", "  {} {}  # é", "{},{}", "{} SLOTS={},"]
+    forms += ["{} max_slots={}", "{}:{} max-slots=99"]
     for _ in range(200):
         want = [(rng.choice(["10.0.0.7", "gpu-01", "a.b_c", "me@x"]), rng.randrange(9)) for _ in range(3)]
         lines = [rng.choice(["", "\n", "# note\n"]) + rng.choice(forms).format(*host) for host in want]

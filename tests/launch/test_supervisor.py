@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 import subprocess
@@ -9,16 +8,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from launch.conftest import ODD, reports
 from rondel import machine
 
 PYTHON = sys.executable
-ODD = ["", "a b", "it's", '"$HOME" `id` ; *', "line\nbreak", "--log", "-np", "ünï", os.fsdecode(b"\xff\xfe")]
-
-
-def reports(result):
-    """The JSON value that each rank printed, in rank order."""
-    assert result.returncode == 0, result.stderr
-    return [json.loads(line.partition(":")[2]) for line in sorted(result.stdout.splitlines())]
 
 
 def test_each_rank_learns_its_place(launcher, script):

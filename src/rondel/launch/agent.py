@@ -16,7 +16,6 @@ import os
 import queue
 import select
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -24,11 +23,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import rondel
-from rondel import machine, wire
+from rondel import machine, network, wire
 from rondel.launch import keeper, master
 
 BEAT_SECONDS = 0.5
@@ -63,11 +61,7 @@ def memory_note(code: int, before: tuple[int, int], now: tuple[int, int]) -> str
 
 def _identity() -> str:
     """The same under every name of one machine, and different in each of its containers."""
-    parts = [socket.gethostname()]
-    with contextlib.suppress(OSError):
-        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
-        parts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
-    return " ".join(parts)
+    return f"{os.uname().nodename} {network.machine()} {os.readlink('/proc/self/ns/pid')}"
 
 
 class Agent:
@@ -165,8 +159,8 @@ class Agent:
     def probe(self, ports: dict[str, int]) -> None:
         in_thread(lambda: self._send("reply", master.probe(self._secret, ports)))
 
-    def gloo_interface(self, address: str) -> None:
-        in_thread(lambda: self._send("reply", master.gloo_interface(address)))
+    def gloo_interface(self, address: str, named: bool) -> None:
+        in_thread(lambda: self._send("reply", master.gloo_interface(address, named)))
 
     def _relay(self, channel: wire.Channel) -> None:
         number = next(self._requests)

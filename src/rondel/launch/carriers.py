@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -28,13 +29,15 @@ def ssh_options(port: int | None, identity_file: str | None) -> list[str]:
 
 def host_key_options(host: str, options: list[str]) -> list[str]:
     """Nobody can answer ssh's question about a new host, so say yes, unless the user has a rule."""
+    if not shutil.which("ssh"):  # mpirun may not need it, and whoever does will say so
+        return []
     told = subprocess.run(["ssh", "-G", *options, "--", host], capture_output=True, stdin=subprocess.DEVNULL)
     return ["-o", "StrictHostKeyChecking=accept-new"] if b"stricthostkeychecking ask" in told.stdout else []
 
 
 def ssh(host: str, options: list[str]) -> list[str]:
-    # An interpreter from `module load` does not start without these. All else travels on stdin.
-    needed = [f"{name}={os.environ[name]}" for name in ("LD_LIBRARY_PATH",) if name in os.environ]
+    # An interpreter from `module load` does not start without this. All else travels on stdin.
+    needed = [f"LD_LIBRARY_PATH={os.environ['LD_LIBRARY_PATH']}"] if "LD_LIBRARY_PATH" in os.environ else []
     remote = shlex.join(["exec", "env", *needed, *python("agent")])
     return ["ssh", "-T", *options, *host_key_options(host, options), "--", host, remote]
 

@@ -237,9 +237,7 @@ class _Rounds:
                 self._bar(name, None, now, str(error))
                 crew.fleet.release(self._links.pop(name))
         connecting = len(ready) < len(names)
-        if (
-            self._round or not connecting
-        ):  # the first workers start together, so that their variables are true
+        if self._round or not connecting:  # the first workers start together, so their variables are true
             self._start([place for place in wanted if place[0] in ready], now)
         return connecting
 

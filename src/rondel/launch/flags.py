@@ -65,7 +65,8 @@ _HONOURED = (
     _Flag("--output-filename", str, "also write the output to DIR/rank.N/stdout and stderr", shown="DIR"),
     _Flag("-prefix-timestamp --prefix-output-with-timestamp", None, "put the time before each line"),
     _Flag("--no-prefix", None, "do not put the rank before each line, as for the JSON of doctor and bench"),
-    _Flag("--config-file", str, "YAML settings; flags win over it", shown="FILE"),
+    _Flag("--config-file", str, "Horovod's YAML settings, such as `timeline: {filename: t.json}`; flags win",
+          shown="FILE"),
     _Flag("--no-bind", None, "do not bind ranks to cores"),
     _Flag("--timeline-filename", str, "write a trace of the collectives", "timeline.filename", shown="FILE"),
     _Flag("--stall-check", None, "warn of ranks that others wait for (on)", "stall_check.enabled",
@@ -83,11 +84,11 @@ _HONOURED = (
     _Flag("-v --version", None, "show the version, and exit"),
 )
 _RECOVERY = (
-    _Flag("--checkpoint-dir", str, "write commits there, and resume from the newest", shown="DIR"),
+    _Flag("--checkpoint-dir", str, "save each state.commit() there, and resume from the newest", shown="DIR"),
     _Flag("--max-restarts", _WHOLE, "start a failed or hung job again, at most this often (0)"),
     _Flag("--grace-time", _REAL, "seconds that ranks have to save and end after a signal (25)"),
 )
-_ELASTIC = (  # the first two make a job elastic
+_ELASTIC = (
     _Flag("--host-discovery-script", str, "a command that prints NAME:SLOTS for each host", shown="COMMAND"),
     _Flag("--min-num-proc --min-np", _RANKS, "the fewest ranks to go on with (-np)"),
     _Flag("--max-num-proc --max-np", _RANKS, "the most ranks to use (every slot)"),
@@ -125,6 +126,18 @@ _NOT_NEEDED = (  # the help text is the reason
 )
 # fmt: on
 _TWO_VALUES = "--blacklist-cooldown-range"
+_DESCRIPTION = """\
+Run COMMAND once for each rank, and end all ranks when one fails.
+
+  %(prog)s -np 4 python train.py                # on this machine
+  %(prog)s -H node1:4,node2:4 python train.py   # over ssh
+  %(prog)s python train.py                      # in a Slurm allocation
+
+Other hosts need a login that asks no questions, and this Python and the
+working directory at the same paths."""
+_EPILOG = """\
+The exit status is that of the rank that failed; 1 if a host was not reached or
+was lost; 2 for a wrong option; 128 + N after signal N."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -136,13 +149,15 @@ def _parser(program: str) -> _Parser:
     parser = _Parser(
         program,
         usage="%(prog)s [options] COMMAND [ARGUMENT ...]",
-        description="Run COMMAND once for each rank, here or on several hosts.",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("command", nargs="?", help=argparse.SUPPRESS)
     groups = {
         parser.add_argument_group("the job"): _HONOURED,
         parser.add_argument_group("recovery"): _RECOVERY,
-        parser.add_argument_group("elastic jobs"): _ELASTIC,
+        parser.add_argument_group("elastic jobs (the first two options make one)"): _ELASTIC,
         parser.add_argument_group("accepted from Horovod, and not needed because"): _NOT_NEEDED,
     }
     for group, flags in groups.items():
@@ -155,14 +170,14 @@ def _parser(program: str) -> _Parser:
             group.add_argument(*flag.names.split(), dest=flag.attribute, help=flag.help, **how)
             if flag.opposite:
                 how["const"] = False
-                group.add_argument(*flag.opposite.split(), dest=flag.attribute, **how)
+                group.add_argument(*flag.opposite.split(), dest=flag.attribute, help="the opposite", **how)
     next(iter(groups)).add_argument(
         "--network-interface",
         "--network-interfaces",
         dest="interfaces",
         action="append",
         metavar="NAMES",
-        help="the interfaces that ranks may use between hosts (default: the fastest that works)",
+        help="interfaces that ranks may use between hosts, as ib0,eth0 (default: the fastest that works)",
     )
     return parser
 

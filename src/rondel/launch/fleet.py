@@ -7,7 +7,6 @@ import contextlib
 import math
 import os
 import queue
-import resource
 import shlex
 import time
 from collections import defaultdict
@@ -15,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import rondel
-from rondel import settings
+from rondel import settings, wire
 from rondel.launch.agent import in_thread
 from rondel.launch.job import Job, LaunchError, passed_on, portable
 from rondel.launch.ledger import Ledger
@@ -119,10 +118,7 @@ class Fleet:
 
     def open(self, name: str) -> Link:
         """Start an agent, without waiting for it."""
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        needed = 256 + 8 * max(self._job.size, len(self._links))  # pipes and sockets, also of a local agent
-        if soft < needed:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard), hard))
+        wire.allow_connections(256 + 8 * max(self._job.size, len(self._links)))  # a local agent's too
         self._links.append(link := Link(name, self._job, self._receive))
         self._opened[link] = time.monotonic()
         return link
@@ -179,7 +175,8 @@ class Fleet:
     def find_master(self, master: Link, others: Collection[Link]) -> dict[Link, dict[str, str]]:
         """For each host, the variables that plain torch.distributed needs."""
         named = self._job.variables.get("HOROVOD_GLOO_IFACE", "").replace(",", " ").split()
-        port, offered = self._ask({master: ("offer", named or settings.interfaces(), bool(others))})[master]
+        named = named or settings.interfaces()
+        port, offered = self._ask({master: ("offer", named, bool(others))})[master]
         reached = self._ask(dict.fromkeys(others, ("probe", offered)))
         master.send("withdraw")
         common = [each for each in offered if all(each in found for found in reached.values())]
@@ -190,7 +187,8 @@ class Fleet:
         variables = {link: {"MASTER_ADDR": address, "MASTER_PORT": str(port)} for link in (master, *others)}
         if common and "GLOO_SOCKET_IFNAME" not in os.environ:
             own = {master: address} | {link: found[address] for link, found in reached.items()}
-            for link, name in self._ask({link: ("gloo_interface", own[link]) for link in own}).items():
+            names = self._ask({link: ("gloo_interface", own[link], bool(named)) for link in own})
+            for link, name in names.items():
                 variables[link] |= {"GLOO_SOCKET_IFNAME": name, "RONDEL_GUESSED_IFNAME": name} if name else {}
         return variables
 

@@ -45,7 +45,7 @@ def _host(item: str, slots: str | None, default: int) -> Host:
     match = _ITEM.fullmatch(f"[{item}]" if slots and _is_ipv6(item) else item)
     if not match or (match["ipv6"] and not _is_ipv6(match["ipv6"])) or (slots and match["slots"]):
         raise ValueError(f"{item!r} is not a host. {_FORMS}")
-    if match["name"] and match["name"].isdigit():
+    if re.fullmatch(r"\d+(\.0+)?", match["name"] or ""):
         raise ValueError(f"{item!r} is a number, not a host. {_FORMS}")
     count = next(text for text in (slots, match["slots"], str(default)) if text is not None)
     if not re.fullmatch(r"[0-9]{1,9}", count) or int(count) > MAX_RANKS:
@@ -63,7 +63,10 @@ def parse_file(text: str, default_slots: int = 1) -> list[Host]:
     """Each line is `name slots=N`, `name N`, or a host list; `#` starts a comment."""
     hosts = []
     for number, whole in enumerate(text.splitlines(), 1):
-        line = re.sub(r"\bmax[-_]slots\s*=\s*\d+", "", whole.partition("#")[0]).strip(" \t\xa0\x1a,;")
+        line = whole.partition("#")[0]
+        # As in Open MPI, max_slots counts only where slots is not given.
+        replacement = "" if re.search(r"[\s,;](slots\s*=|\d+\s)|:\d+\s", line, re.I) else r"slots=\1"
+        line = re.sub(r"\bmax[-_]slots\s*=\s*(\d+)", replacement, line).strip(" \t\xa0\x1a,;")
         try:
             if match := re.fullmatch(r"([^\s,;]+)[\s,;]+(?:slots\s*=\s*(\S+)|(\d+))", line, re.I):
                 hosts.append(_host(match[1], match[2] or match[3], default_slots))

@@ -56,9 +56,10 @@ def probe(secret: bytes, ports: dict[str, int]) -> dict[str, str]:
     return reached
 
 
-def gloo_interface(address: str) -> str | None:
-    """The interface with `address`, unless the host's name serves, which torch's Gloo goes by."""
+def gloo_interface(address: str, named: bool) -> str | None:
+    """The interface with `address`, if it is `named` or if torch's Gloo cannot go by the host's name."""
     with contextlib.suppress(OSError):
-        if not ipaddress.ip_address(socket.getaddrinfo(socket.gethostname(), None)[0][4][0]).is_loopback:
+        own = None if named else socket.getaddrinfo(socket.gethostname(), None)[0][4][0]
+        if own and not ipaddress.ip_address(own).is_loopback:
             return None
     return next((each.name for each in network.interfaces() if each.address == address), None)

@@ -40,7 +40,6 @@ def under_mpirun(job: Job, words: list[str], binding: list[str]) -> Job:
     hosts = ",".join(f"{name}:{count}" for name, count in Counter(job.hosts).items())
     ssh = carriers.ssh_options(job.ssh_port, job.ssh_identity_file)
     ssh += carriers.host_key_options(job.hosts[-1], ssh)
-    defaults = {}
     if re.search(rb"Open ?(MPI|RTE)|IBM Spectrum", version):
         line = ["--allow-run-as-root", "--oversubscribe", "-H", hosts]
         # As variables, these give way to the same settings in --mpi-args.
@@ -48,14 +47,12 @@ def under_mpirun(job: Job, words: list[str], binding: list[str]) -> Job:
         defaults["PRTE_MCA_plm_ssh_args"] = " ".join(ssh)
         if interfaces := job.variables.get("HOROVOD_GLOO_IFACE"):
             defaults["OMPI_MCA_btl_tcp_if_include"] = interfaces
-        for name in [*passed_on(job, remote=True), "RONDEL_TRANSPORT"]:
+        for name in [*passed_on(job, remote=True), "RONDEL_TRANSPORT", "RONDEL_RESTART_COUNT"]:
             line += ["-x", name] if name.isidentifier() and not name.startswith(("OMPI_", "SLURM_")) else []
     else:  # Hydra, which passes on all variables by itself
         line = ["-hosts", hosts]
-        defaults = dict.fromkeys(
-            ("HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"), " ".join(ssh)
-        )
-        defaults = {} if job.through_srun else defaults
+        names = "HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"
+        defaults = {} if job.through_srun else dict.fromkeys(names, " ".join(ssh))
     bound = bool(binding) or any(word.lstrip("-") == "bind-to" for word in words)
     line += [*([] if bound else ["--bind-to", "none"]), *binding, *words, "-np", str(len(job.hosts))]
     mode = "bound" if bound else "bind" if job.bind else "free"
