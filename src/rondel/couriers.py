@@ -4,13 +4,10 @@ No way has a barrier: rank 0 posts and the others poll. So every wait can end, t
 be named, and the launcher's own barrier stays untouched for MPI_Init. A way that fails raises OSError.
 """
 
-import atexit
 import contextlib
 import hashlib
 import os
-import select
 import socket
-import stat
 import subprocess
 import sys
 import threading
@@ -19,7 +16,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
 
-from rondel import placement, settings, wire
+from rondel import placement, pmi, settings, wire
 from rondel.errors import StartError
 
 
@@ -231,7 +228,7 @@ class _Pmix:
 
 
 class _Pmi:
-    """Hydra's name service, in PMI-1 text on the socket that the rank inherits and shares with MPI."""
+    """Hydra's name service."""
 
     def __init__(self, key: str) -> None:
         self._key = key
@@ -240,42 +237,11 @@ class _Pmi:
         return "mpirun's name service (PMI)"
 
     def post(self, line: str) -> None:
-        if (reply := self._ask(f"publish_name service={self._key} port={line}")).get("rc", "0") != "0":
+        if (reply := pmi.ask(f"publish_name service={self._key} port={line}")).get("rc", "0") != "0":
             raise OSError(reply.get("msg", "refused"))
 
     def withdraw(self) -> None:
-        self._ask(f"unpublish_name service={self._key}")
+        pmi.ask(f"unpublish_name service={self._key}")
 
     def fetch(self) -> str | None:
-        return self._ask(f"lookup_name service={self._key}").get("port")
-
-    @staticmethod
-    def _ask(command: str) -> dict[str, str]:
-        number = os.environ.get("PMI_FD", "")
-        if not number.isdecimal() or not stat.S_ISSOCK(os.fstat(int(number)).st_mode):
-            raise OSError("PMI_FD is not a socket")
-        with socket.socket(fileno=os.dup(int(number))) as sock:
-            # MPI_Finalize closes it, and then the number may be another socket's. 0 is outside a container.
-            if sock.family != socket.AF_UNIX or wire.peer(sock)[0] not in (0, *placement.ancestors()):
-                raise OSError("PMI_FD is closed")
-            atexit.unregister(_leave_pmi)
-            atexit.register(_leave_pmi)
-            sock.sendall(f"cmd={command}\n".encode())
-            reply = b""
-            while not reply.endswith(b"\n"):  # no settimeout: it would make MPI's descriptor non-blocking
-                if not select.select([sock], [], [], 60)[0] or not (more := sock.recv(4096)):
-                    raise ConnectionError("it does not answer")
-                reply += more
-        return dict(word.partition("=")[::2] for word in reply.decode().split())
-
-
-def _leave_pmi() -> None:
-    """Hydra fails a job whose rank has spoken PMI and ends without a goodbye. A running MPI says its own."""
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi and mpi.Is_initialized() and (mpi.Is_finalized() or mpi.COMM_WORLD.size > 1):
-        return
-    with contextlib.suppress(OSError):
-        _Pmi._ask("finalize")
-
-
-os.register_at_fork(after_in_child=lambda: atexit.unregister(_leave_pmi))
+        return pmi.ask(f"lookup_name service={self._key}").get("port")

@@ -8,7 +8,7 @@ import time
 
 import psutil
 
-from rondel import banner, placement, rendezvous
+from rondel import banner, placement, pmi, rendezvous
 from rondel.errors import StartError
 
 
@@ -45,6 +45,7 @@ def mpi():
     total = MPI.COMM_WORLD.allreduce(1)
     if MPI.COMM_WORLD.rank == 0:
         show(mpi=total)
+    pmi.barrier()  # or MPICH 4.0 may hang when mpi4py finalizes it
 
 
 def through_store(rank, path):

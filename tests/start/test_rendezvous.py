@@ -240,10 +240,18 @@ def test_mpich_needs_no_shared_disk_and_mpi_still_works(cluster, tmp_path, steps
         ("rondel", "time.sleep(600)", "sys.exit(3)", True, ""),
         ("script", "time.sleep(600)", "exit('bad')", True, "bad"),
         ("rondel", "time.sleep(1.5)", "with contextlib.suppress(SystemExit): sys.exit(3)", False, ""),
+        ("rondel", "time.sleep(0.1)", "nap, time.sleep = time.sleep, lambda _: nap(0.3)", False, ""),
         ("rondel", "MPI.Finalize()", "sys.exit(0)", False, ""),
         ("rondel", "MPI.Finalize = lambda: hold_gil(600)", "pass", True, "MPI_Finalize has not returned"),
     ],
-    ids=["a rank fails", "the script's MPI", "a rank works on", "one finalizes", "MPI hangs"],
+    ids=[
+        "a rank fails",
+        "the script's MPI",
+        "a rank works on",
+        "a rank is slow to wake",
+        "one finalizes",
+        "MPI hangs",
+    ],
 )
 def test_an_mpi_job_ends_when_a_rank_fails_or_all_finish(
     cluster, tmp_path, starter, first, second, fails, said
@@ -254,7 +262,8 @@ def test_an_mpi_job_ends_when_a_rank_fails_or_all_finish(
         from rondel.transport import mpi_exit
         mpi4py.rc.finalize = {starter == "script"}
         from mpi4py import MPI
-        hold_gil, mpi_exit._FINALIZE_SECONDS = ctypes.PyDLL(None).sleep, 1
+        hold_gil, mpi_exit._FINALIZE_SECONDS = ctypes.PyDLL(None).sleep, {0.1 if "Finalize" in said else 3}
+        MPI.COMM_WORLD.allreduce(1)
         mpi_exit.arm(ours={starter == "rondel"})
         if MPI.COMM_WORLD.rank == 0:
             {first}
@@ -262,7 +271,7 @@ def test_an_mpi_job_ends_when_a_rank_fails_or_all_finish(
             {second}
     """
     hydra, env = mpich(tmp_path)
-    done = cluster.run("node1", hydra, "-np", "2", "python", "-c", script, env=env, timeout=60)
+    done = cluster.run("node2", hydra, "-hosts", "node2,node3", "python", "-c", script, env=env, timeout=60)
     assert bool(done.returncode) == fails and said in done.stderr and "Traceback" not in done.stderr, done
     assert cluster.leftovers() == []
 

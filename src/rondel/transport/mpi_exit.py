@@ -16,6 +16,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from rondel import placement, pmi
+
 abandoned: list[Any] = []  # calls that were given up, with their buffers, which MPI may still write to
 connected = True  # False once all ranks know that MPI passes no messages
 
@@ -90,6 +92,7 @@ def _await_all() -> None:
         barrier = MPI.COMM_WORLD.Ibarrier()
         while not barrier.Test():
             time.sleep(0.005)
+        pmi.barrier()  # MPICH 4.0 over TCP hangs if one rank finalizes while another is in any MPI call
 
 
 def _leave(ours: bool) -> None:
@@ -98,7 +101,7 @@ def _leave(ours: bool) -> None:
     if os.getpid() != _owner or MPI.Is_finalized():
         return
     if status := _Exit.status or hasattr(sys, "last_value"):
-        if not ours:
+        if not ours or placement.launched().launcher == "MPICH":  # Hydra may overlook a plain exit
             run.set_abort_status(status)
     elif not ours:
         run.set_abort_status(bool(abandoned))
