@@ -14,6 +14,7 @@ from pathlib import Path
 
 PARTS = ("allreduce", "training", "control")
 COUNT = 25_000_000  # of float32
+TRAINING_ROUNDS = 5  # for each round, since the steps differ by less than one turn does from the next
 CORES = sorted(os.sched_getaffinity(0))
 
 
@@ -181,7 +182,7 @@ def report(cluster, args):
             yield f"bytes on the wire over flat Gloo's, {link}", sent["rondel"] / sent["Gloo"], True, 0.7
             yield f"allreduce speed over flat Gloo's, {link}", seconds["Gloo"] / seconds["rondel"], False, 1
         if "training" in args.parts:
-            found = measure(cluster, "training", "node1:1,node2:1", args.rounds)
+            found = measure(cluster, "training", "node1:1,node2:1", args.rounds * TRAINING_ROUNDS)
             header = ["", "no communication", "rondel: DistributedOptimizer", "rondel: DDP", "Gloo: DDP"]
             rows = [[model, *(each * 1e3 for each in row.values())] for model, row in found.items()]
             show(f"Training step in ms, 2 hosts x 1 rank, {link}", header, rows)

@@ -1,5 +1,6 @@
 """What crosses the network, counted and not timed."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import horovod.torch as hvd
 from rondel.runtime import engine, hub, job
+from rondel.torch import overlap
 
 
 def test_a_host_sends_one_control_message_and_gets_one_whatever_its_ranks_and_tensors(ranks):
@@ -26,6 +28,35 @@ def test_a_host_sends_one_control_message_and_gets_one_whatever_its_ranks_and_te
 
     for size in (3, 4):  # the other host may be one message ahead
         assert ranks(size, "hosts").run(body)[0] == pytest.approx([20, 20], abs=1)
+
+
+def test_a_step_of_a_small_model_takes_two_agreements(ranks):
+    def body():
+        before = engine.PATIENCE, hub.HOLD_SECONDS, overlap._LEAST_BYTES
+        engine.PATIENCE, hub.HOLD_SECONDS, overlap._LEAST_BYTES = 30, 30, 1 << 20
+        params = [torch.zeros(2, requires_grad=True) for _ in range(20)]
+        optimizer, own = hvd.DistributedOptimizer(torch.optim.SGD(params, 1)), job.current.engine.log.hub
+        counts = []
+        for _ in range(11):
+            optimizer.zero_grad()
+            (torch.cat(params) * hvd.rank()).sum().backward()
+            optimizer.step()
+            counts.append(own.messages[1] if hvd.rank() == 0 else 0)
+        engine.PATIENCE, hub.HOLD_SECONDS, overlap._LEAST_BYTES = before
+        return counts[-1] - counts[0], torch.cat(params).unique().tolist()
+
+    (messages, weights), _ = ranks(2, "hosts").run(body)
+    assert messages == pytest.approx(10 * 2 * 2, abs=1) and weights == [-5.5]
+
+
+def test_gloos_socket_thread_yields_to_training_and_the_script_keeps_its_priority(ranks):
+    def body():
+        hvd.allreduce(torch.ones(1))
+        threads = Path("/proc/self/task").iterdir()
+        sockets = [int(each.name) for each in threads if (each / "comm").read_text() == "gloo_tcp_loop\n"]
+        return os.SCHED_BATCH in map(os.sched_getscheduler, sockets), os.sched_getscheduler(0)
+
+    assert ranks(2, "hosts").run(body) == [(True, os.sched_getscheduler(0))] * 2
 
 
 @pytest.mark.parametrize(

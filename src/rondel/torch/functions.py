@@ -20,11 +20,9 @@ __all__ = ["allgather_object", "broadcast_object", "broadcast_optimizer_state", 
 
 
 def _gather_bytes(group: Group, name: str, data: bytes, **options: Any) -> list[memoryview]:
-    payload = (
-        torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
-    )
+    payload = torch.frombuffer(bytearray(data or b" "), dtype=torch.uint8)[: len(data)]  # it refuses b""
     length = torch.tensor([len(data)], device="cpu")
-    lengths, joined = group.engine.run(collectives.allgather(group, name, [length, payload.cpu()], **options))
+    lengths, joined = group.engine.run(collectives.allgather(group, name, [length, payload], **options))
     return [part.numpy().data for part in joined.split(lengths.tolist()) if len(part)]
 
 
@@ -89,12 +87,9 @@ def broadcast_optimizer_state(
 ) -> None:
     """Give all ranks the root's optimizer state and options. `model` is not needed."""
     is_root = root_rank == (process_set._group or refuse(process_set)).engine.rank
+    state = optimizer.state_dict() if is_root else None
     # A GPU tensor would be unpickled on the root's GPU, so it travels on the CPU, marked.
-    sent = (
-        tree_map_only(Tensor, lambda t: t if t.is_cpu else _OnDevice(t.cpu()), optimizer.state_dict())
-        if is_root
-        else None
-    )
+    sent = tree_map_only(Tensor, lambda tensor: tensor if tensor.is_cpu else _OnDevice(tensor.cpu()), state)
     received = broadcast_object(sent, root_rank, "optimizer state", process_set)
     if is_root:
         return

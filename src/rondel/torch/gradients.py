@@ -107,15 +107,11 @@ class Gradients:
         ]
         unseen = [(grad, watch) for grad, watch in held if watch.reduced() is not grad]
         fresh = not all([watch.replaced() for _, watch in unseen])
-        mark = (
-            None if fresh else watches.fingerprint([grad for grad, _ in held], [watch for _, watch in held])
-        )
+        mark = None if fresh else watches.fingerprint(held)
         call = group.call("optimizer step", self.name, note=(mark, self.presence(), loss))
         marks, presences, losses = zip(*group.engine.run(call).values(), strict=True)
         if None in marks or len(set(marks)) > 1 or len(set(presences)) > 1:
-            if any(
-                g._version != w.version and (w.undo or (w.passes and w.reduced() is not g)) for g, w in held
-            ):
+            if any(watch.changed_while_local(grad) for grad, watch in held):
                 warnings.warn(_CHANGED_TOO_EARLY, stacklevel=4)
             self.reduce(group, presences)
         else:
@@ -177,9 +173,7 @@ class Gradients:
                 group.engine.run(collectives.allreduce(group, "gradients", batch, batch, op))
                 continue
             with torch.no_grad():
-                packed, contexts = zip(
-                    *[compression.compress(tensor.detach()) for tensor in batch], strict=True
-                )
+                packed, contexts = zip(*[compression.compress(each.detach()) for each in batch], strict=True)
                 group.engine.run(collectives.allreduce(group, "gradients", packed, packed, op))
                 for tensor, result, context in zip(batch, packed, contexts, strict=True):
                     tensor.data.copy_(compression.decompress(result, context))
@@ -193,9 +187,8 @@ class Gradients:
         if self.options.sparse_as_dense or op.name not in ("Average", "Sum"):
             self.reduce_dense(group, [dense := grad.detach().to_dense()], op)
             return dense.to_sparse(dimensions)
-        return group.engine.run(
-            collectives.sparse_allreduce(group, "gradients", grad.detach(), op)
-        ).coalesce()
+        call = collectives.sparse_allreduce(group, "gradients", grad.detach(), op)
+        return group.engine.run(call).coalesce()
 
 
 _CHANGED_TOO_EARLY = (

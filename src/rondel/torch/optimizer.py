@@ -191,7 +191,7 @@ def _prepare_scalers() -> None:
 @functools.cache
 def _distributed_class(base: type) -> type:
     _prepare_scalers()
-    step = torch.compiler.disable(_Distributed.step, recursive=False)
+    step = torch.compiler.disable(_Distributed.step, recursive=False)  # the plain step may still be compiled
     step.hooked = True  # or torch would run the step hooks around this step as well
     # PyTorch Lightning looks for "horovod" in the class's name to tell that an optimizer is wrapped.
     members = {"__module__": "horovod.torch.optimizer", "__slots__": ("_stepper",), "step": step}

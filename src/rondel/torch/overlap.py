@@ -3,7 +3,8 @@
 These reductions are guesses, and change nothing by themselves. As gradients appear they are gathered into
 buckets, and each full bucket is offered as an allreduce into spare tensors. The agreement at the end of the
 pass (early.py) then tells which buckets all members offered in these very passes, and have not written to
-since. Those results take the gradients' place. All else is reduced as if there had been no guess.
+since. Those results take the gradients' place. All else, the last bucket too, is reduced as if there had been
+no guess.
 """
 
 import itertools
@@ -65,9 +66,8 @@ class Pass:
                     (i, p) for i, p in enumerate(gradients.params) if p.requires_grad and holders[id(p)] == 1
                 ]
                 self._places |= {id(p): (gradients, i, gradients.watches[i]) for i, p in trained}
-                self._rooms[gradients] = max(
-                    8 * _LEAST_BYTES, sum([_bytes(p) for _, p in trained]) // _BUCKETS
-                )
+                total = sum([_bytes(p) for _, p in trained])
+                self._rooms[gradients] = max(8 * _LEAST_BYTES, total // _BUCKETS)
 
     def add(self, param: Tensor) -> None:
         """`param` has just got its gradient."""

@@ -38,9 +38,7 @@ class Watch:
         self.version = -1  # of the gradient, when backward or a reduction last wrote it
         self.reduced: Callable[[], Tensor | None] = _nothing  # the gradient, while it holds a reduction
         self.share = 1.0  # the factor that turns that reduction into this rank's part of the next
-        self.undo: tuple[weakref.ref[Tensor], Tensor] | None = (
-            None  # a gradient, and how to make it local again
-        )
+        self.undo: tuple[weakref.ref[Tensor], Tensor] | None = None  # a gradient, and its way back to local
         self.spare: Tensor | None = None  # receives a reduction that was started early; see overlap.py
         self._accumulator: Any = None
 
@@ -64,6 +62,10 @@ class Watch:
     def replaced(self) -> bool:
         """Whether another gradient may stem from this step's reduction, as in `p.grad = p.grad / 2`."""
         return self.passes > 0 and self.reduced is not _nothing
+
+    def changed_while_local(self, grad: Tensor) -> bool:
+        local = self.undo or (self.passes and self.reduced() is not grad)
+        return bool(local) and grad._version != self.version
 
     def adopt(self, grad: Tensor) -> None:
         """Give `grad` the spare's values: by trading memory, if nothing else can see the gradient's."""
@@ -120,10 +122,10 @@ def watch(param: Tensor, on_gradient: Callable[[Tensor], None]) -> Watch:
     return _watches[param]
 
 
-def fingerprint(grads: Sequence[Tensor], watches: Sequence[Watch]) -> int:
+def fingerprint(held: Sequence[tuple[Tensor, Watch]]) -> int:
     """Equal on ranks whose reduced gradients are still equal, after clipping for one."""
     on_cpu, on_device = [], []
-    for grad, seen in zip(grads, watches, strict=True):
+    for grad, seen in held:
         values = grad._values() if grad.is_sparse else grad
         if not grad.is_cpu:  # reading these stalls the GPU, so look only after a known write
             on_device += [values.sum().real.double(), values.norm().double()] * (

@@ -15,7 +15,7 @@ from rondel import settings
 from rondel.rendezvous import Meeting
 from rondel.transport.c10d import NEVER, TICK, JobStore, TorchLink
 from rondel.transport.interface import Finish, Tick
-from rondel.transport.packing import raw
+from rondel.transport.packing import join
 
 _DIRECT_BYTES = 512 << 10
 # Unlike torch.sum, these give the same bits whatever the CPU and its number of threads.
@@ -56,16 +56,20 @@ class Gloo(TorchLink):
         super().__init__(group, store, tick)
 
     def reduce(self, array: Tensor, op: str) -> Finish:
-        size = self._group.size()
-        if array.nbytes * (size - 1) > _DIRECT_BYTES:
+        others, me = self._group.size() - 1, self._group.rank()
+        if not 0 < array.nbytes * others <= _DIRECT_BYTES:
             return super().reduce(array, op)
         # Gloo's ring takes two steps for each member. Sending all to all takes one.
-        rows, counts = array.new_empty(size, len(array)), [array.nbytes] * size
-        wait = self.exchange(raw(torch.cat([array] * size)), counts, raw(rows), counts)
+        outbox, counts = join([array] * others), [array.numel()] * others
+        counts.insert(me, 0)
+        inbox = torch.empty_like(outbox)
+        wait = self.exchange(outbox, counts, inbox, counts)
 
         def finish() -> None:
             wait()
-            array.copy_(functools.reduce(_PAIRWISE[op], rows.unbind()))
+            rows = [*inbox.tensor_split(others)] if others > 1 else [inbox]
+            rows.insert(me, array)
+            _PAIRWISE[op](functools.reduce(_PAIRWISE[op], rows[:-1]), rows[-1], out=array)
 
         return finish
 
