@@ -13,13 +13,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from rondel.runtime import reports
 from rondel.runtime.engine import Call, Engine
 from rondel.runtime.events import Key, Spec
+from rondel.runtime.group import Group
 from rondel.survey import Card, Pending
 
 SAMPLE_SECONDS = 0.1
 _SAMPLES = 300
 _LONGEST_GAP = 0.5  # more time between two samples is a suspension, or a call that held the GIL
 _OPEN_ENDED = ("join", "send/recv")  # these may stay pending for as long as other calls go on
-_SHORTCUT_CALLERS = (("rondel.runtime.shortcut", "allreduce"), ("rondel.torch.ops", "allreduce_"))
 
 _steps: Counter[int] = Counter()
 
@@ -47,11 +47,9 @@ def _call_in(frame: FrameType) -> tuple[Key, Spec] | None:
     for each, _ in traceback.walk_stack(frame):
         if each.f_code in (Engine.run.__code__, Engine.wait.__code__):
             return each.f_locals["call"].key, each.f_locals["call"].spec
-        if (
-            each.f_globals.get("__name__"),
-            each.f_code.co_name,
-        ) in _SHORTCUT_CALLERS and "group" in each.f_locals:
-            return each.f_locals["group"].key("allreduce", each.f_locals["name"]), ("allreduce", {}, ())
+        # The shortcut is native and has no frame, so its caller's must serve.
+        if "shortcut" in each.f_code.co_names and isinstance(group := each.f_locals.get("group"), Group):
+            return group.key("allreduce", each.f_locals.get("name")), ("allreduce", {}, ())
         if each.f_code is Engine.until.__code__ and each.f_back:
             if call := each.f_back.f_locals.get("call"):
                 return call.key, call.spec
@@ -93,21 +91,27 @@ class Activity:
         return max([self._still, *self._ages.values()])
 
     def card(self, with_stack: bool) -> Card:
-        frames = _frames()
-        frame = frames.get(self._thread) or frames[threading.main_thread().ident or 0]
-        inside = _call_in(frame)
-        if not inside and self._blocked():
-            inside, frame = next(((c, f) for f in frames.values() if (c := _call_in(f))), (None, frame))
+        frame, inside = self._look()
         calls = [_pending(c.key, c.spec, c.line, self._ages.get(c, 0)) for c in self._engine.pending()]
-        calls = list({call["key"]: call for call in sorted(calls, key=lambda call: call["seconds"])}.values())
-        if inside and all(call["key"] != repr(inside[0]) for call in calls):
+        oldest = {call["key"]: call for call in sorted(calls, key=lambda call: call["seconds"])}
+        calls = list(oldest.values())
+        if inside and repr(inside[0]) not in oldest:
             calls.insert(0, _pending(*inside, reports.user_line(frame), self._still))
         stack = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_stack(frame)]
-        total, waiting = map(sum, zip((0, 0), *self._samples, strict=True))
+        total = sum(elapsed for elapsed, _ in self._samples)
         return Card(
             state="waiting" if inside else "running",
             step=max([*_steps.values()], default=0),
-            waiting_share=round(waiting / total, 3) if total else None,
+            waiting_share=round(sum(waiting for _, waiting in self._samples) / total, 3) if total else None,
             calls=sorted(calls, key=lambda call: -call["seconds"]),
             stack=stack[::-1] if with_stack else [],
         )
+
+    def _look(self) -> tuple[FrameType, tuple[Key, Spec] | None]:
+        """The training thread's frame and the call that it is in, unless only another thread is in one."""
+        frames = _frames()
+        training = frames.get(self._thread) or frames[threading.main_thread().ident or 0]
+        for frame in [training, *(frames.values() if self._blocked() else ())]:
+            if inside := _call_in(frame):
+                return frame, inside
+        return training, None
