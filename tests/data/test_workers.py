@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
@@ -187,6 +188,8 @@ def test_a_long_list_still_acts_as_a_list_in_a_worker():
     def use(_):
         paths = dataset.paths
         paths[3] = None
+        with pytest.raises(IndexError, match="list index"):
+            paths[2000]
         return (
             isinstance(paths, list),
             paths[-1],
@@ -201,6 +204,16 @@ def test_a_long_list_still_acts_as_a_list_in_a_worker():
 
     dataset = Listing(2000)
     assert next(iter(Loader(dataset, collate_fn=use, num_workers=1))) == use(None)
+
+
+def test_no_item_is_read_by_its_address_while_another_thread_could_free_it():
+    def copied(_):
+        with ThreadPoolExecutor(1) as pool:
+            alone = dataset.paths[0] is not dataset.paths[0]
+            return alone, pool.submit(lambda: dataset.paths[0] is not dataset.paths[0]).result()
+
+    dataset = Listing(2000)
+    assert next(iter(Loader(dataset, collate_fn=copied, num_workers=1))) == (True, False)
 
 
 SPAWNED = """

@@ -11,7 +11,7 @@ import torch
 from rondel.data.files import DataError
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
-MAX_PIXELS = 1 << 28
+_MAX_PIXELS = 1 << 28
 # What libjpeg remarks on in files that real cameras and encoders write, and that every viewer shows.
 _HARMLESS = re.compile("extraneous bytes|unknown JFIF revision|Invalid SOS parameters|Unknown Adobe")
 
@@ -29,8 +29,8 @@ def codecs() -> tuple[ModuleType, ModuleType]:
 
 
 def _limit(height: int, width: int) -> None:
-    if height * width > MAX_PIXELS:
-        raise ValueError(f"{width}x{height} is over the limit of {MAX_PIXELS} pixels")
+    if height * width > _MAX_PIXELS:
+        raise ValueError(f"{width}x{height} is over the limit of {_MAX_PIXELS} pixels")
 
 
 def _jpeg(data: bytes) -> np.ndarray:

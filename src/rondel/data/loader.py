@@ -41,9 +41,8 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        if isinstance(dataset, IterableDataset) or not all(
-            hasattr(dataset, a) for a in ("__len__", "__getitem__")
-        ):
+        indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        if not indexed or isinstance(dataset, IterableDataset):
             raise TypeError(f"Loader needs a map-style dataset with a length, not {type(dataset).__name__}.")
         self.dataset = dataset
         self.batch_size = whole_number("batch_size", batch_size, 1)
@@ -58,7 +57,7 @@ class Loader:
         self._epoch = self._position = 0
         self._begun = False  # whether an iteration has left the position where it is
         self._iterations = 0
-        self._look: tuple[int, int] | None = None
+        self._look: tuple[int, int] | None = None  # where to go back to, if the first batch was only a look
         self._source: Reader | Workers | None = None
         self._source_of = (0, 0)  # the identity and the length of the dataset that the source reads
         if rank is not None and world_size is not None:

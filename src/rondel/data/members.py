@@ -1,6 +1,5 @@
 """Looking into a user's dataset, for the long lists and the random generators that it uses."""
 
-import ctypes
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -8,11 +7,10 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-_LONG = 1000
+LONG = 1000  # a container of this many items is data, and is not looked into
 _MAX_OWNERS = 10_000
 # These draw from the global generators, so their code need not be searched.
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "rondel", "torch", "torchvision"}
-_TYPE_FIELD = object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)  # the last of an object's header
 
 
 def members(dataset: Any, *, through_code: bool = False) -> Iterator[Any]:
@@ -29,7 +27,7 @@ def members(dataset: Any, *, through_code: bool = False) -> Iterator[Any]:
 
 def _held(owner: Any) -> Iterable[Any]:
     held: Any = owner if type(owner) in (list, tuple, dict) else getattr(owner, "__dict__", None)
-    if type(held) not in (list, tuple, dict) or len(held) >= _LONG:
+    if type(held) not in (list, tuple, dict) or len(held) >= LONG:
         return ()
     return held.values() if type(held) is dict else held
 
@@ -65,57 +63,3 @@ def _variables(function: FunctionType) -> Iterator[Any]:
         yield value
         if type(value) is ModuleType and _is_users(value.__name__):  # as in `augment.jitter(x)`
             yield from map(vars(value).get, names)
-
-
-def _api(name: str, result: Any, *more: Any) -> Any:
-    """A function of CPython's stable API, with its object passed as a bare address."""
-    return ctypes.PYFUNCTYPE(result, ctypes.c_void_p, *more)((name, ctypes.pythonapi))
-
-
-_list_item = _api("PyList_GetItem", ctypes.c_void_p, ctypes.c_ssize_t)
-_tuple_item = _api("PyTuple_GetItem", ctypes.c_void_p, ctypes.c_ssize_t)
-_tuple_size = _api("PyTuple_Size", ctypes.c_ssize_t)
-_type = _api("PyObject_Type", ctypes.py_object)
-_repr = _api("PyObject_Repr", ctypes.py_object)
-_float = _api("PyFloat_AsDouble", ctypes.c_double)
-_encode = _api("PyUnicode_AsEncodedString", ctypes.py_object, ctypes.c_char_p, ctypes.c_char_p)
-
-
-def _copy(address: int) -> Any:
-    kind = _type(address)
-    if kind is str:
-        return _encode(address, b"utf-8", b"surrogatepass").decode("utf-8", "surrogatepass")
-    if kind is int:
-        return int(_repr(address))
-    if kind is float:
-        return _float(address)
-    if kind is tuple:
-        return tuple(_copy(_tuple_item(address, place)) for place in range(_tuple_size(address)))
-    return ctypes.cast(address, ctypes.py_object).value
-
-
-class _SharedList(list[Any]):
-    """What a long list becomes in a forked worker: it hands out copies of its strings, numbers and tuples.
-
-    Taking the object itself writes to its reference count, which makes the worker copy the page around it,
-    and so in time the whole list.
-    """
-
-    __slots__ = ()  # which keeps the layout of a list
-
-    def __getitem__(self, place: Any) -> Any:
-        if isinstance(place, slice):
-            return super().__getitem__(place)
-        return _copy(_list_item(id(self), range(len(self))[place]))
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return list, (self[:],)
-
-
-def share_lists(dataset: Any) -> None:
-    """In a forked worker, keep the dataset's long lists in the pages that it shares with its parent."""
-    for value in members(dataset):
-        if type(value) is list and len(value) >= _LONG and type(value[0]) in (str, int, float, tuple):
-            # Python refuses `value.__class__ = ...` for a list, and a copy would touch every item.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(_SharedList))
-            ctypes.c_void_p.from_address(id(value) + _TYPE_FIELD).value = id(_SharedList)

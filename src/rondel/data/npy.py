@@ -14,7 +14,7 @@ from rondel.data.dataset import FileDataset, Transform
 from rondel.data.files import DataError, Source, find, some
 from rondel.data.region import Region
 
-MAX_HEADER = 1 << 16
+_MAX_HEADER = 1 << 16
 # Past this a row is copied by itself. NumPy also limits the size of one element, and of a view of many.
 _WIDE_ROW = 1 << 16
 
@@ -45,8 +45,10 @@ def _read_header(region: Region, number: int) -> _Shard:
         offset = 8 + width + length
         if offset > size:
             raise DataError(f"{path} is cut short: it ends at byte {size}, inside its header.")
-        if length > MAX_HEADER:
-            raise DataError(f"{path} claims a header of {length} bytes at byte 8; the limit is {MAX_HEADER}.")
+        if length > _MAX_HEADER:
+            raise DataError(
+                f"{path} claims a header of {length} bytes at byte 8; the limit is {_MAX_HEADER}."
+            )
         text = file.read(length).decode("latin-1")
     try:
         with warnings.catch_warnings():
@@ -129,10 +131,11 @@ class _Rows:
             )
             places = np.flatnonzero(numbers == number)
             local = indices[places] - self.firsts[number]
-            for place, row in (
-                zip(places, local, strict=True) if self.row_bytes > _WIDE_ROW else [(places, local)]
-            ):
-                out[place] = rows[row]
+            if self.row_bytes > _WIDE_ROW:
+                for place, row in zip(places, local, strict=True):
+                    out[place] = rows[row]
+            else:
+                out[places] = rows[local]
         return torch.from_numpy(out)
 
 

@@ -22,7 +22,7 @@ from rondel.data.region import Region, inflate
 from rondel.messages import say_once
 
 HEADER, FOOTER = 12, 4
-INDEX_SUFFIXES = (".idx", ".index", ".tfindex")
+_INDEX_SUFFIXES = (".idx", ".index", ".tfindex")
 _SHARD_NAME = re.compile(r"(\.tfrec(ords?)?|\.records?|\d-of-\d+)(\.gz|\.zz|\.zlib)?$", re.IGNORECASE)
 
 
@@ -61,7 +61,7 @@ def sort_out(paths: list[str], named: bool) -> tuple[list[str], set[str]]:
     shards = [path for path in paths if path not in strays]
     if not shards:
         raise DataError(f"No TFRecord files among {some(paths)}: none has a valid record header at byte 0.")
-    skipped = [path for path in paths if path in strays and not path.lower().endswith(INDEX_SUFFIXES)]
+    skipped = [path for path in paths if path in strays and not path.lower().endswith(_INDEX_SUFFIXES)]
     if skipped:
         say_once(f"skipping files that hold no TFRecord data: {some(skipped)}")
     return shards, compressed - strays
@@ -139,7 +139,7 @@ def match_indexes(shards: list[str], source: Source) -> list[str]:
     if not named:
         # In a folder of its own an index may have any name. Beside its shard it needs a suffix.
         found = natural(set(found) - set(shards))
-        suffixed = [path for path in found if path.lower().endswith(INDEX_SUFFIXES)]
+        suffixed = [path for path in found if path.lower().endswith(_INDEX_SUFFIXES)]
         found = suffixed or found
         by_name: dict[str, list[str]] = {}
         for path in found:

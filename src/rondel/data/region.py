@@ -23,7 +23,7 @@ from rondel.data.files import DataError, some
 from rondel.messages import say_once
 
 # Linux allows a process 65530 mappings unless vm.max_map_count says otherwise.
-MAX_FILES = 50_000
+_MAX_FILES = 50_000
 _MAP_FIXED = 0x10
 _CHUNK = 1 << 20
 _HUGE_PAGE = 2 << 20
@@ -72,9 +72,9 @@ class Region:
     """File `i` is `data[starts[i] : starts[i] + sizes[i]]`. A pickle holds the paths and maps them again."""
 
     def __init__(self, paths: list[str], compressed: Collection[str] = ()) -> None:
-        if len(paths) > MAX_FILES:
+        if len(paths) > _MAX_FILES:
             raise DataError(
-                f"{len(paths)} files ({some(paths)}) are over the limit of {MAX_FILES}. Join some."
+                f"{len(paths)} files ({some(paths)}) are over the limit of {_MAX_FILES}. Join some."
             )
         self.paths = paths
         self._compressed = compressed

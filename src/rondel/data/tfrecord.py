@@ -100,9 +100,13 @@ class TFRecordDataset(FileDataset):
             if data[start - HEADER : start] != header(end - start):
                 number, place = self._place(indices[len(parsed)])
                 raise self._misfit(number, f"{place} should have {end - start + HEADER + FOOTER} bytes")
-            if records.masked(crc32c(view[start:end])) != int.from_bytes(data[end : end + FOOTER], "little"):
-                raise self._fault(indices[len(parsed)], "is damaged: its checksum is wrong")
-            parsed.append(parse(data, start, end))
+            try:  # first, since its copies fetch a long record into the cache faster than the checksum does
+                features = parse(data, start, end)
+            finally:
+                stored = int.from_bytes(data[end : end + FOOTER], "little")
+                if records.masked(crc32c(view[start:end])) != stored:
+                    raise self._fault(indices[len(parsed)], "is damaged: its checksum is wrong") from None
+            parsed.append(features)
         return parsed
 
     def _columns(self, indices: np.ndarray) -> tuple[list[dict[str, example.Raw]], dict[str, Any]]:

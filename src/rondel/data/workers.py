@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from rondel import settings
-from rondel.data.members import share_lists
+from rondel.data.lists import share_lists
 from rondel.data.order import Step
 from rondel.data.reader import Collate, Reader
 from rondel.data.slots import Slot
@@ -138,9 +138,9 @@ class Workers:
         link, process = self._links[worker], self._processes[worker]
         poller = select.poll()
         poller.register(link, select.POLLIN)
-        began, warned = time.monotonic(), False
+        waited, warned = 0.0, False
         while not (ready := poller.poll(_CHECK_SECONDS * 1000)) and process.is_alive():
-            waited = time.monotonic() - began
+            waited += _CHECK_SECONDS  # not the clock, which goes on while the job is suspended
             stall = f"{_name(step, process)} has sent no batch for {waited:.0f} s"
             if waited > settings.stall_shutdown_time():
                 raise TimeoutError(f"{stall}, which is over HOROVOD_STALL_SHUTDOWN_TIME_SECONDS.")
