@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ from faults.jobs import SCENES, eventually, line_of
 STALL = {"HOROVOD_STALL_CHECK_TIME_SECONDS": "4", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "4"}
 STOPPED = rf"is stopped by a signal or a debugger:(\n.*File.*)*line {line_of('stops')}, in _stop"
 # In each, a rank is busy or stopped on a host where no other rank's exit would make the launcher end it.
+# `rondel run` ends a stopped rank itself, so there the ranks must be its own children, and start cold.
 CASES = {
     "srun, killed": (
         "srun -w node1,node2 -n3 $RUN backend 'is killed' 0",
@@ -23,23 +25,29 @@ CASES = {
         r"rondel: rank 0 \(node1\) raised ValueError: bad batch",
     ),
     "torchrun, killed": (
-        "srun -w node1,node2 -n2 sh -c 'torchrun --nnodes 2 --node-rank $SLURM_NODEID "
+        "srun -w node1,node2 -n2 sh -c '$TORCHRUN --nnodes 2 --node-rank $SLURM_NODEID "
         '--master-addr 10.77.0.1 --no-python $RUN backend "is killed" 1\'',
         r"rondel: rank 1 \(node2\) (was killed by SIGKILL|has died)",
     ),
     "rondel run, stopped": (
-        "rondel run -H node1:1,node2:1 $RUN backend 'is stopped' 1",
+        "rondel run -H node1:1,node2:1 $COLD backend 'is stopped' 1",
         rf"rank 1 \(node2\) {STOPPED}(?s:.*)rondel: rank 1 on node2",
     ),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_job_ends_and_names_the_rank(cluster, tmp_path, name):
+def test_the_job_ends_and_names_the_rank(cluster, warm, tmp_path, name):
     line, report = CASES[name]
     if not shutil.which("mpirun") and line.startswith("mpirun"):
         pytest.skip("Open MPI is not installed")
-    env = {"RUN": f"{sys.executable} {SCENES}", **(STALL if "stopped" in name else {})}
+    python, torchrun = " ".join(warm), Path(sys.executable).with_name("torchrun")
+    env = {
+        "RUN": f"{python} {SCENES}",
+        "TORCHRUN": f"{python} {torchrun}",
+        "COLD": f"{sys.executable} {SCENES}",
+    }
+    env |= STALL if "stopped" in name else {}
     done = cluster.run("node1", "sh", "-c", line, cwd=tmp_path, env=env, timeout=100)
     assert done.returncode
     assert len(re.findall(report, done.stderr)) == 1, done.stderr

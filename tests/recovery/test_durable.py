@@ -194,7 +194,7 @@ def test_the_example_resumes(launcher, python):
     assert "epoch 2 on 1 ranks" in line and float(line.split()[-1]) > 0.8
 
 
-def test_slurm_requeues_the_documented_batch_script_after_its_warning(cluster, script, tmp_path):
+def test_slurm_requeues_the_documented_batch_script_after_its_warning(cluster, warm, script, tmp_path):
     hooks = """
         def begin(state):
             if state.step:
@@ -206,7 +206,8 @@ def test_slurm_requeues_the_documented_batch_script_after_its_warning(cluster, s
     """
     script(hooks, COUNT)
     manual = (ROOT / "docs/recovery.md").read_text()
-    (tmp_path / "job").write_text("#!/bin/bash" + manual.partition("#!/bin/bash")[2].partition("```")[0])
+    batch = "#!/bin/bash" + manual.partition("#!/bin/bash")[2].partition("```")[0]
+    (tmp_path / "job").write_text(batch.replace("python -u", shlex.join(warm)))
 
     def slurm(line):
         return cluster.run("node1", *shlex.split(line), cwd=tmp_path, check=True).stdout.strip()

@@ -144,7 +144,7 @@ def test_a_worker_that_dies_inside_init_does_not_hold_up_the_rest(launcher, pyth
     assert "reset 2: going on with localhost:2." in result.stderr
 
 
-def test_a_lost_host_is_left_behind_and_its_own_disk_serves_later(cluster, script):
+def test_a_lost_host_is_left_behind_and_its_own_disk_serves_later(cluster, warm, script):
     body = """
         hvd.init()
         @hvd.elastic.run
@@ -161,13 +161,13 @@ def test_a_lost_host_is_left_behind_and_its_own_disk_serves_later(cluster, scrip
         train(hvd.elastic.TorchState(step=0))
     """
     run = "rondel", "run", "--checkpoint-dir", "/var/tmp/lost-host", "-H"
-    env = {"RONDEL_HEARTBEAT_SECONDS": "4"}
-    job = cluster.start("node1", *run, "node2,node1", "--min-np", 1, "python", script(body), env=env)
+    env = {"RONDEL_HEARTBEAT_SECONDS": "3"}
+    job = cluster.start("node1", *run, "node2,node1", "--min-np", 1, *warm, script(body), env=env)
     assert "training" in job.stdout.readline() and "training" in job.stdout.readline()
     with cluster.link_down("node2"):
         out, err = job.communicate(timeout=90)
     host, step = json.loads(out.partition(":")[2])
     assert (job.returncode, host) == (0, "node1") and step <= -5, err
     again = "hvd.init(); hvd.elastic.run(lambda state: tell(state.step))(hvd.elastic.TorchState(step=0))"
-    result = cluster.run("node1", *run, "node3,node1", "python", script(again), check=True)
+    result = cluster.run("node1", *run, "node3,node1", *warm, script(again), check=True)
     assert sorted(result.stdout.split()) == [f"[0]<stdout>:{step}", f"[1]<stdout>:{step}"]
