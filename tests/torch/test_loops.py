@@ -441,6 +441,25 @@ def channels_last_and_lazy_layers(world):
 
 
 @loop
+def ranks_lay_out_a_weight_differently(world):
+    model = mlp()
+    if world.ranks == [1]:
+        model[0].weight = nn.Parameter(model[0].weight.detach().T.contiguous().T)
+    return train(world, model, world.wrap(sgd(model), model))
+
+
+@loop
+def spectral_norm(world):
+    model = nn.utils.parametrizations.spectral_norm(nn.Linear(5, 3))
+    optimizer = world.wrap(sgd(model), model)
+    for step in range(3):  # each forward pass moves its buffers, so the one process must make just one
+        optimizer.zero_grad()
+        model(torch.cat([data(step, rank) for rank in world.ranks])).square().mean().backward()
+        optimizer.step()
+    return model
+
+
+@loop
 def complex_weights(world):
     model = nn.Linear(5, 2, dtype=torch.complex128)
     return train(world, model, world.wrap(sgd(model), model), lambda x: model(x + 1j).abs())

@@ -166,6 +166,20 @@ def test_the_timeline_is_a_chrome_trace(ranks, tmp_path):
     assert len(json.loads((tmp_path / "first.json").read_text())) == 1
 
 
+def test_gradients_have_a_row_of_their_own_in_the_timeline(ranks, tmp_path):
+    def body():
+        weight = torch.zeros(2, requires_grad=True)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
+        hvd.start_timeline(tmp_path / "trace.json")
+        (weight * hvd.rank()).sum().backward()
+        optimizer.step()
+        hvd.stop_timeline()
+        return weight.tolist()
+
+    assert ranks(2).run(body) == [[-0.5, -0.5]] * 2
+    assert '"allreduce.gradients"' in (tmp_path / "trace.json").read_text()
+
+
 def test_an_interrupted_wait_can_be_repeated(ranks, tmp_path):
     def body():
         if hvd.rank():

@@ -92,9 +92,8 @@ class Matcher:
             members, joined = self.members(key), self._joined(key)
             orphaned = bool(self.left) and self.leaver(key) is not None
             while queues := self.open.get(key):
-                if not orphaned and len(queues) + sum(r in members and r not in queues for r in joined) < len(
-                    members
-                ):
+                standing_in = sum(rank in members and rank not in queues for rank in joined)
+                if not orphaned and len(queues) + standing_in < len(members):
                     break
                 requests = {rank: queue[0] for rank, queue in queues.items()}
                 first = next(iter(requests.values()))

@@ -117,7 +117,8 @@ def _after_backward() -> None:
 def _offer(group: Group, known: dict[str, Gradients], due: list[str], guesses: Pass) -> None:
     standing = (True, 0) if _stack in _proven else (False, _clearings)
     presence = {name: gradients.presence() for name, gradients in known.items()}
-    outlines = {name: known[name].outline() for name in due}
+    # A timeline shows gradients in a row of their own, so with one they move in a call of their own.
+    outlines = {name: None if group.engine.timeline else known[name].outline() for name in due}
     note = _stack, outlines, standing, presence, guesses.claim(group)
 
     def reduce(notes: Notes, doubtful: bool = False, agreed: bool = False) -> None:

@@ -4,7 +4,6 @@ import array
 import contextlib
 import os
 import socket
-import struct
 import threading
 from collections.abc import Sequence
 from functools import lru_cache
@@ -12,7 +11,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from rondel import _core, settings
+from rondel import _core, settings, wire
 from rondel.machine import memory_file
 from rondel.rendezvous import Meeting
 from rondel.transport.interface import Reduction, Tick
@@ -81,8 +80,7 @@ def _hand_out(listener: socket.socket, fd: int) -> None:
         while True:
             peer, _ = listener.accept()
             with peer, contextlib.suppress(OSError):
-                _, user, _ = struct.unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-                if user == os.geteuid():
+                if wire.peer(peer)[1] == os.geteuid():
                     socket.send_fds(peer, [b"."], [fd])
 
 
