@@ -24,6 +24,23 @@ _ABSENT, _DENSE = 0, 1  # a sparse gradient is _DENSE plus its number of sparse 
 _namesakes: Counter[int] = Counter()
 
 
+def bookmark_names() -> Callable[[Callable[[], object]], None]:
+    """For a job that is formed anew, whose old and new workers must give their optimizers the same names.
+
+    The result calls a function, whose optimizers replace the first of their kind. It then names further
+    optimizers as if none had been made since the bookmark.
+    """
+    known = _namesakes.copy()
+
+    def go_back(replace: Callable[[], object]) -> None:
+        _namesakes.clear()
+        replace()
+        _namesakes.clear()
+        _namesakes.update(known)
+
+    return go_back
+
+
 @dataclass
 class Options:
     compression: Any

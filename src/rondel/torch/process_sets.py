@@ -115,6 +115,11 @@ def open_all(joined: job.Job, sets: list[ProcessSet]) -> None:
         _register(joined, process_set)
 
 
+def subsets() -> list[ProcessSet]:
+    """The registered sets but the global one."""
+    return [each for each in _registered.values() if each is not global_process_set]
+
+
 def close_all() -> None:
     for process_set in _registered.values():
         process_set._group = process_set.process_set_id = None

@@ -75,7 +75,7 @@ def _keeping_on_disk(state: State) -> Iterator[Stop | None]:
 
 
 def _rejoin() -> Callable[[], None]:
-    sets = [each for each in process_sets._registered.values() if each.process_set_id]
+    sets = process_sets.subsets()
 
     def rejoin() -> None:
         basics.shutdown()
@@ -93,7 +93,7 @@ def _is_fault(error: HorovodInternalError) -> bool:
 
 
 def _loop(state: State, train: Callable[[], Any], reset: Callable[[], object], stop: Stop | None) -> Any:
-    known = gradients._namesakes.copy()
+    rename_after = gradients.bookmark_names()
     failures, committed, skip_sync = 0, state._commits, False
     for attempt in itertools.count():
         formed = False
@@ -102,11 +102,7 @@ def _loop(state: State, train: Callable[[], Any], reset: Callable[[], object], s
                 reset()
             formed = True
             if attempt:
-                gradients._namesakes.clear()  # an optimizer that a callback makes replaces one
-                state.on_reset()
-                # Optimizers that `train` makes again must get the names that they get on new workers.
-                gradients._namesakes.clear()
-                gradients._namesakes.update(known)
+                rename_after(state.on_reset)
             _begin(state, skip_sync)
             return train()
         except HostsUpdatedInterrupt as interrupt:
