@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -49,6 +50,17 @@ def test_the_table_has_a_row_for_each_size_that_was_really_sent(ranks):
     text, _ = ranks(2, "shm").run(run_command, "--sizes", "4,8,64K", "--collectives", "all_gather")
     assert [line.split("|")[1].strip() for line in text.splitlines()[-2:]] == ["8 B", "64 KiB"]
     assert text.count("\n|") == 4 and "MPI is absent" in text and "Gloo µs" in text
+
+
+def test_what_a_library_prints_does_not_spoil_the_json(monkeypatch, capfd):
+    def measure(_):
+        os.write(1, b"connected\n")
+        return {"format": 1}
+
+    monkeypatch.setattr("rondel.cli.bench._measure", measure)
+    assert main(["bench", "--json"]) == 0
+    os.write(1, b"after\n")
+    assert capfd.readouterr() == ('{"format": 1}\nafter\n', "connected\n")
 
 
 @pytest.mark.parametrize("kind", options.KINDS)

@@ -1,7 +1,10 @@
 """`rondel bench`: time collectives beside Gloo and MPI, as one rank of a job."""
 
 import argparse
+import contextlib
 import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from rondel.bench import display, options
@@ -13,9 +16,10 @@ from rondel.messages import say
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rondel bench",
-        description="Time collectives beside Gloo and MPI, and check their results. Start it as you start "
-        "a training script: `rondel run -np 2 rondel bench`, `srun rondel bench`, or `mpirun -np 2 rondel "
-        "bench`, which adds MPI. Sizes and bandwidths are those of nccl-tests.",
+        description="Time collectives of float32 CPU tensors beside Gloo and MPI, and check their results. "
+        "Start it as you start a training script: `rondel run -np 2 rondel bench`, `srun rondel bench`, "
+        "`torchrun --nproc-per-node 2 -m rondel bench`, or `mpirun -np 2 rondel bench`, which adds MPI. "
+        "Sizes and bandwidths are those of nccl-tests.",
     )
     add = parser.add_argument
     add("--json", action="store_true", help="print one JSON object; `rondel run --no-prefix` keeps it clean")
@@ -41,7 +45,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     try:
-        report = _measure(args)
+        with _stdout_to_stderr():
+            report = _measure(args)
     except (WrongResult, StartError, HorovodInternalError) as error:
         say(str(error))
         return 1
@@ -59,6 +64,18 @@ def main(argv: list[str]) -> int:
             say(f"could not write the plot: {error}")
             return 1
     return 0
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keeps stdout for the report. torch 2.8's Gloo announces its connections there."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _measure(args: argparse.Namespace) -> display.Report | None:
