@@ -1,3 +1,4 @@
+import time
 from datetime import timedelta
 
 import pytest
@@ -70,3 +71,14 @@ def test_a_wait_that_times_out_can_be_repeated(in_group):
         return got.tolist()
 
     assert in_group(2, "shm", run)[0] == [5, 6]
+
+
+def test_a_timeout_of_centuries_means_no_limit(in_group):
+    def run():
+        group, got = dist.new_group(timeout=timedelta(days=200_000)), torch.tensor(float(dist.get_rank()))
+        if dist.get_rank():
+            time.sleep(0.1)  # so that the other has to wait
+            return dist.send(got, 0, group)
+        return dist.recv(got, group=group), got.item()
+
+    assert in_group(2, "shm", run)[0] == (1, 1)

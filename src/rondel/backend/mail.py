@@ -105,7 +105,7 @@ class AnyReceipt(dist.Work):
 
     def _receipt(self, timeout: timedelta | None = None) -> Receipt:
         limit = timeout.total_seconds() if timeout else self._mail.limit()
-        self._thread.join(limit)
+        self._thread.join(min(limit, threading.TIMEOUT_MAX))
         if self._thread.is_alive():
             if timeout:
                 raise HorovodInternalError(f"no rank sent to this recv within {limit:g} s. It goes on.")

@@ -69,7 +69,8 @@ class Repeats:
     def _remember(self, shapes: Any, call: Call, sent: int, due: int) -> None:
         group, host = self._group, self._group.routes.host
         part = due // group.size
-        if not (host and group.routes.local and part) or (call.note and sent != due):
+        uneven = call.note and sent != due  # only an alltoall has a note
+        if uneven or not (host and group.routes.local and part):
             return
         if len(self._plans) >= _REMEMBERED:
             self._plans.clear()
