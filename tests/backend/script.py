@@ -1,5 +1,6 @@
-"""A DDP script as users write it. `spawn FILE` starts its own ranks; with `stall FILE`, rank 1 is late."""
+"""A DDP script as users write it. `fork FILE` starts its own ranks; `stall FILE` adds a late rank 1."""
 
+import gc
 import os
 import sys
 import time
@@ -55,7 +56,10 @@ def patient():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["spawn"]:
-        torch.multiprocessing.spawn(main, (sys.argv[2],), 2)
+    if sys.argv[1:2] == ["fork"]:
+        torch.multiprocessing.start_processes(main, (sys.argv[2],), 2, start_method="fork")
     else:
-        stall(sys.argv[2]) if sys.argv[1:] else main()
+        main()
+    if sys.argv[1:2] == ["stall"]:
+        stall(sys.argv[2])
+    gc.freeze()  # spares the exit a search through all of torch

@@ -1,8 +1,7 @@
-"""`dist.init_process_group("rondel")` needs no other argument under any launcher."""
+"""`dist.init_process_group("rondel")` needs no other argument. tests/start has srun and mpirun."""
 
 import os
 import re
-import shutil
 import socket
 import subprocess
 import sys
@@ -16,6 +15,7 @@ import horovod.torch as hvd
 
 SCRIPT = [sys.executable, str(Path(__file__).with_name("script.py"))]
 RONDEL = [sys.executable, "-m", "rondel", "run", "-np", "2"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 TWO = ["rank 0 of 2: 3", "rank 1 of 2: 3"]
 
 
@@ -29,38 +29,29 @@ def results(text):
     return sorted(re.findall(r"rank \d of .*", text))
 
 
-@pytest.mark.parametrize(
-    "launcher",
-    [
-        RONDEL,
-        [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--no-python"],
-        ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2"],
-    ],
-    ids=["rondel run", "torchrun", "mpirun"],
-)
-def test_a_script_starts_under(launcher):
-    if not shutil.which(launcher[0]):
-        pytest.skip(f"{launcher[0]} is not installed")
-    assert results(output(*launcher, *SCRIPT)) == TWO
+@pytest.fixture(scope="module")
+def under_rondel_run(tmp_path_factory):
+    return output(*RONDEL, *SCRIPT, "stall", tmp_path_factory.mktemp("stall") / "over")
 
 
-def test_a_script_starts_under_srun_on_two_hosts(cluster, tmp_path):
-    assert results(cluster.run("node1", "srun", "-N2", *SCRIPT, check=True, cwd=tmp_path).stdout) == TWO
+def test_a_script_starts_twice_under_rondel_run(under_rondel_run):
+    assert results(under_rondel_run) == TWO
+
+
+def test_a_script_starts_twice_under_torchrun():
+    assert results(output(*TORCHRUN, "--no-python", *SCRIPT)) == TWO
 
 
 def test_a_script_starts_its_own_ranks(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    assert results(output(*SCRIPT, "spawn", tmp_path / "store", **master)) == TWO
+    assert results(output(*SCRIPT, "fork", tmp_path / "store", **master)) == TWO
 
 
-def test_the_entry_point_spares_the_import_and_leaves_other_backends_as_they_were(tmp_path):
-    (info := tmp_path / "entry-0.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: entry\nVersion: 0\n")
-    (info / "entry_points.txt").write_text("[torch.backends]\nrondel = rondel.backend:_register\n")
+def test_the_entry_point_spares_the_import_and_leaves_other_backends_as_they_were():
     program = """if True:
         import sys, torch, torch.distributed as dist
-        print("rondel.backend" in sys.modules, "rondel.runtime" in sys.modules)
+        print(*sorted(name for name in sys.modules if name.startswith("rondel.")))
         try:
             dist.init_process_group("gloo")
         except ValueError as error:
@@ -72,18 +63,17 @@ def test_the_entry_point_spares_the_import_and_leaves_other_backends_as_they_wer
         dist.all_reduce(tensor := torch.tensor(4.0), dist.ReduceOp.AVG)
         print(dist.group.WORLD.name(), dist.get_world_size(), tensor.item())
     """
-    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
-    lines = output(sys.executable, "-c", program, PYTHONPATH=path).splitlines()
+    lines = output(sys.executable, "-c", program).splitlines()
     assert [line for line in lines if not line.startswith("[Gloo]")] == [
-        "True False",
+        "rondel.backend rondel.errors rondel.messages",
         "True",
         "gloo",
         "rondel 1 4.0",
     ]
 
 
-def test_the_timeout_ends_a_call_on_all_ranks_and_names_the_late_one(tmp_path):
-    errors = sorted(re.findall(r"(\d) got: (.*)", output(*RONDEL, *SCRIPT, "stall", tmp_path / "over")))
+def test_the_timeout_ends_a_call_on_all_ranks_and_names_the_late_one(under_rondel_run):
+    errors = sorted(re.findall(r"(\d) got: (.*)", under_rondel_run))
     assert [rank for rank, _ in errors] == ["0", "1"]
     for _, text in errors:
         assert re.search(r"timed out after 1 s in allreduce at script.py:\d+, waiting for rank 1\.", text)
