@@ -1,4 +1,4 @@
-"""A DDP script as users write it. `fork FILE` starts its own ranks; `stall FILE` adds a late rank 1."""
+"""A DDP script as users write it. `spawn FILE` starts its own ranks; `stall FILE` adds a late rank 1."""
 
 import gc
 import os
@@ -56,8 +56,8 @@ def patient():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["fork"]:
-        torch.multiprocessing.start_processes(main, (sys.argv[2],), 2, start_method="fork")
+    if sys.argv[1:2] == ["spawn"]:
+        torch.multiprocessing.spawn(main, (sys.argv[2],), 2)
     else:
         main()
     if sys.argv[1:2] == ["stall"]:

@@ -45,7 +45,7 @@ def test_a_script_starts_twice_under_torchrun():
 def test_a_script_starts_its_own_ranks(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    assert results(output(*SCRIPT, "fork", tmp_path / "store", **master)) == TWO
+    assert results(output(*SCRIPT, "spawn", tmp_path / "store", **master)) == TWO
 
 
 def test_the_entry_point_spares_the_import_and_leaves_other_backends_as_they_were():
