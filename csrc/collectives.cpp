@@ -83,9 +83,13 @@ void Group::begin() {
   stage_.readers = members_;
 }
 
-void Group::next_round() {
+void Group::arrive() {
   ++round_;
   announce();
+}
+
+void Group::next_round() {
+  arrive();
   await_arrivals(members_);
 }
 
@@ -181,10 +185,11 @@ void Group::exchange(const std::vector<Span>& sources, const std::vector<Span>& 
     for (size_t i = 0; i < sources.size(); ++i) {
       if (shared || i != me_) copy(outbox() + lane(me_, i), sources[i].data + at, within(sources[i].bytes, at, step));
     }
-    next_round();
+    arrive();
+    copy(targets[me_].data + at, own.data + at, within(targets[me_].bytes, at, step));  // while the others come
+    await_arrivals(members_);
     for (size_t i = 0; i < size(); ++i) {
-      const char* source = i == me_ ? own.data + at : inbox(i) + lane(i, me_);
-      copy(targets[i].data + at, source, within(targets[i].bytes, at, step));
+      if (i != me_) copy(targets[i].data + at, inbox(i) + lane(i, me_), within(targets[i].bytes, at, step));
     }
   }
   announce();

@@ -9,6 +9,7 @@
 // All ranks must run their collectives in one common order, one at a time.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "kernels.h"
@@ -66,6 +67,7 @@ class Group {
   char* outbox() const { return segment_.half(segment_.rank, round_ + 1); }
   const char* inbox(size_t member) const { return segment_.half(members_[member], round_); }
   void begin();
+  void arrive();
   void next_round();
   void announce(uint32_t times = 1);
   void await_arrivals(const std::vector<int>& ranks);

@@ -133,8 +133,8 @@ void collectives(Segment& segment, Log& log) {
 }
 
 std::string entry(int rank, int number) {
-  std::string text(number % 250 == 100 ? Log::kMaxEntry : (number * 61 + rank) % 700, 'a' + (number + rank) % 26);
-  return text;
+  const size_t length = number % 250 == 100 ? Log::kMaxEntry : (number * 61 + rank) % 700;
+  return std::string(length, 'a' + (number + rank) % 26);
 }
 
 // Nobody reads until the ring is full. Each rank must then find the same entries in the same order.
