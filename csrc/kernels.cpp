@@ -103,6 +103,12 @@ INLINE void reduce_block(double before, double after, int64_t divisor, const cha
   for (size_t i = 0; i < count; ++i) out[i] = Format::narrow(scaled(total[i], after));
 }
 
+// One copy serves all vector widths: a loop of unknown length takes the compiler long to vectorise.
+template <class Format, class Op, class... Arguments>
+__attribute__((noinline)) void reduce_rest(Arguments... arguments) {
+  reduce_block<Format, Op>(arguments...);
+}
+
 template <class Format, class Op>
 INLINE void reduce(const Reduction& how, const char* const* sources, size_t ranks, char* target, size_t count) {
   const bool exact = std::is_integral_v<typename Format::Wide> && how.postscale == 1;
@@ -112,7 +118,7 @@ INLINE void reduce(const Reduction& how, const char* const* sources, size_t rank
   for (; at + kBlock <= count; at += kBlock) {
     reduce_block<Format, Op>(before, after, divisor, sources, ranks, target, at, kBlock);
   }
-  reduce_block<Format, Op>(before, after, divisor, sources, ranks, target, at, count - at);
+  reduce_rest<Format, Op>(before, after, divisor, sources, ranks, target, at, count - at);
 }
 
 #define KERNEL(name, attributes)                                                                               \
