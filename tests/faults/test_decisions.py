@@ -28,16 +28,15 @@ def call(name="allreduce", seconds=60, members=None):
     }
 
 
-def test_a_stall_is_reported_at_the_warning_time_at_each_doubling_and_at_the_shutdown_time():
-    reports, last = [], -math.inf
-    for now in range(2000):
+@pytest.mark.parametrize("delays", [[0], [0, 10, 25, 50]], ids=["one rank waits", "ranks come one by one"])
+def test_a_stall_is_reported_at_the_warning_time_at_each_doubling_and_at_the_shutdown_time(delays):
+    reports, last = [0], -math.inf
+    for now in range(551):
         waited = now if now < 150 else now - 150  # the first stall ends, and another begins
-        if stalls.due(waited, now - last, 60, 400):
+        if any(stalls.due(waited - delay, now - last, reports[-1], 60, 400) for delay in delays):
             reports.append(waited)
             last = now
-            if waited >= 400:
-                break
-    assert reports == [60, 120, 60, 120, 240, 400]
+    assert reports[1:] == [60, 120, 60, 120, 240, 400]
 
 
 def test_a_stall_that_has_just_ended_is_not_reported():

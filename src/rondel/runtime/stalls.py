@@ -16,10 +16,12 @@ class Finding(NamedTuple):
     fault: tuple[int, str] | None  # whom to blame for what, if the job must end
 
 
-def due(waited: float, since_report: float, warning: float, shutdown: float) -> bool:
-    """A stall is reported after the warning time, whenever it has doubled, and at the shutdown time."""
-    reported_at = waited - since_report  # negative if the last report was of an earlier stall
-    return waited >= min(shutdown, max(warning, 2 * reported_at))
+def due(waited: float, since_report: float, reported: float, warning: float, shutdown: float) -> bool:
+    """A stall is reported after the warning time, whenever it has doubled, and at the shutdown time.
+
+    `waited` is any one rank's wait, and `reported` the longest wait in the last report.
+    """
+    return waited >= min(shutdown, 2 * reported if waited > since_report else warning)
 
 
 def examine(cards: Sequence[Card], hosts: Sequence[str], warning: float, shutdown: float) -> Finding | None:

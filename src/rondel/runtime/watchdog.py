@@ -70,7 +70,8 @@ class Watchdog:
         self._oom_kills = deque([machine.oom_kills()], 4)  # one every five seconds
         self._once: dict[str, object] = {}
         self._judging = threading.Lock()
-        self._passed_on = self._reported = -math.inf
+        self._passed_on = self._reported_at = -math.inf
+        self._reported = 0.0  # the longest wait in the last report
         self._over = threading.Event()
 
     def run(self) -> None:
@@ -206,7 +207,7 @@ class Watchdog:
                 self._passed_on = now
                 self._peers.send([self._peers.head], "waited", seconds)
         elif (
-            stalls.due(seconds, now - self._reported, plan.warning, plan.shutdown)
+            stalls.due(seconds, now - self._reported_at, self._reported, plan.warning, plan.shutdown)
             and "failed" not in self._once
             and self._judging.acquire(blocking=False)
         ):
@@ -217,7 +218,7 @@ class Watchdog:
         try:
             if finding := stalls.examine(self._surveyor.cards(True), plan.names, plan.warning, plan.shutdown):
                 self._say(finding.report)
-                self._reported = time.monotonic()
+                self._reported, self._reported_at = finding.seconds, time.monotonic()
                 if finding.fault:
                     self._end_job(*finding.fault, said=True)
                     self._fail(*finding.fault)
