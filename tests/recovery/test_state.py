@@ -17,6 +17,7 @@ from horovod.common.elastic import ObjectState, State, run_fn
 from horovod.common.exceptions import HostsUpdatedInterrupt
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.elastic.state import StateHandler, get_handler_registry, set_handler_registry
+from rondel.data import Loader
 from rondel.errors import DeadlockError, MismatchError, PeerError
 from rondel.torch import basics
 from rondel.torch.elastic import CheckpointError, checkpoint
@@ -115,6 +116,15 @@ def test_a_sync_that_fails_halfway_leaves_the_last_commit_whole():
         state.sync()
     state.restore()
     assert model.bias == 0
+
+
+@pytest.mark.parametrize("early", [True, False], ids=["before the state is made", "after"])
+def test_a_look_at_the_first_batch_costs_the_first_epoch_nothing(early):
+    loader = Loader(range(6), 2, shuffle=False)
+    state = None if early else hvd.elastic.TorchState(loader=loader)
+    next(iter(loader))
+    seen = hvd.elastic.run(lambda state: list(state.loader))(state or hvd.elastic.TorchState(loader=loader))
+    assert torch.cat(seen).tolist() == list(range(6))
 
 
 def test_a_reset_that_fails_is_tried_again():

@@ -103,6 +103,11 @@ class Loader:
             self._epoch, self._position = int(epoch), 0
         self._begun = False
 
+    def forget_first_look(self) -> None:
+        """Give back a first batch that was only looked at. `hvd.elastic.run` calls this."""
+        if self._begun and self._look:
+            (self._epoch, self._position), self._begun = self._look, False
+
     def __iter__(self) -> Iterator[Any]:
         return self._iterate(self._plan())
 

@@ -90,6 +90,9 @@ class State:
         """Take a checkpoint's values, and save them."""
         raise NotImplementedError
 
+    def _starting(self) -> None:
+        """Training is about to begin in this process."""
+
     def _resumed(self) -> None:
         """The random generators have just been set from a checkpoint."""
 

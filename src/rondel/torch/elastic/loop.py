@@ -42,6 +42,8 @@ def _wrap(func: _Train, reset: Callable[[], object] | None) -> _Train:
         if not isinstance(state, State):
             raise TypeError(f"the first argument must be a state, such as a TorchState, not {state!r:.80}.")
         basics.size()  # raises before init
+        if not state._begun:
+            state._starting()
         with _keeping_on_disk(state) as stop:
             return _loop(state, lambda: func(state, *args, **kwargs), reset or _rejoin(), stop)
 

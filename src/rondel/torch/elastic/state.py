@@ -210,6 +210,14 @@ class TorchState(ObjectState):
                 handler._load(values[name])
                 handler.save()
 
+    def _starting(self) -> None:
+        for handler in self._handlers.values():
+            if hasattr(
+                type(handler.value), "forget_first_look"
+            ):  # a Loader, which this layer does not import
+                handler.value.forget_first_look()
+                handler.save()
+
     def _resumed(self) -> None:
         for handler in self._handlers.values():
             if isinstance(sampler := handler.value, ElasticSampler) and sampler.processed_num:
