@@ -6,13 +6,23 @@ from pathlib import Path
 
 from rondel.messages import say
 
+_EPILOG = """example:
+  rondel index "train/*" -o idx/train
+  and then, in Python: rondel.data.TFRecordDataset("train/*", index="idx/train/*")
+
+Files that hold no TFRecord data are passed over, and existing indexes are replaced.
+A damaged shard is named and gets no index. The exit status is then 1."""
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="rondel index",
-        description="Write NAME.idx for each TFRecord shard, in the format that DALI reads.",
+        description="Write NAME.idx for each TFRecord shard NAME, in the format that DALI reads.\n"
+        "An index saves each rank from scanning the shards when it starts.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("shards", nargs="+", help="files, folders or patterns")
+    parser.add_argument("shards", nargs="+", help="files, folders or patterns; gzip and zlib files too")
     parser.add_argument(
         "-o", "--output", metavar="FOLDER", help="where to write (default: beside each shard)"
     )
@@ -30,6 +40,7 @@ def _index(sources: list[str], output: str | None) -> int:
 
     from rondel.data import records
     from rondel.data.files import DataError, find
+    from rondel.data.indexes import format_index
     from rondel.data.region import Region
 
     # The shell may have expanded `train/*` already, strays and all, so only a lone file is taken on trust.
@@ -51,7 +62,7 @@ def _index(sources: list[str], output: str | None) -> int:
             except DataError as error:
                 faults.append(str(error))
             else:
-                _write(target, records.format_index(bounds))
+                _write(target, format_index(bounds))
                 count += len(bounds) - 1
             bar.update(os.path.getsize(shard))
     for fault in faults:

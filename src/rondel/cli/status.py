@@ -12,6 +12,15 @@ from rondel import survey, tables
 from rondel.messages import say
 
 _MAX_ROWS = 32
+_EPILOG = """columns:
+  step          the steps that the rank's optimizer has taken
+  waiting       the share of the last 30 s that it spent waiting in rondel's calls
+  now           its oldest unfinished call, and for whom that waits; or else running,
+                stopped (by a signal), silent (it holds the GIL), left or unreachable
+  <- straggler  the other ranks wait for this one
+
+From a Slurm login node: srun --jobid ID --overlap -N1 -n1 rondel status
+The exit status is 1 if no job answers."""
 
 
 def _ranks(job: dict[str, Any]) -> list[dict[str, Any]]:
@@ -73,12 +82,15 @@ def describe(job: dict[str, Any], now: float, stacks: bool, every: bool) -> str:
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="rondel status",
-        description="Show what each rank of your running jobs is doing. Run it on any host of a job. "
-        "The exit status is 1 if no job answers.",
+        description="Show what each rank of your running jobs is doing. Run it on any host of a job.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--stacks", action="store_true", help="add each rank's Python stack")
-    parser.add_argument("--all", action="store_true", help=f"a row for each rank, also above {_MAX_ROWS}")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--all", action="store_true", help=f"list each rank, also if there are over {_MAX_ROWS}"
+    )
+    parser.add_argument("--json", action="store_true", help="print the same as one JSON object")
     options = parser.parse_args(argv)
     jobs = []
     for name in survey.find():

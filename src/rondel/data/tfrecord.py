@@ -13,6 +13,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from rondel.data import example, records
 from rondel.data.dataset import FileDataset, Transform
 from rondel.data.files import DataError, Source, find
+from rondel.data.indexes import match_indexes, read_index
 from rondel.data.records import FOOTER, HEADER
 from rondel.data.region import Region
 
@@ -51,7 +52,7 @@ class TFRecordDataset(FileDataset):
         super().__init__(transform)
         paths, compressed = records.sort_out(*find(source))
         self._region = region = Region(paths, compressed)
-        self._indexes = None if index is None else records.match_indexes(paths, index)
+        self._indexes = None if index is None else match_indexes(paths, index)
         bounds = [self._find_bounds(number) + region.starts[number] for number in range(len(paths))]
         self._ends = np.cumsum([len(each) - 1 for each in bounds])
         # Each file has one bound more than it has records, so record i starts at _bounds[i + its file].
@@ -60,7 +61,7 @@ class TFRecordDataset(FileDataset):
     def _find_bounds(self, number: int) -> np.ndarray:
         if self._indexes is None:
             return records.scan(self._region, number)
-        bounds, size = records.read_index(self._indexes[number]), self._region.sizes[number]
+        bounds, size = read_index(self._indexes[number]), self._region.sizes[number]
         if bounds[-1] != size:
             raise self._misfit(
                 number, f"its last record ends at byte {bounds[-1]}, but the file at byte {size}"
