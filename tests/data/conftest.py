@@ -1,5 +1,6 @@
 """Writers of the files that the data tests read. Protobuf and Pillow do the encoding."""
 
+import random
 import struct
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 from tfrecord import example_pb2
+
+from recovery.warm import interpreter
 
 
 def crc32c(data):
@@ -26,6 +29,7 @@ class Write:
     def file(self, name, data):
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # a file system may flush a file that is written over
         path.write_bytes(data)
         return path
 
@@ -73,6 +77,12 @@ def write(tmp_path):
     return Write(tmp_path)
 
 
+@pytest.fixture(scope="session")
+def python():
+    with interpreter() as command:
+        yield command
+
+
 @pytest.fixture
 def samples():
     folder = Path(__file__).parents[3] / "shared" / "samples"
@@ -86,15 +96,13 @@ def mutants():
     """Seeded damage: bytes changed, dropped or added, or the end cut off."""
 
     def mutate(data, count, within=None):
-        random = np.random.default_rng(0)
+        dice = random.Random(0)
         for _ in range(count):
             copy = bytearray(data)
-            for _ in range(random.integers(1, 4)):
-                at = int(random.integers(min(within or len(data), len(copy) + 1)))
-                new = random.choice(
-                    [random.bytes(1)[0], *b"\0\x7f\x80\xff\n(,-19"], random.integers(3)
-                ).tolist()
-                copy[at : at + int(random.choice([len(new)] * 6 + [0, 1, len(data)]))] = new
+            for _ in range(dice.randint(1, 3)):
+                at = dice.randrange(min(within or len(data), len(copy) + 1))
+                new = dice.choices([dice.randrange(256), *b"\0\x7f\x80\xff\n(,-19"], k=dice.randrange(3))
+                copy[at : at + dice.choice([len(new)] * 6 + [0, 1, len(data)])] = new
             yield bytes(copy)
 
     return mutate

@@ -1,20 +1,13 @@
 import subprocess
 import sys
+from pathlib import Path
 
 from rondel.cli.index import main
 
 
-def test_the_command_writes_dali_lines_and_shows_progress(write, tmp_path):
+def test_the_command_writes_dali_lines_and_shows_progress(python, write, tmp_path):
     write.file("train/t-0", write.framed([b"", b"abc"])), write.file("train/README", b"not a shard at all")
-    command = [
-        sys.executable,
-        "-c",
-        "import rondel.cli; rondel.cli.main()",
-        "index",
-        "train/*",
-        "-o",
-        "idx/train",
-    ]
+    command = [*python, Path(sys.executable).with_name("rondel"), "index", "train/*", "-o", "idx/train"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert done.stdout == "Indexed 2 records in 1 of 1 shards.\n" and "100%" in done.stderr
     assert {path.name: path.read_text() for path in tmp_path.glob("idx/train/*")} == {

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import signal
 import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -238,11 +237,9 @@ if __name__ == "__main__":
 """
 
 
-def test_spawned_ranks_find_their_rank_and_send_their_workers_no_dataset(write, tmp_path):
+def test_spawned_ranks_find_their_rank_and_send_their_workers_no_dataset(python, write, tmp_path):
     write.npy("rows.npy", np.arange(30))
-    subprocess.run(
-        [sys.executable, write.file("s.py", SPAWNED.encode())], cwd=tmp_path, check=True, timeout=200
-    )
+    subprocess.run([*python, write.file("s.py", SPAWNED.encode())], cwd=tmp_path, check=True, timeout=200)
     rows, workers = np.hstack([np.load(tmp_path / f"{rank}.npy") for rank in range(2)])
     assert np.bincount(rows).tolist() == [2] * 30 and len(set(workers)) == 4
     assert not any(map(running, set(workers.tolist())))
@@ -259,14 +256,19 @@ def test_workers_end_when_their_rank_is_killed_even_in_mid_sample():
     eventually(lambda: not any(map(running, workers)))
 
 
-def test_batches_larger_than_dev_shm_arrive():
-    private = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"]
-    if subprocess.run([*private, "true"], capture_output=True).returncode:
+SMALL_SHM = """
+import ctypes, subprocess, sys, torch, rondel.data
+mount = "mount --make-rprivate / && mount -t tmpfs -o size=1m small /dev/shm"
+if ctypes.CDLL(None).unshare(0x20000) or subprocess.call(mount, shell=True):  # CLONE_NEWNS
+    sys.exit(77)
+loader = rondel.data.Loader([torch.ones(500_000)] * 2, 2, num_workers=1)
+print([int(batch.count_nonzero()) for batch in loader])
+"""
+
+
+def test_batches_larger_than_dev_shm_arrive(python, write):
+    script = write.file("s.py", SMALL_SHM.encode())
+    done = subprocess.run([*python, script], capture_output=True, text=True, timeout=200)
+    if done.returncode == 77:
         pytest.skip("this user may not mount a private /dev/shm")
-    script = """import torch, rondel.data
-loader = rondel.data.Loader([torch.ones(9_000_000)] * 2, 2, num_workers=1)
-print([int(batch.count_nonzero()) for batch in loader])"""
-    done = subprocess.run(
-        [*private, sys.executable, "-c", script], capture_output=True, text=True, timeout=200
-    )
-    assert done.stdout == "[18000000]\n", done.stderr
+    assert done.stdout == "[1000000]\n", done.stderr

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from cluster import Cluster, Unavailable
-from faults.jobs import Job, Site
+from faults.jobs import Site
 
 
 @pytest.fixture(scope="session")
@@ -20,8 +20,8 @@ def _site():
 
 @pytest.fixture
 def site(_site):
-    yield _site
-    _site.sweep()
+    with _site.sweeping():
+        yield _site
 
 
 @pytest.fixture
@@ -29,19 +29,3 @@ def two_hosts(site):
     if not site.cluster:
         pytest.skip("two hosts need the test cluster")
     return site
-
-
-@pytest.fixture
-def matrix(site):
-    """Starts a scene through each door, on one host and, with the test cluster, on two.
-
-    Calls between hosts pass through rank 0 and through rank 2, so on two hosts those are the culprits.
-    """
-
-    def start(scene, **env):
-        turn = len(scene) % 2
-        cells = [("horovod", 1, turn), ("backend", 1, 1 - turn)]
-        cells += [("horovod", 2, 2 * turn), ("backend", 2, 2 - 2 * turn)] if site.cluster else []
-        return [Job(site, door, hosts, scene, culprit, **env) for door, hosts, culprit in cells]
-
-    return start

@@ -48,15 +48,18 @@ class Site:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen([sys.executable, *words], **pipes, **options)
 
-    def sweep(self):
-        for job in self.jobs:
+    @contextlib.contextmanager
+    def sweeping(self):
+        """Kills what is left of the jobs that start inside."""
+        before = set(self.jobs)
+        yield self
+        for job in set(self.jobs) - before:
+            self.jobs.remove(job)
             for process in job.processes():
                 with contextlib.suppress(psutil.Error):
                     process.kill()
-        self.jobs.clear()
 
     def close(self):
-        self.sweep()
         for nursery in self.nurseries:
             nursery.communicate("")
 
@@ -109,9 +112,8 @@ class Job:
         """Each rank's exit status, once nothing of the job is left."""
         self.expect(r"rank \d ended", self.size)
         eventually(lambda: not self.processes(), lambda: f"{self.processes()}\n{self.output()}")
-        assert [path.name for path in self.folder.iterdir() if not path.name.startswith("torchinductor")] == [
-            "output"
-        ]
+        files = [path.name for path in self.folder.iterdir() if not path.name.startswith("torchinductor")]
+        assert files == ["output"]
         return [int(code) for _, code in sorted(re.findall(r"rank (\d) ended: (-?\d+)", self.output()))]
 
     def said(self):

@@ -3,11 +3,13 @@
 A line that a report must name ends in a comment, by which the tests find its number.
 """
 
+import contextlib
 import ctypes
 import gc
 import json
 import os
 import re
+import runpy
 import select
 import signal
 import sys
@@ -82,7 +84,6 @@ def fatal(act):
     def scene():
         if rank == culprit:
             time.sleep(0.3)
-            tell(f"fault at {time.time()}")
             act()
         if rank == max(set(range(size)) - {culprit}):
             time.sleep(600)
@@ -252,6 +253,7 @@ SCENES = {
 
 def _nursery():
     """Forks a rank for each line of input, since importing torch is slow. Returns only in those ranks."""
+    haste = runpy.run_path(str(Path(__file__).parents[1] / "recovery/warm.py"))["Haste"]()
     torch.optim.SGD([torch.ones(1)]).step()  # which imports as much again
     gc.freeze()
     tell("ready")
@@ -267,7 +269,8 @@ def _nursery():
                     for stream in (1, 2):
                         os.dup2(os.open("output", os.O_WRONLY | os.O_APPEND), stream)
                     sys.argv[1:] = arguments
-                    return
+                    # The watchdog must learn this status, which shows only after Python's clearing up.
+                    return contextlib.nullcontext() if "exits with 3" in arguments else haste
                 children[pid] = Path(folder, "output"), env["RANK"]
             while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 path, number = children.pop(ended[0])
@@ -276,14 +279,17 @@ def _nursery():
 
 
 if __name__ == "__main__":
+    haste = contextlib.nullcontext()
     if sys.argv[1] == "nursery":
-        _nursery()
+        haste = _nursery()
     # In one write, since the ranks share their output.
     sys.excepthook = lambda *error: os.write(2, "".join(traceback.format_exception(*error)).encode())
     door, culprit = {"horovod": Horovod, "backend": Backend}[sys.argv[1]](), int(sys.argv[3])
-    door.start()
-    rank, size = door.rank(), job.current.size
-    check_sum()
-    check_sum()
-    SCENES[sys.argv[2]]()
-    tell(f"rank {rank} finished")
+    with haste:
+        door.start()
+        rank, size = door.rank(), job.current.size
+        check_sum()
+        tell(f"rank {rank} has begun")
+        check_sum()
+        SCENES[sys.argv[2]]()
+        tell(f"rank {rank} finished")

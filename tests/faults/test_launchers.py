@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -36,39 +37,59 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_job_ends_and_names_the_rank(cluster, warm, tmp_path, name):
-    line, report = CASES[name]
-    if not shutil.which("mpirun") and line.startswith("mpirun"):
-        pytest.skip("Open MPI is not installed")
+def fail(cluster, warm, name, folder):
     python, torchrun = " ".join(warm), Path(sys.executable).with_name("torchrun")
     env = {
         "RUN": f"{python} {SCENES}",
-        "TORCHRUN": f"{python} {torchrun}",
+        "TORCHRUN": f"{python} --hasty {torchrun}",
         "COLD": f"{sys.executable} {SCENES}",
     }
     env |= STALL if "stopped" in name else {}
-    done = cluster.run("node1", "sh", "-c", line, cwd=tmp_path, env=env, timeout=100)
-    assert done.returncode
-    assert len(re.findall(report, done.stderr)) == 1, done.stderr
-    assert cluster.leftovers() == []
-    assert list(tmp_path.iterdir()) == []
+    done = cluster.run("node1", "sh", "-c", CASES[name][0], cwd=folder, env=env, timeout=200)
+    return done, list(folder.iterdir())
 
 
-def test_a_slurm_job_shows_its_status_and_survives_a_suspension(cluster, tmp_path):
-    output = tmp_path / "output"
+def suspend(cluster, folder):
+    """Returns what `rondel status` has shown, the exit status and the output. Slurm stops only cold ranks."""
+    output = folder / "output"
     output.touch()
-    command = ["srun", "-w", "node2,node3", "-n2", "-u", sys.executable, SCENES, "horovod", "loops", "1"]
+    command = ["srun", "-J", "loops", "-w", "node2,node3", "-n2", "-u", sys.executable, SCENES]
     with output.open("a") as log:
-        env = {**STALL, "RONDEL_HEARTBEAT_SECONDS": "4"}
-        running = cluster.start("node1", *command, cwd=tmp_path, env=env, stdout=log, stderr=log)
+        options = {"env": {**STALL, "RONDEL_HEARTBEAT_SECONDS": "4"}, "stdout": log, "stderr": log}
+        running = cluster.start("node1", *command, "horovod", "loops", "1", cwd=folder, **options)
         eventually(lambda: output.read_text().count("looping") == 2, output.read_text)
-        number = cluster.run("node1", "squeue", "-h", "-o", "%i", check=True).stdout.strip()
+        number = cluster.run("node1", "squeue", "-h", "-n", "loops", "-o", "%i", check=True).stdout.strip()
         ask = f"srun --jobid {number} --overlap -N1 -n1 rondel status --json"
-        (job,) = json.loads(cluster.run("node1", *ask.split(), check=True).stdout)["jobs"]
-        assert (job["launcher"], [rank["host"] for rank in job["ranks"]]) == ("srun", ["node2", "node3"])
+        shown = json.loads(cluster.run("node1", *ask.split(), check=True).stdout)["jobs"]
         pause = f"scontrol suspend {number} && sleep 7 && scontrol resume {number}"  # it takes hold after 2 s
         cluster.run("node1", "sh", "-c", pause, check=True)
         print("enough", file=log, flush=True)
-        assert running.wait(60) == 0, output.read_text()
-    assert output.read_text().count("rondel: ") == 1, output.read_text()
+        return shown, running.wait(60), output.read_text()
+
+
+@pytest.fixture(scope="module")
+def jobs(cluster, warm, tmp_path_factory):
+    """They run side by side, since they mostly wait."""
+    with ThreadPoolExecutor(3) as pool:
+        done = {"suspended": pool.submit(suspend, cluster, tmp_path_factory.mktemp("job"))}
+        for name in sorted(CASES, key=lambda name: "stopped" not in name):
+            if shutil.which("mpirun") or not name.startswith("mpirun"):
+                done[name] = pool.submit(fail, cluster, warm, name, tmp_path_factory.mktemp("job"))
+    assert cluster.leftovers() == []
+    return done
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_job_ends_and_names_the_rank(jobs, name):
+    if name not in jobs:
+        pytest.skip("Open MPI is not installed")
+    done, files = jobs[name].result()
+    assert done.returncode and files == []
+    assert len(re.findall(CASES[name][1], done.stderr)) == 1, done.stderr
+
+
+def test_a_slurm_job_shows_its_status_and_survives_a_suspension(jobs):
+    shown, status, output = jobs["suspended"].result()
+    (job,) = (job for job in shown if "loops" in job["command"])
+    assert (job["launcher"], [rank["host"] for rank in job["ranks"]]) == ("srun", ["node2", "node3"])
+    assert (status, output.count("rondel: ")) == (0, 1), output

@@ -12,7 +12,6 @@ import pytest
 from faults.jobs import Job, line_of
 from rondel.errors import name_ranks
 
-WARN = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 1}
 DOORS = ("horovod", "backend")
 DEATHS = {
     "raises": "raised ValueError: bad batch|has left after ValueError: bad batch",
@@ -28,11 +27,74 @@ STALLS = {
     "is stuck": ("is running outside rondel", "dawdles"),
     "holds the GIL": ("is not answering", "holds the GIL"),
 }
+WARN = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 0.5}
+LIMITS = {"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 4, "RONDEL_HEARTBEAT_SECONDS": 4}
+# Each scene's variables, the longest scenes first.
+SCENES = {
+    **{scene: WARN | LIMITS for scene in STALLS},
+    "slow": WARN,
+    "survives": {},
+    "outlasts": {"HOROVOD_ELASTIC": 1},
+    "leaves by os exit": {},
+    **{scene: {} for scene in DEATHS},
+    "deadlock": WARN,
+    "loops": {"HOROVOD_STALL_CHECK_TIME_SECONDS": 4, **LIMITS},
+}
+# Every other scene is a variant of one of these, and takes each door and each number of hosts only once.
+IN_FULL = ("raises", "exits with 0", "is killed", "is stopped", "is stuck", "slow", "deadlock")
+
+
+def cells(scene, hosts):
+    """Door, hosts and culprit. Calls between hosts pass through ranks 0 and 2, so those are the culprits."""
+    turn = len(scene) % 2
+    if scene == "outlasts":
+        return [("horovod", hosts, 1)]
+    if scene == "leaves by os exit":
+        return [(door, hosts, 0) for door in DOORS]
+    on_one = [("horovod", 1, turn), ("backend", 1, 1 - turn)]
+    on_two = [("horovod", 2, 2 * turn), ("backend", 2, 2 - 2 * turn)]
+    if hosts == 1:
+        return on_one
+    return on_one + on_two if scene in IN_FULL else [on_one[turn], on_two[1 - turn]]
+
+
+@pytest.fixture(scope="module")
+def matrix(_site, request):
+    """The jobs of each scene that a chosen test needs. They start in turn, and do their waiting together."""
+    chosen = [
+        item.callspec.params.get("scene") for item in request.session.items if hasattr(item, "callspec")
+    ]
+    with _site.sweeping() as site:
+        jobs = {}
+        for scene in filter(chosen.__contains__, SCENES):
+            jobs[scene] = [
+                Job(site, door, hosts, scene, culprit, **SCENES[scene])
+                for door, hosts, culprit in cells(scene, len(site.names))
+            ]
+            for job in jobs[scene]:
+                job.expect("has begun|ended")
+        yield jobs
+
+
+@pytest.mark.parametrize("scene", ["loops"])
+def test_a_suspended_job_goes_on_without_a_word(matrix, scene):
+    for job in matrix[scene]:
+        job.expect("looping", job.size)
+    processes = [process for job in matrix[scene] for process in job.processes()]
+    for number, pause in (signal.SIGSTOP, 4.5), (signal.SIGCONT, 0.5):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        time.sleep(pause)
+    for job in matrix[scene]:
+        job.say("enough")
+    for job in matrix[scene]:
+        assert not any(job.finish()) and not job.said(), job.output()
 
 
 @pytest.mark.parametrize("scene", DEATHS)
 def test_a_death_ends_the_job_and_is_named_once(matrix, scene):
-    for job in matrix(scene):
+    for job in matrix[scene]:
         codes, output = job.finish(), job.output()
         assert all(codes[rank] for rank in job.others), output
         assert len(job.said()) == 1, output
@@ -44,21 +106,21 @@ def test_a_death_ends_the_job_and_is_named_once(matrix, scene):
 def test_a_stall_is_reported_with_the_stack_and_then_ends_the_job(matrix, scene):
     state, comment = STALLS[scene]
     # The stall outlasts the heartbeat time, and must not pass for a lost host.
-    for job in matrix(scene, **WARN, HOROVOD_STALL_SHUTDOWN_TIME_SECONDS=4, RONDEL_HEARTBEAT_SECONDS=4):
+    for job in matrix[scene]:
         assert all(job.finish()), job.output()
         output = job.output()
-        assert len(set(job.said())) == len(job.said()) >= 2, output
+        assert output.count("so the job ends") == 1, output
         last = output.rpartition("rondel: ranks have waited")[2]
         row = rf"{name_ranks(job.others)} +allreduce +scenes.py:{line_of(f'{job.door} blocking')} +for rank"
         assert re.search(f"{row} {job.culprit}", last), output
-        assert re.search(rf"(?s){re.escape(job.name)} {state}.*line {line_of(comment)}, .*job ends", last), (
-            output
-        )
+        stack = rf"(?s){re.escape(job.name)} {state}.*line {line_of(comment)}, .*job ends"
+        assert re.search(stack, last), output
         assert job.blamed() == {job.culprit}, output
 
 
-def test_a_slow_rank_gets_a_warning_in_each_kind_of_wait_and_the_job_finishes(matrix):
-    for job in matrix("slow", HOROVOD_STALL_CHECK_TIME_SECONDS=0.5):
+@pytest.mark.parametrize("scene", ["slow"])
+def test_a_slow_rank_gets_a_warning_in_each_kind_of_wait_and_the_job_finishes(matrix, scene):
+    for job in matrix[scene]:
         assert not any(job.finish()), job.output()
         stages = dict(re.findall(r"(?s)stage (\w+)(.*?goes on waiting)", job.output()))
         for stage, call in {"blocking": "blocking", "asynchronous": "posted", "polled": "posted"}.items():
@@ -69,8 +131,9 @@ def test_a_slow_rank_gets_a_warning_in_each_kind_of_wait_and_the_job_finishes(ma
         assert "broadcast" in stages["moving"], stages
 
 
-def test_ranks_in_different_calls_all_get_an_error_with_each_line(matrix):
-    for job in matrix("deadlock", HOROVOD_STALL_CHECK_TIME_SECONDS=0.5):
+@pytest.mark.parametrize("scene", ["deadlock"])
+def test_ranks_in_different_calls_all_get_an_error_with_each_line(matrix, scene):
+    for job in matrix[scene]:
         assert not any(job.finish()), job.output()
         assert len(job.caught()) == job.size, job.output()
         for text in job.caught():
@@ -78,6 +141,21 @@ def test_ranks_in_different_calls_all_get_an_error_with_each_line(matrix):
                 rf"rank {job.culprit} .*broadcast +scenes.py:{line_of(f'{job.door} other')}", text
             )
             assert re.search(rf"allreduce +scenes.py:{line_of(f'{job.door} blocking')}", text)
+
+
+@pytest.mark.parametrize("scene", ["leaves by os exit"])
+def test_the_peers_of_a_rank_that_has_finished_go_on(matrix, scene):
+    for job in matrix[scene]:
+        assert not any(job.finish()) and not job.said(), job.output()
+
+
+@pytest.mark.parametrize("scene", ["survives", "outlasts"], ids=["the error is caught", "the job is elastic"])
+def test_ranks_that_can_go_on_keep_their_processes(matrix, scene):
+    for job in matrix[scene]:
+        codes = job.finish()
+        assert not any(codes[rank] for rank in job.others), job.output()
+        blamed = [["rank", str(job.culprit)]] * len(job.others) if scene == "survives" else []
+        assert [text.split()[:2] for text in job.caught()] == blamed
 
 
 def test_a_lost_link_ends_the_ranks_on_both_sides(two_hosts):
@@ -108,35 +186,3 @@ def test_a_host_whose_processes_all_die_is_named(two_hosts):
         assert all(job.finish()), job.output()
         assert job.said() == [f"{job.name} has died, as has all of the job on its host."], job.output()
         assert job.blamed() == {job.culprit}, job.output()
-
-
-def test_a_suspended_job_goes_on_without_a_word(matrix):
-    limits = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 4, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 4}
-    jobs = matrix("loops", **limits, RONDEL_HEARTBEAT_SECONDS=4)
-    for job in jobs:
-        job.expect("looping", job.size)
-    processes = [process for job in jobs for process in job.processes()]
-    for number, pause in (signal.SIGSTOP, 4.5), (signal.SIGCONT, 0.5):
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
-        time.sleep(pause)
-    for job in jobs:
-        job.say("enough")
-    for job in jobs:
-        assert not any(job.finish()) and not job.said(), job.output()
-
-
-def test_ranks_that_can_go_on_keep_their_processes(site):
-    """In turn: a peer that had finished, a script that catches the error, and an elastic job."""
-    hosts = len(site.names)
-    finished = [Job(site, door, hosts, "leaves by os exit", 0) for door in DOORS]
-    catching = [Job(site, door, hosts, "survives", rank) for door, rank in zip(DOORS, (0, 2), strict=True)]
-    elastic = Job(site, "horovod", hosts, "outlasts", 1, HOROVOD_ELASTIC=1)
-    for job in finished:
-        assert not any(job.finish()) and not job.said(), job.output()
-    for job in [*catching, elastic]:
-        codes = job.finish()
-        assert not any(codes[rank] for rank in job.others), job.output()
-    for job in catching:
-        assert [text.split()[:2] for text in job.caught()] == [["rank", str(job.culprit)]] * len(job.others)

@@ -103,7 +103,8 @@ def test_sigterm_saves_one_commit_for_all_and_a_second_job_is_refused(launcher, 
     command = *DURABLE, "--max-restarts", 1, *python, script(hooks, COUNT)
     job = launcher.start("-np", 2, *command)
     next(line for line in job.stderr if "training" in line)
-    other = launcher.run("-np", 1, *DURABLE, *python, script(hooks, COUNT))
+    impatient = "from rondel.torch.elastic import folder; folder._LOCK_SECONDS = 0.2"
+    other = launcher.run("-np", 1, *DURABLE, *python, script(impatient, hooks, COUNT))
     assert other.returncode == 1 and "another job (process" in other.stderr
     job.terminate()
     out, err = job.communicate(timeout=60)
@@ -207,7 +208,7 @@ def test_slurm_requeues_the_documented_batch_script_after_its_warning(cluster, w
     script(hooks, COUNT)
     manual = (ROOT / "docs/recovery.md").read_text()
     batch = "#!/bin/bash" + manual.partition("#!/bin/bash")[2].partition("```")[0]
-    (tmp_path / "job").write_text(batch.replace("python -u", shlex.join(warm)))
+    (tmp_path / "job").write_text(batch.replace("python -u", shlex.join([*warm, "--hasty"])))
 
     def slurm(line):
         return cluster.run("node1", *shlex.split(line), cwd=tmp_path, check=True).stdout.strip()

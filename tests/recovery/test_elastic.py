@@ -1,6 +1,7 @@
 """Elastic jobs under the real launcher."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -87,30 +88,37 @@ def test_survivors_of_a_killed_and_a_stopped_rank_roll_back_and_finish(launcher,
     assert "rank 1 on localhost was killed, because it held up the job." in result.stderr
 
 
-@pytest.mark.parametrize(("loader", "way"), [(False, "shm"), (True, "gloo")])
-def test_hosts_join_and_leave_and_a_failed_slot_comes_back(launcher, python, script, told, loader, way):
-    changes = f"""
-        LOADER = {loader}
+def test_hosts_join_and_leave_and_a_failed_slot_comes_back(launcher, python, script, told):
+    """Two jobs side by side: a sampler over shared memory, and a Loader over Gloo."""
+    changes = r"""
+        os.chdir(sys.argv[1])
+        LOADER = sys.argv[1] == "gloo"
         def commit(step):
             state.commit()
             if step == 3 and hvd.size() == 2:
-                change("localhost:2\\n\\n127.0.0.1\\n")
+                change("localhost:2\n\n127.0.0.1\n")
             if step == 8 and hvd.size() == 2:
-                change("localhost:2\\n127.0.0.1:1")
+                change("localhost:2\n127.0.0.1:1")
             if step == 9 and hvd.size() == 3:
                 change("localhost:2")
         def disturb(step):
             if step == 6 and hvd.rank() == 0 and once("raise"):
                 raise ValueError("bad batch")
     """
-    (launcher.directory / "hosts").write_text("localhost:2")
-    flags = "-np", 2, "--host-discovery-script", "cat hosts", "--blacklist-cooldown-range", 1, 1
     program = script(changes, CHANGE, TRAIN)
-    result = launcher.run(*flags, *python, program, env={"RONDEL_TRANSPORT": way})
-    reports = sorted(told(result))
-    assert [report[0] for report in reports] == ["1", "3"]
-    assert reports[0][1][0] == 3 and reports[0][1][-2:] == [3, 2]
-    check(reports)
+
+    def run(way):
+        (launcher.directory / way).mkdir()
+        (launcher.directory / way / "hosts").write_text("localhost:2")
+        flags = "-np", 2, "--host-discovery-script", f"cat {way}/hosts", "--blacklist-cooldown-range", 1, 1
+        return launcher.run(*flags, *python, program, way, env={"RONDEL_TRANSPORT": way})
+
+    with ThreadPoolExecutor() as pool:
+        for result in pool.map(run, ["shm", "gloo"]):
+            reports = sorted(told(result))
+            assert [report[0] for report in reports] == ["1", "3"]
+            assert reports[0][1][0] == 3 and reports[0][1][-2:] == [3, 2]
+            check(reports)
 
 
 def test_a_mismatch_is_a_bug_and_fails_the_job(launcher, python, script):
@@ -162,12 +170,12 @@ def test_a_lost_host_is_left_behind_and_its_own_disk_serves_later(cluster, warm,
     """
     run = "rondel", "run", "--checkpoint-dir", "/var/tmp/lost-host", "-H"
     env = {"RONDEL_HEARTBEAT_SECONDS": "3"}
-    job = cluster.start("node1", *run, "node2,node1", "--min-np", 1, *warm, script(body), env=env)
+    job = cluster.start("node1", *run, "node2,node1", "--min-np", 1, *warm, "--hasty", script(body), env=env)
     assert "training" in job.stdout.readline() and "training" in job.stdout.readline()
     with cluster.link_down("node2"):
         out, err = job.communicate(timeout=90)
     host, step = json.loads(out.partition(":")[2])
     assert (job.returncode, host) == (0, "node1") and step <= -5, err
     again = "hvd.init(); hvd.elastic.run(lambda state: tell(state.step))(hvd.elastic.TorchState(step=0))"
-    result = cluster.run("node1", *run, "node3,node1", *warm, script(again), check=True)
+    result = cluster.run("node1", *run, "node3,node1", *warm, "--hasty", script(again), check=True)
     assert sorted(result.stdout.split()) == [f"[0]<stdout>:{step}", f"[1]<stdout>:{step}"]

@@ -2,8 +2,10 @@
 
 The command that `interpreter()` yields stands in for a real process, which a server forks. That process gets
 its arguments, variables, directory, streams and signals, and the two end together and in the same way.
+With `--hasty` before the script, Python skips its last clearing up.
 """
 
+import atexit
 import contextlib
 import json
 import os
@@ -25,7 +27,32 @@ def interpreter():
             [sys.executable, "-u", __file__, address], stdin=pipe, stdout=pipe, env=env
         ) as server:
             assert server.stdout.readline() == b"ready\n"
-            yield [sys.executable, "-IS", __file__, address]
+            yield [sys.executable, "-IS", __file__, address, "--hasty"]
+
+
+class Haste:
+    """The program that runs inside ends after its threads and `atexit` functions, with its status.
+
+    Python would go on to free every object, which takes a forked process longer than most tests' work.
+    `atexit` functions that are older than this object do not run.
+    """
+
+    def __init__(self):
+        self._status, self._exit = None, os._exit  # before rondel wraps it
+        atexit.register(self._end)
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, kind, error, _):
+        if kind is not KeyboardInterrupt:
+            code = error.code if kind is SystemExit else int(kind is not None)
+            self._status = code if isinstance(code, int) else int(code is not None)
+
+    def _end(self):
+        if self._status is not None:
+            sys.stdout.flush()
+            self._exit(self._status)
 
 
 def _stand_in(address, arguments):
@@ -89,14 +116,19 @@ def _become(link):
 if __name__ == "__main__":
     if sys.argv[2:]:
         _stand_in(sys.argv[1], sys.argv[2:])
+    haste = Haste()
     import gc
     import runpy
 
     import torch
 
     import horovod.torch  # noqa: F401
+    import rondel.data  # noqa: F401
 
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports as much again
     gc.freeze()
     _become(_serve(sys.argv[1]))
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    if hasty := sys.argv[0] == "--hasty":
+        del sys.argv[0]
+    with haste if hasty else contextlib.nullcontext():
+        runpy.run_path(sys.argv[0], run_name="__main__")
