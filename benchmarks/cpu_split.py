@@ -12,6 +12,7 @@ import torch.distributed as dist
 from rondel.bench.timing import WrongResult
 
 STEPS = 10
+allgather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
 
 
 def ways(task, arena, folder):
@@ -47,8 +48,6 @@ def ways(task, arena, folder):
 
     return {
         "whole": turn(whole, slice(None), lambda: None),
-        "split, then allgather": turn(
-            gathered, own, lambda: dist.all_gather_into_tensor(gathered, gathered[own])
-        ),
+        "split, then allgather": turn(gathered, own, lambda: allgather(gathered, gathered[own])),
         "split, shared weights": turn(shared, own, arena.barrier),
     }, check

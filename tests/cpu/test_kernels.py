@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import rondel.cpu
 from rondel.cpu import kernels
 
-ALL = ["onednn_linear", "vector_pooling", "channels_last"]
+ALL = ["onednn_linear", "vector_pooling", "narrow_convolution", "channels_last"]
 
 
 @pytest.fixture(autouse=True)
@@ -57,10 +57,11 @@ def assert_same_pass(model, plain, *inputs):
     assert_close(one_pass(model, *inputs), one_pass(plain, *inputs), check_stride=True, atol=1e-5, rtol=1e-4)
 
 
-def test_outputs_gradients_buffers_and_layouts_are_those_of_the_plain_model():
+@pytest.mark.parametrize(("samples", "unused"), [(6, "narrow_convolution"), (17, "channels_last")])
+def test_outputs_gradients_buffers_and_layouts_are_those_of_the_plain_model(samples, unused):
     model = tuned(plain := Net())
-    assert_same_pass(model, plain, torch.randn(6, 3, 10, 10))
-    assert model.forward.used == set(ALL)
+    assert_same_pass(model, plain, torch.randn(samples, 3, 10, 10))
+    assert model.forward.used == set(ALL) - {unused}
 
 
 def test_a_linear_layer_with_a_sigmoid_stays_trainable_in_any_shape():

@@ -1,5 +1,6 @@
 import copy
 import json
+import pickle
 import random
 import re
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -15,7 +17,7 @@ from torch.testing import assert_close
 from torch.utils.mkldnn import to_mkldnn
 
 import rondel.cpu
-from rondel.cpu import contest
+from rondel.cpu import allocator, contest
 
 FIXTURE = Path(__file__).with_name("choice_v1.json")
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -98,6 +100,43 @@ def test_a_candidate_that_breaks_the_model_is_dropped(act, reason, capsys):
     assert reason in capsys.readouterr().err
 
 
+def test_compile_is_tried_only_if_admitted_and_drops_the_same_values(monkeypatch):
+    class Eager(Slow):
+        def forward(self, images):
+            if not torch.compiler.is_compiling():
+                time.sleep(0.05)
+            return nn.functional.dropout(self.conv(images))
+
+    def compile(function, options, real=torch.compile):
+        """Traces the function, but builds no C++, which would take half a minute."""
+        return real(function, backend=lambda graph, _: graphs.append(graph) or graph)
+
+    monkeypatch.setattr(torch, "compile", compile)
+    graphs, plain, x = [], Eager(), images()
+    optimize(copy.deepcopy(plain), None, x)
+    assert not graphs
+    model, _ = optimize(copy.deepcopy(plain), None, x, compile=True)
+    assert "compile" in rondel.cpu.chosen(model) and graphs
+    results = []
+    for each in (model, pickle.loads(cloudpickle.dumps(model)), plain):
+        torch.manual_seed(0)
+        results.append((y := each(x), torch.autograd.grad(y.sum(), each.conv.weight)))
+    assert_close(results[:2], results[2:] * 2)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [("MALLOC_TRIM_THRESHOLD_", "1"), ("GLIBC_TUNABLES", "glibc.malloc.mmap_threshold=4096")],
+)
+def test_the_users_own_allocator_settings_stand(variable, value, monkeypatch, capsys):
+    monkeypatch.setenv(variable, value)
+    monkeypatch.setattr(allocator, "keep_memory", lambda: pytest.fail("the allocator was changed"))
+    model, _ = rondel.cpu.optimize(nn.Linear(2, 2), None, torch.ones(2))
+    assert rondel.cpu.chosen(model) == ()
+    rondel.cpu.optimize(model, None, choice=["keep_memory"])
+    assert capsys.readouterr().err.count(f"{variable} is set") == 2
+
+
 def test_weight_norm_sparse_gradients_and_a_dict_argument_can_be_tuned():
     class Bag(nn.Module):
         def __init__(self):
@@ -177,7 +216,7 @@ def on_ranks(door, folder):
         weights = []
         for wrapped_first in (False, True):
             model, optimizer = learner()
-            choice = json.loads(FIXTURE.read_text())["use"]
+            choice = [*json.loads(FIXTURE.read_text())["use"], "narrow_convolution"]
             if not wrapped_first:
                 optimize(model, optimizer, choice=choice)
             if door == "horovod":

@@ -1,6 +1,7 @@
 """Has glibc keep the memory that a step frees, so that the next step need not fault it in again."""
 
 import ctypes
+import os
 import platform
 import resource
 
@@ -9,6 +10,16 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 def available() -> bool:
     return platform.libc_ver()[0] == "glibc"
+
+
+def users_setting() -> str | None:
+    """The variable with which the user has set the same thresholds, or has fixed them by another setting."""
+    for setting in ("trim_threshold", "mmap_threshold", "top_pad", "mmap_max"):
+        if (name := f"MALLOC_{setting.upper()}_") in os.environ:
+            return name
+        if f"glibc.malloc.{setting}=" in os.environ.get("GLIBC_TUNABLES", ""):
+            return "GLIBC_TUNABLES"
+    return None
 
 
 def keep_memory() -> None:

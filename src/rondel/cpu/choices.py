@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rondel.cpu import allocator, forward
+from rondel.cpu import allocator, forward, native
 
 NAMES = ("keep_memory", *forward.NAMES, "fused_optimizer")
 _FORMAT = 1
@@ -21,12 +21,17 @@ def machine() -> str:
     return f"torch {torch.__version__}, {vectors}, {torch.get_num_threads()} thread(s)"
 
 
-def available(name: str) -> bool:
-    if name == "keep_memory":
-        return allocator.available()
+def lack(name: str) -> str | None:
+    """What the candidate needs and this process does not have."""
+    if name == "keep_memory" and not allocator.available():
+        return "glibc"
+    if name == "narrow_convolution" and not native.BUILT:
+        return "a rondel that was installed with a C++ compiler"
     if name in ("onednn_linear", "bfloat16") and not torch.backends.mkldnn.is_available():
-        return False
-    return name != "bfloat16" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        return "a torch with oneDNN"
+    if name == "bfloat16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return "a CPU with bfloat16"
+    return None
 
 
 def checked(names: Iterable[Any]) -> tuple[str, ...]:

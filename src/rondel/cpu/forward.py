@@ -40,17 +40,18 @@ class _Kernels(TorchFunctionMode):
     def __init__(self, names: Collection[str], used: set[str]) -> None:
         super().__init__()
         self._used = used
-        self._table = {
-            function: (name, kernel) for name in names for function, kernel in KERNELS.get(name, {}).items()
-        }
+        self._table: dict[Any, list[tuple[str, Any]]] = {}
+        for name in names:
+            for function, kernel in KERNELS.get(name, {}).items():
+                self._table.setdefault(function, []).append((name, kernel))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in self._table and _training():
-            name, kernel = self._table[func]
-            if (result := kernel(*args, **kwargs)) is not None:
-                self._used.add(name)
-                return result
+            for name, kernel in self._table[func]:
+                if (result := kernel(*args, **kwargs)) is not None:
+                    self._used.add(name)
+                    return result
         elif func is functional.multi_head_attention_forward and _redispatch:
             with self:  # to reach the linear layers inside
                 return _redispatch(func, types, args, kwargs)

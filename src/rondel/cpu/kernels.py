@@ -8,21 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rondel.cpu import native
+from rondel.cpu.operands import ordinary, ordinary_floats
+
 _LEAST_PRODUCTS = 4_000_000  # in a smaller layer, the detour through Python costs more than it can save
 _INPUT_PER_WEIGHT = 1  # with less input, transposing the weight and its gradient costs more than it saves
 _LANES = 16  # float32 values in the widest vector
 _PLANES = 32  # pooled side by side; more would leave the cache while they are transposed
 LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
-def _ordinary(*tensors: Any) -> bool:
-    return all(
-        type(each) in (Tensor, torch.nn.Parameter)
-        and each.is_cpu
-        and each.layout == torch.strided
-        and not each.is_nested
-        for each in tensors
-    )
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -50,10 +43,9 @@ class _Linear(torch.autograd.Function):
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    tensors = (input, weight) if bias is None else (input, weight, bias)
-    if not _ordinary(*tensors) or weight.dim() != 2 or input.numel() * len(weight) < _LEAST_PRODUCTS:
+    if not ordinary_floats(input, weight, bias) or weight.dim() != 2:
         return None
-    if any(each.dtype != torch.float32 for each in tensors) or torch.is_autocast_enabled("cpu"):
+    if input.numel() * len(weight) < _LEAST_PRODUCTS:
         return None
     if input.shape[-1] != weight.shape[1] or (bias is not None and bias.shape != weight.shape[:1]):
         return None
@@ -64,23 +56,28 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return result if input.dim() == 2 else result.view(*input.shape[:-1], -1)
 
 
-class _Pool(torch.autograd.Function):
+def _pool_folded(input: Tensor, *window: Any) -> tuple[Tensor, Tensor]:
     """torch pools with vectors only across the channels of a channels-last tensor.
 
-    Pooling treats all planes alike, so those of several samples can pose as the channels of one. The backward
-    pass is quick as it is.
+    Pooling treats all planes alike, so those of several samples can pose as the channels of one.
     """
+    samples, channels, height, width = input.shape
+    planes = math.gcd(samples * channels, _PLANES)
+    planes = planes if planes >= _LANES else samples * channels
+    folded = input.view(-1, planes, height, width).contiguous(memory_format=torch.channels_last)
+    found = torch.ops.aten.max_pool2d_with_indices.default(folded, *window)
+    pooled, places = (each.new_empty(samples, channels, *each.shape[2:]) for each in found)
+    for target, source in zip((pooled, places), found, strict=True):
+        target.view(source.shape).copy_(source)
+    return pooled, places
+
+
+class _Pool(torch.autograd.Function):
+    """The backward pass is quick as it is."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, window: tuple[Any, ...]) -> Tensor:
-        samples, channels, height, width = input.shape
-        planes = math.gcd(samples * channels, _PLANES)
-        planes = planes if planes >= _LANES else samples * channels
-        folded = input.view(-1, planes, height, width).contiguous(memory_format=torch.channels_last)
-        found = torch.ops.aten.max_pool2d_with_indices.default(folded, *window)
-        pooled, places = (each.new_empty(samples, channels, *each.shape[2:]) for each in found)
-        for target, source in zip((pooled, places), found, strict=True):
-            target.view(source.shape).copy_(source)
+        pooled, places = native.pool(input, *window) or _pool_folded(input, *window)
         ctx.save_for_backward(input, places)
         ctx.window = window
         return pooled
@@ -100,7 +97,7 @@ def _pool(
     ceil_mode: bool = False,
     return_indices: bool = False,  # torch sends such calls to another function
 ) -> Tensor | None:
-    if not _ordinary(input) or input.dim() != 4 or not input.is_contiguous() or not input.numel():
+    if not ordinary(input) or input.dim() != 4 or not input.is_contiguous() or not input.numel():
         return None
     return _Pool.apply(input, (kernel_size, stride or kernel_size, padding, dilation, ceil_mode))
 
@@ -109,7 +106,7 @@ def _convolution(function: Callable[..., Tensor], outputs: int) -> Callable[...,
     """`outputs` is the dimension of the weight that counts output channels."""
 
     def convolve(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        if not _ordinary(input, weight) or input.dim() != weight.dim() or input.dim() not in LAST:
+        if not ordinary(input, weight) or input.dim() != weight.dim() or input.dim() not in LAST:
             return None
         if weight.shape[outputs] < _LANES:  # the layers that follow could not fill a vector
             return None
@@ -124,9 +121,11 @@ def _convolution(function: Callable[..., Tensor], outputs: int) -> Callable[...,
     return convolve
 
 
+# Where two candidates stand in for one function, the earlier is asked first.
 KERNELS: dict[str, dict[Any, Any]] = {
     "onednn_linear": {functional.linear: _linear},
     "vector_pooling": {functional.max_pool2d: _pool},
+    "narrow_convolution": {torch.conv2d: native.convolve},
     "channels_last": {
         **{each: _convolution(each, 0) for each in (torch.conv2d, torch.conv3d)},
         **{each: _convolution(each, 1) for each in (torch.conv_transpose2d, torch.conv_transpose3d)},

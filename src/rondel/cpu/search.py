@@ -9,10 +9,14 @@ from torch.optim import Optimizer
 from rondel import tables
 from rondel.cpu import allocator
 from rondel.cpu.contest import Outcome, contest
-from rondel.cpu.team import Team, brief
-from rondel.cpu.trial import Trial, updates
+from rondel.cpu.team import Team
+from rondel.cpu.trial import Trial, same_random_state, updates
+from rondel.errors import brief
 
 _UNUSED = "nothing to apply it to"
+_LEAST_SHARE = 0.01  # of the forward pass; a kernel for less is not worth a contest
+# The convolutions decide the layout, and after channels_last there may be no pooling left to time.
+_FIRST = ("keep_memory", "narrow_convolution", "channels_last")
 
 
 class Search:
@@ -26,30 +30,39 @@ class Search:
         self._rows: list[tuple[str, str, str]] = []
         self._seconds: dict[str, list[float]] = {}  # of each part of a step, before and after
         self._plain = self._holder = team.together(lambda: Trial(model, example, ()))
-        for name in names:
+        faults = allocator.page_faults()
+        with same_random_state():
+            self._shares = team.gather(team.together(self._plain.shares))
+        faults = max(team.gather(allocator.page_faults() - faults))
+        for name in sorted(names, key=lambda name: _FIRST.index(name) if name in _FIRST else len(_FIRST)):
             if name == "keep_memory":
-                self._keep_memory()
+                self._keep_memory(faults)
             elif name == "fused_optimizer":
                 self._fuse(optimizer)
             else:
-                self._try(name)
+                with same_random_state():  # so that every trial drops the values that the plain one did
+                    self._try(name)
 
-    def _keep_memory(self) -> None:
+    def _keep_memory(self, faults: int) -> None:
         # It cannot be switched off again, so it cannot take turns. It only ever spares work.
-        faults = allocator.page_faults()
-        self._plain.run()
-        faults = max(self._team.gather(allocator.page_faults() - faults))
-        allocator.keep_memory()
-        self.winners.append("keep_memory")
-        self._rows.append(("keep_memory", "kept", f"a pass had {faults:,} page faults without it"))
+        if variable := next(filter(None, self._team.gather(allocator.users_setting())), None):
+            self._rows.append(("keep_memory", "dropped", f"{variable} is set"))
+        else:
+            allocator.keep_memory()
+            self.winners.append("keep_memory")
+            self._rows.append(("keep_memory", "kept", f"a pass had {faults:,} page faults without it"))
 
     def _try(self, name: str) -> None:
+        if max(shares.get(name, 1) for shares in self._shares) < _LEAST_SHARE:
+            return
         try:
             trial = Trial(self._model, self._example, [*self.winners, name])
-            flaw = None if trial.agrees_with(self._plain) else "it changes this model's results"
-            flaw = flaw if trial.uses(name) else _UNUSED
+            if not trial.applies:
+                flaw: str | None = _UNUSED
+            else:
+                flaw = None if trial.agrees_with(self._plain) else "it changes this model's results"
         except Exception as error:
-            flaw = f"it fails: {brief(error)}"
+            flaw = f"it fails: {brief(error).splitlines()[0]}"
         flaws = set(self._team.gather(flaw))
         if serious := flaws - {None, _UNUSED}:
             self._rows.append((name, "dropped", min(serious)))

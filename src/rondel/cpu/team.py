@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from rondel import placement, settings
+from rondel.errors import brief
 from rondel.messages import say_once
 
 _Result = TypeVar("_Result")
@@ -47,7 +48,3 @@ class Team:
             if failure:
                 raise RuntimeError(f"rondel.cpu.optimize failed on rank {rank}: {failure}")
         return result
-
-
-def brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:300]

@@ -4,16 +4,21 @@ import contextlib
 import copy
 import inspect
 import random
-from collections.abc import Callable, Collection, Iterator, Mapping
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rondel.cpu import forward, fusing
+from rondel.cpu.kernels import KERNELS
 
 # Rounding flips a few ReLUs and maxima, which moves gradients far more than outputs.
 _TOLERANCES, _BFLOAT16_TOLERANCES = (1e-3, 2e-2), (0.1, 0.5)
@@ -84,19 +89,52 @@ def _tensors(output: Any) -> list[Tensor]:
     return [each for each in tree_leaves(leaves) if isinstance(each, Tensor) and each.requires_grad]
 
 
-class Trial:
-    """A copy of the model under a choice. Making it runs a first pass, with the random state as it is."""
+class _Stopwatch(TorchFunctionMode):
+    """Counts CPU time, which other processes do not add to."""
 
-    def __init__(self, model: nn.Module, example: Any, names: Collection[str]) -> None:
+    def __init__(self) -> None:
+        super().__init__()
+        self.seconds: dict[Any, float] = defaultdict(float)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        start = time.thread_time()
+        result = func(*args, **(kwargs or {}))
+        attends = func is functional.multi_head_attention_forward  # with linear layers inside
+        self.seconds[functional.linear if attends else func] += time.thread_time() - start
+        return result
+
+
+class Trial:
+    """A copy of the model under a choice, whose last name is on trial.
+
+    Making it runs a first pass, with the random state as it is. That ends early unless the name `applies`.
+    """
+
+    def __init__(self, model: nn.Module, example: Any, names: Sequence[str]) -> None:
         self.model, self.names, self._arguments = _copy(model), names, _arguments(model, example)
         self._seeds: dict[torch.Size, Tensor] = {}
         forward.install(self.model, names)
         with same_random_state():
-            self._outputs = [each.detach().clone() for each in self.run()]
+            outputs = self._forward()
+            kernel = names and names[-1] in KERNELS
+            self.applies = not kernel or names[-1] in vars(self.model)["forward"].used
+            if self.applies:
+                self._backward(outputs)
+        self._outputs = [each.detach().clone() for each in outputs]
         self._grads = [param.grad for param in self.model.parameters() if param.grad is not None]
 
-    def run(self) -> list[Tensor]:
-        """A forward and a backward pass. Fixed random numbers stand for the gradient of the loss."""
+    def run(self) -> None:
+        self._backward(self._forward())
+
+    def shares(self) -> dict[str, float]:
+        """Runs a pass, and gives the part of its forward half that each kernel could take over."""
+        with _Stopwatch() as watch:
+            outputs = self._forward()
+        self._backward(outputs)
+        whole = sum(watch.seconds.values()) or 1
+        return {name: sum(watch.seconds[each] for each in KERNELS[name]) / whole for name in KERNELS}
+
+    def _forward(self) -> list[Tensor]:
         self.model.zero_grad()
         args, kwargs = tree_map_only(
             Tensor, lambda each: each.detach().requires_grad_(each.requires_grad).clone(), self._arguments
@@ -105,13 +143,13 @@ class Trial:
             raise ValueError(
                 "the model returned no tensor that needs a gradient, so there is nothing to train."
             )
+        return outputs
+
+    def _backward(self, outputs: list[Tensor]) -> None:
+        """Fixed random numbers stand for the gradient of the loss."""
         for shape in {each.shape for each in outputs} - set(self._seeds):
             self._seeds[shape] = torch.randn(shape, generator=torch.Generator().manual_seed(0))
         torch.autograd.backward(outputs, [self._seeds[each.shape].to(each.dtype) for each in outputs])
-        return outputs
-
-    def uses(self, name: str) -> bool:
-        return name not in forward.KERNELS or name in vars(self.model)["forward"].used
 
     def agrees_with(self, plain: "Trial") -> bool:
         outputs, grads = _BFLOAT16_TOLERANCES if "bfloat16" in self.names else _TOLERANCES

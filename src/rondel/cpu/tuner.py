@@ -62,10 +62,15 @@ def _pinned(choice: Any, path: Path | None, rank: int) -> tuple[str, ...] | None
 
 
 def _apply(model: nn.Module, optimizer: Optimizer | None, names: tuple[str, ...]) -> None:
-    if absent := [name for name in names if not choices.available(name)]:
-        raise ValueError(f"this machine cannot run {absent[0]}. Take it out of the choice, or tune again.")
+    if absent := [name for name in names if choices.lack(name)]:
+        raise ValueError(
+            f"{absent[0]} needs {choices.lack(absent[0])}. Take it out of the choice, or tune again."
+        )
     if "keep_memory" in names:
-        allocator.keep_memory()
+        if variable := allocator.users_setting():
+            say(f"keep_memory is not applied: {variable} is set.")
+        else:
+            allocator.keep_memory()
     if optimizer and fusing.stock_class(optimizer):
         fusing.install(optimizer, "fused_optimizer" in names)
     elif "fused_optimizer" in names:
@@ -113,14 +118,16 @@ def optimize(
             "in a run of fixed size, and pass its file or its names as choice=."
         )
     else:
-        lacking = set(chain(*team.gather([name for name in wanted if not choices.available(name)])))
+        lacking = dict(chain(*team.gather([(name, lack) for name in wanted if (lack := choices.lack(name))])))
         if any(team.gather(example_input is None)):
             raise ValueError("pass example_input=, a batch of the size that each rank trains on.")
         with untouched(inner), torch.enable_grad():
             search = Search(inner, optimizer, example_input, [n for n in wanted if n not in lacking], team)
         names = choices.checked(search.winners)
         report = f"tuned for this CPU in {time.monotonic() - start:.1f} s: {search.report()}"
-        report += "".join(f"\n  {name} is not available on every rank's machine" for name in sorted(lacking))
+        report += "".join(
+            f"\n  {name} was not tried: every rank needs {lack}" for name, lack in lacking.items()
+        )
         team.together(lambda: choices.save(path, names) if path and team.rank == 0 else None)
     team.together(lambda: _apply(inner, optimizer, tuple(names)))
     if team.rank == 0:
