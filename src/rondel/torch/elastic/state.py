@@ -214,7 +214,7 @@ class TorchState(ObjectState):
         for handler in self._handlers.values():
             if hasattr(
                 type(handler.value), "forget_first_look"
-            ):  # a Loader, which this layer does not import
+            ):  # a Loader; to import that would slow all starts
                 handler.value.forget_first_look()
                 handler.save()
 
