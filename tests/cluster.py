@@ -103,7 +103,7 @@ class Cluster:
                     found[int(entry.name)] = line.replace(b"\0", b" ").decode(errors="replace").strip()
         return {pid: line for pid, line in found.items() if pid not in self._daemons.get(host, ())}
 
-    def adopt(self):
+    def _adopt(self):
         """All that runs now counts among the hosts' daemons."""
         for host in self.hosts:
             self._daemons.setdefault(host, set()).update(self.processes(host))
@@ -163,6 +163,20 @@ class Cluster:
             yield
         finally:
             self.run(host, "tc", "qdisc", "del", *device, check=True)
+
+    @contextlib.contextmanager
+    def warm(self):
+        """A command for the fixture `warm`."""
+        tests, pipe = Path(__file__).parent, subprocess.PIPE
+        server = [str(tests / "recovery/warm.py"), "/var/tmp/warm"]
+        hosts = [str(self._first[host]) for host in self.hosts]
+        command = [sys.executable, "-u", tests / "cluster_warm.py", *server, *hosts]
+        env = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env) as servers:
+            said = servers.stdout.read(len("ready\n") * len(hosts))  # their lines may mix
+            assert said.count(b"ready") == len(hosts)
+            self._adopt()
+            yield [sys.executable, "-IS", *server]
 
     def __enter__(self):
         if os.geteuid():
@@ -329,7 +343,7 @@ class Cluster:
             if time.monotonic() > deadline:
                 raise RuntimeError(f"Slurm did not start:\n{(self.directory / 'node1.log').read_text()}")
             time.sleep(0.1)
-        self.adopt()
+        self._adopt()
 
 
 @contextlib.contextmanager
@@ -352,13 +366,8 @@ def cluster():
 @pytest.fixture(scope="session")
 def warm(cluster):
     """Stands for `python` on every host, and runs a script in a process that has imported torch already."""
-    program = [Path(__file__).parent / "recovery/warm.py", "/var/tmp/warm"]
-    options = {"env": {"OMP_NUM_THREADS": "1"}, "stdin": subprocess.PIPE, "stderr": None}
-    with contextlib.ExitStack() as stack:
-        servers = [cluster.start(host, sys.executable, "-u", *program, **options) for host in cluster.hosts]
-        assert [stack.enter_context(server).stdout.readline() for server in servers] == ["ready\n"] * 3
-        cluster.adopt()
-        yield [sys.executable, "-IS", *map(str, program)]
+    with cluster.warm() as python:
+        yield python
 
 
 @pytest.fixture(autouse=True)

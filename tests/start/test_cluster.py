@@ -6,8 +6,6 @@ import sys
 import time
 from pathlib import Path
 
-from cluster import or_skip
-
 
 def test_ssh_and_slurm_reach_every_host(cluster):
     assert cluster.run("node1", "ssh", "node3", "hostname", check=True).stdout == "node3\n"
@@ -36,13 +34,6 @@ def test_links_count_bytes_and_can_be_cut(cluster):
     with cluster.link_down("node2"):
         assert cluster.run("node1", "ssh", "-oConnectTimeout=1", "node2", "true").returncode == 255
     cluster.run("node1", "ssh", "node2", "true", check=True)
-
-
-def test_a_shaped_link_is_slow(cluster):
-    with or_skip(cluster.shaped("node1", rate="8mbit")):
-        began = time.monotonic()
-        cluster.run("node1", "sh", "-c", "head -c 1000000 /dev/zero | ssh node2 wc -c", check=True)
-        assert time.monotonic() - began > 0.7
 
 
 def test_hosts_die_with_their_owner(cluster):

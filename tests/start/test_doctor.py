@@ -1,7 +1,6 @@
 import copy
 import itertools
 import json
-import subprocess
 import sys
 from pathlib import Path
 
@@ -175,8 +174,6 @@ def test_a_start_that_fails_is_a_fault_with_a_fix(cluster):
     )
 
 
-def test_one_healthy_process_passes():
-    done = subprocess.run(
-        [sys.executable, "-m", "rondel", "doctor"], capture_output=True, text=True, timeout=120
-    )
+def test_one_healthy_process_passes(cluster, warm):
+    done = cluster.run("node1", *warm, RONDEL, "doctor")
     assert done.returncode == 0 and done.stdout.endswith("No fault found.\n"), done.stdout + done.stderr

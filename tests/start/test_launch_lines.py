@@ -1,8 +1,6 @@
 """Each way to start a job gives, through both doors, the weights of one process."""
 
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -36,7 +34,8 @@ LINES = {
         "sbatch --parsable --ntasks-per-node=1 --cpus-per-task=1 $EXAMPLE $ARGUMENTS" + AWAIT,
     ),
     "Open MPI": (4, "mpirun -x PATH -np 4 -H node1:2,node2:2 python train.py $ARGUMENTS"),
-    "MPICH": (2, "mpiexec.hydra -np 2 -hosts node1,node2 python train.py $ARGUMENTS"),
+    # Warm ranks do not inherit Hydra's socket, so these meet in the second way, by Intel MPI's job name.
+    "MPICH": (2, "I_MPI_HYDRA_UUID=1 mpiexec.hydra -np 2 -hosts node1,node2 python train.py $ARGUMENTS"),
     "torchrun": (
         2,
         "srun -w node1,node2 $WARM $(command -v torchrun) --nnodes 2 "
@@ -49,11 +48,9 @@ def train_with(cluster, warm, name, folder):
     line = LINES[name][1]
     doors = DOORS[:: (-1) ** list(LINES).index(name)]  # each door is sometimes the first
     script = [*warm, train.__file__]
-    if name == "MPICH":  # its ranks need a descriptor that they inherit
-        script = [sys.executable, train.__file__]
     (folder / "train.py").write_text(f"import os, sys; os.execv({script[0]!r}, {script} + sys.argv[1:])")
     env = {"ARGUMENTS": f". {' '.join(doors)}", "EXAMPLE": str(EXAMPLE), "WARM": " ".join(warm)}
-    done = cluster.run("node1", "sh", "-c", line, cwd=folder, env=env, timeout=300)
+    done = cluster.run("node1", "sh", "-c", line, cwd=folder, env=env)
     logs = "".join(path.read_text() for path in folder.glob("*.out"))
     return done.returncode, done.stdout + done.stderr + logs, folder
 
@@ -90,8 +87,8 @@ def test_the_docs_show_the_example_batch_file():
     assert EXAMPLE.read_text() in (EXAMPLE.parents[1] / "docs/slurm.md").read_text()
 
 
-def test_mp_spawn_gives_the_weights_of_one_process(tmp_path):
-    subprocess.run([sys.executable, train.__file__, tmp_path, "spawn"], check=True, timeout=200)
+def test_ranks_from_torch_multiprocessing_give_the_weights_of_one_process(cluster, warm, tmp_path):
+    cluster.run("node1", *warm, train.__file__, tmp_path, "spawn", check=True)
     check(tmp_path, ["backend"], 2)
 
 

@@ -234,37 +234,30 @@ def test_mpich_needs_no_shared_disk_and_mpi_still_works(cluster, tmp_path, steps
     ]
 
 
-@pytest.mark.parametrize(
-    ("starter", "first", "second", "fails", "said"),
-    [
-        ("rondel", "time.sleep(600)", "sys.exit(3)", True, ""),
-        ("script", "time.sleep(600)", "exit('bad')", True, "bad"),
-        ("rondel", "time.sleep(1.5)", "with contextlib.suppress(SystemExit): sys.exit(3)", False, ""),
-        ("rondel", "time.sleep(0.1)", "nap, time.sleep = time.sleep, lambda _: nap(0.3)", False, ""),
-        ("rondel", "MPI.Finalize()", "sys.exit(0)", False, ""),
-        ("rondel", "MPI.Finalize = lambda: hold_gil(600)", "pass", True, "MPI_Finalize has not returned"),
-    ],
-    ids=[
-        "a rank fails",
-        "the script's MPI",
-        "a rank works on",
-        "a rank is slow to wake",
-        "one finalizes",
-        "MPI hangs",
-    ],
-)
-def test_an_mpi_job_ends_when_a_rank_fails_or_all_finish(
-    cluster, tmp_path, starter, first, second, fails, said
-):
+# Who starts MPI, the seconds that MPI_Finalize gets, what each rank does, and what a failed job says.
+ENDINGS = {
+    "a rank fails": ("rondel", 30, "time.sleep(600)", "sys.exit(3)", ""),
+    "the script's MPI": ("script", 30, "time.sleep(600)", "exit('bad')", "bad"),
+    "a rank works on": ("rondel", 2, "time.sleep(2.5)", "with suppress(SystemExit): sys.exit(3)", None),
+    "a rank is slow to wake": ("rondel", 30, "nap(0.1)", "time.sleep = lambda _: nap(0.3)", None),
+    "one finalizes": ("rondel", 30, "MPI.Finalize()", "sys.exit(0)", None),
+    "MPI hangs": ("rondel", 0.1, "MPI.Finalize = lambda: hold_gil(600)", "pass", "has not returned"),
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_an_mpi_job_ends_when_a_rank_fails_or_all_finish(cluster, tmp_path, name):
     pytest.importorskip("mpi4py")
+    starter, seconds, first, second, said = ENDINGS[name]
     script = f"""if True:
-        import contextlib, ctypes, sys, time, mpi4py
+        import ctypes, sys, time, mpi4py
+        from contextlib import suppress
         from rondel.transport import mpi_exit
         mpi4py.rc.finalize = {starter == "script"}
         from mpi4py import MPI
-        hold_gil, mpi_exit._FINALIZE_SECONDS = ctypes.PyDLL(None).sleep, {0.1 if "Finalize" in said else 3}
-        MPI.COMM_WORLD.allreduce(1)
+        nap, hold_gil, mpi_exit._FINALIZE_SECONDS = time.sleep, ctypes.PyDLL(None).sleep, {seconds}
         mpi_exit.arm(ours={starter == "rondel"})
+        MPI.COMM_WORLD.allreduce(1)
         if MPI.COMM_WORLD.rank == 0:
             {first}
         else:
@@ -272,8 +265,8 @@ def test_an_mpi_job_ends_when_a_rank_fails_or_all_finish(
     """
     hydra, env = mpich(tmp_path)
     done = cluster.run("node2", hydra, "-hosts", "node2,node3", "python", "-c", script, env=env, timeout=60)
-    assert bool(done.returncode) == fails and said in done.stderr and "Traceback" not in done.stderr, done
-    assert cluster.leftovers() == []
+    assert done.returncode == 0 if said is None else done.returncode and said in done.stderr, done
+    assert "Traceback" not in done.stderr and cluster.leftovers() == []
 
 
 @pytest.mark.parametrize(("program", "launcher"), [("mpirun", "Open MPI"), ("mpiexec.hydra", "MPICH")])

@@ -4,9 +4,6 @@ import gc
 import os
 import sys
 
-if __name__ in ("__main__", "__mp_main__"):
-    gc.disable()  # collections take a third of the time that torch needs to load
-
 import torch
 import torch.distributed as dist
 
@@ -67,8 +64,8 @@ if __name__ == "__main__":
     folder, *doors = sys.argv[1:]
     for door in doors:
         if door == "spawn":
-            torch.multiprocessing.spawn(spawned, (folder,), 2)
+            torch.multiprocessing.start_processes(spawned, (folder,), 2, start_method="fork")
         else:
             rank, weights = globals()[door]()
             torch.save(weights, os.path.join(folder, f"{door}-{rank}.pt"))
-    gc.freeze()  # and half a second at exit
+    gc.freeze()  # spares the exit a search through all of torch
