@@ -96,6 +96,12 @@ def test_named_interfaces_are_used_and_a_login_may_print(cluster, script):
     assert column(ranks, "HOROVOD_GLOO_IFACE") == ["enp5s0,eth0"] * 2
 
 
+def test_an_interface_that_rank_0_lacks_is_named(cluster):
+    line = "-H", "node1,node2", "--network-interface", "ib0", "printenv", "MASTER_ADDR"
+    result = cluster.run("node1", *RUN, *line, check=True)
+    assert "node1 has no interface ib0" in result.stderr and result.stdout.count(":node1\n") == 2
+
+
 def test_hosts_with_ipv6_only(script):
     with or_skip(Cluster(ipv6=True)) as cluster:
         line = "-H", "[fd77::1]:1,[fd77::2]:1", "-p", 12345, "python", script(REPORT)

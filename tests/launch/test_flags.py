@@ -110,7 +110,8 @@ def test_flags_beat_the_config_file_wherever_they_stand(tmp_path, capsys):
         ("-np 1 --host-discovery-script '' x", "", "--host-discovery-script is empty"),
         ("-np 1 --min-np 1 --blacklist-cooldown-range 9 2 x", "", "the shorter time first"),
         ("-np 1 --checkpoint-dir= x", "", "--checkpoint-dir is empty"),
-        ("-np 1 --config-file f x", "params:\n\tx: 1", "f: is not valid YAML"),
+        ("-np 1 --config-file f x", "params:\n\tx: 1", "f: is not valid YAML at line 2"),
+        ("-np 1 --config-file f x", "controller: nccl", "f: controller: 'nccl' is not gloo or mpi"),
         ("-np 1 --config-file f x", "- a", "f: must hold sections"),
         ("-np 1 --config-file f x", "params: {cache_capacity: -4}", "f: params.cache_capacity: '-4'"),
         ("-np 1 --config-file f x", "stall_check: {enabled: maybe}", "'maybe' is not true or false"),
@@ -122,7 +123,7 @@ def test_a_usage_error_names_its_cause(line, file, said, tmp_path, capsys):
     assert said in capsys.readouterr().err
 
 
-def test_an_allocation_supplies_what_the_line_leaves_out(monkeypatch):
+def test_an_allocation_supplies_what_the_line_leaves_out(monkeypatch, capsys):
     monkeypatch.setattr("rondel.launch.hosts.is_local", lambda name: name in ("n09", "localhost"))
     monkeypatch.setenv("SLURM_JOB_NODELIST", "n[09-11],gpu")
     monkeypatch.setenv("SLURM_TASKS_PER_NODE", "2(x3),1")
@@ -133,7 +134,9 @@ def test_an_allocation_supplies_what_the_line_leaves_out(monkeypatch):
     assert where("x") == ("n09 n09 n10 n10 n11 n11 gpu", True)
     assert where("-np 3 x") == ("n09 n09 n10", True)
     assert where("-np 2 x") == ("n09 n09", False)
+    assert capsys.readouterr().err == ""
     assert where("-np 8 x") == (" ".join(["localhost"] * 8), False)
+    assert "fewer than 8 tasks, so all ranks run on this host" in capsys.readouterr().err
     assert where("-H n10,gpu x") == ("n10 gpu", True)
     assert where("-H n10,gpu -p 2222 x") == ("n10 gpu", False)
     assert where("-H n10,elsewhere x") == ("n10 elsewhere", False)

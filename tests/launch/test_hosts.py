@@ -11,6 +11,7 @@ from rondel.launch import hosts
         ("192.168.11.3:1,192.168.11.5:2", [("192.168.11.3", 1), ("192.168.11.5", 2)]),
         ("a:2,b:4,", [("a", 2), ("b", 4)]),
         (" a:2  b : 4\n", [("a", 2), ("b", 4)]),
+        ("n[09-10,3]:2,me@g[1]x", [("n09", 2), ("n10", 2), ("n3", 2), ("me@g1x", 1)]),
         ("a,b.example.org:3", [("a", 1), ("b.example.org", 3)]),
         ("[fd00::2]:4 [::1],me@[fe80::1%eth0]:2", [("fd00::2", 4), ("::1", 1), ("me@fe80::1%eth0", 2)]),
     ],
@@ -34,7 +35,8 @@ def test_host_lists_are_read_as_people_write_them(text, want):
         "a$(id)",
         "fd00::2:4",
         "[a]:1",
-        "n[1-3]:2",
+        "n[3-1]",
+        "n[1-3",
     ],
 )
 def test_a_bad_item_is_quoted(item):
@@ -55,7 +57,8 @@ def test_any_spelling_of_a_host_file_gives_the_same_hosts(tmp_path):
         assert hosts.parse_file(hosts.read_text(tmp_path / "hosts")) == want
 
 
-def test_a_host_file_takes_bare_ipv6_addresses():
+def test_a_host_file_takes_bare_ipv6_addresses_and_ranges():
+    assert hosts.parse_file("n[1,3] slots=4\nm[1,2]") == [("n1", 4), ("n3", 4), ("m1", 1), ("m2", 1)]
     assert hosts.parse_file("fd00::2 slots=4") == [("fd00::2", 4)]
 
 

@@ -140,7 +140,7 @@ def test_the_rank_that_its_peers_blame_is_reported_though_it_ends_last(
     assert said in result.stderr
 
 
-def test_the_errors_that_a_failure_sets_off_in_real_peers_are_not_reported(launcher, script):
+def test_the_errors_that_a_failure_sets_off_in_real_peers_are_not_reported(cluster, warm, script):
     body = """
         import atexit
         atexit.register(time.sleep, 0.2 * rank)  # after it has told its peer that it leaves
@@ -150,7 +150,7 @@ def test_the_errors_that_a_failure_sets_off_in_real_peers_are_not_reported(launc
             sys.exit(5)
         hvd.barrier()
     """
-    result = launcher.run("-np", 2, PYTHON, script(body))
+    result = cluster.run("node1", "rondel", "run", "-np", 2, *warm, script(body))
     assert (result.returncode, "rank 1 on localhost exited with status 5" in result.stderr) == (5, True)
 
 
@@ -172,9 +172,9 @@ def test_a_crash_shows_its_python_stack(launcher, script):
 
 
 def test_a_missing_command_is_named(launcher):
-    result = launcher.run("-np", 2, "pyhton", "train.py")
+    result = launcher.run("-np", 2, "train.py")
     assert result.returncode == 127
-    assert "'pyhton' could not be started: No such file" in result.stderr
+    assert "'train.py' could not be started: No such file or directory. Put `python`" in result.stderr
 
 
 HOLD = """

@@ -199,6 +199,7 @@ class Agent:
                 self.start(rank, ["/bin/sh", "-c", '"$@"', "sh", *command], variables, cpus)
             else:
                 note = f"{os.fsdecode(_raw(command[0]))!r} could not be started: {error.strerror}."
+                note += " Put `python` in front of a script." * command[0].endswith(".py")
                 in_thread(self._send, "exit", rank, 127 if error.errno == errno.ENOENT else 126, note)
         else:
             in_thread(self._attend, rank, self._ranks[rank])

@@ -1,12 +1,12 @@
-"""The launcher's command line and its YAML file."""
+"""The launcher's flags, from its command line and its YAML file."""
 
 import argparse
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from rondel.launch import hosts
+from rondel.launch import config, hosts
 
 
 class UsageError(ValueError):
@@ -47,7 +47,7 @@ class _Flag(NamedTuple):
         return self.name[2:].replace("-", "_")
 
 
-_FUSION = "gradients share buckets without a setting"
+_FUSION = "gradients are grouped without a setting"
 _CYCLE = "calls are matched as they arrive, with no cycle and no cache"
 _LEVELS = "reductions always run inside each host first"
 _TUNING = "the settings that it tunes do not exist in rondel"
@@ -56,7 +56,7 @@ _LOG = "rondel keeps no log, and prints only what needs your attention"
 # fmt: off
 _HONOURED = (
     _Flag("-np --num-proc", _RANKS, "number of ranks (default: every slot, or the allocation's tasks)"),
-    _Flag("-H --hosts", str, "hosts and their slots: node1:4,node2:4", shown="LIST"),
+    _Flag("-H --hosts", str, "hosts and their slots: node1:4,node2:4 or node[1-2]:4", shown="LIST"),
     _Flag("-hostfile --hostfile", str, "the same from a file, `node1 slots=4` on each line", shown="FILE"),
     _Flag("--slots-per-host", _RANKS, "slots of a host that is listed without any (1)"),
     _Flag("-p --ssh-port", _number(int, 1, 65535), "port of sshd on the other hosts", shown="PORT"),
@@ -170,7 +170,9 @@ def _parser(program: str) -> _Parser:
             group.add_argument(*flag.names.split(), dest=flag.attribute, help=flag.help, **how)
             if flag.opposite:
                 how["const"] = False
-                group.add_argument(*flag.opposite.split(), dest=flag.attribute, help="the opposite", **how)
+                group.add_argument(
+                    *flag.opposite.split(), dest=flag.attribute, help=f"the opposite of {flag.name}", **how
+                )
     next(iter(groups)).add_argument(
         "--network-interface",
         "--network-interfaces",
@@ -199,24 +201,6 @@ def _split(parser: _Parser, argv: Sequence[str]) -> tuple[argparse.Namespace, li
     return parser.parse_args(argv), []
 
 
-def _settings(text: str) -> Iterator[tuple[str, Any]]:
-    import yaml
-
-    try:
-        tree = yaml.safe_load(text)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(tree, dict | None):
-        raise ValueError(
-            "must hold sections, such as `timeline:` with `filename: trace.json` indented below it."
-        )
-    for section, body in (tree or {}).items():
-        if isinstance(body, dict):
-            yield from ((f"{section}.{key}", value) for key, value in body.items())
-        else:
-            yield str(section), body
-
-
 def _value(flag: _Flag, value: Any) -> Any:
     if isinstance(value, list | dict):
         raise ValueError(f"{flag.key} takes one value.")
@@ -234,12 +218,10 @@ def _configure(options: argparse.Namespace) -> list[str]:
     """Fill what the flags left open from the YAML file. Returns its unknown keys."""
     known = {flag.key: flag for flag in _HONOURED + _NOT_NEEDED if flag.key}
     unknown = []
-    for key, value in _settings(hosts.read_text(options.config_file)):
-        if value is None:
-            continue
+    for key, value in config.read(options.config_file).items():
         if key == "controller":
             if not isinstance(value, str) or value.lower() not in ("gloo", "mpi"):
-                raise ValueError("controller is gloo or mpi.")
+                raise ValueError(f"controller: {value!r} is not gloo or mpi.")
             if not (options.gloo or options.mpi or options.jsrun):
                 setattr(options, value.lower(), True)
         elif flag := known.get(key):

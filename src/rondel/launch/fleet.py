@@ -182,8 +182,10 @@ class Fleet:
         common = [each for each in offered if all(each in found for found in reached.values())]
         address = common[0] if common else master.host.rpartition("@")[2] if others else "127.0.0.1"
         if others and not common:
-            tried = ", ".join(offered) or "none found"
-            self._output.say(f"no address of {master.host} ({tried}) is reached by every host.")
+            why = f"no address of {master.host} ({', '.join(offered)}) is reached by every host"
+            if not offered:
+                why = f"{master.host} has no interface {' or '.join(named) or 'that leads to other hosts'}"
+            self._output.say(f"{why}, so MASTER_ADDR is its name.")
         variables = {link: {"MASTER_ADDR": address, "MASTER_PORT": str(port)} for link in (master, *others)}
         if common and "GLOO_SOCKET_IFNAME" not in os.environ:
             own = {master: address} | {link: found[address] for link, found in reached.items()}

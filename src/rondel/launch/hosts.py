@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rondel import slurm
+
 MAX_RANKS = 1 << 17
 MAX_FILE_BYTES = 1 << 24
 
@@ -53,10 +55,18 @@ def _host(item: str, slots: str | None, default: int) -> Host:
     return Host((match["user"] or "") + (match["ipv6"] or match["name"]), int(count))
 
 
+def _hosts(item: str, slots: str | None, default: int) -> list[Host]:
+    """Those of one item, which may hold Slurm's ranges: `node[1-2]:4`."""
+    if not (ranged := re.fullmatch(r"([^:@]+@)?([^:@[]+\[[^:@]*)(:.*)?", item)):
+        return [_host(item, slots, default)]
+    user, names, tail = ranged.groups("")
+    return [_host(user + name + tail, slots, default) for name in slurm.expand_hosts(names)]
+
+
 def parse_list(text: str, default_slots: int = 1) -> list[Host]:
     """Items are parted by commas, semicolons or white space."""
     items = re.findall(r"(?:\[[^]\s]*\]|[^\s,;])+", re.sub(r"(?<!:)[ \t]*:[ \t]*(?!:)", ":", text))
-    return [_host(item, None, default_slots) for item in items]
+    return [host for item in items for host in _hosts(item, None, default_slots)]
 
 
 def parse_file(text: str, default_slots: int = 1) -> list[Host]:
@@ -68,8 +78,8 @@ def parse_file(text: str, default_slots: int = 1) -> list[Host]:
         replacement = "" if re.search(r"[\s,;](slots\s*=|\d+\s)|:\d+\s", line, re.I) else r"slots=\1"
         line = re.sub(r"\bmax[-_]slots\s*=\s*(\d+)", replacement, line).strip(" \t\xa0\x1a,;")
         try:
-            if match := re.fullmatch(r"([^\s,;]+)[\s,;]+(?:slots\s*=\s*(\S+)|(\d+))", line, re.I):
-                hosts.append(_host(match[1], match[2] or match[3], default_slots))
+            if match := re.fullmatch(r"(\S*[^\s,;])[\s,;]+(?:slots\s*=\s*(\S+)|(\d+))", line, re.I):
+                hosts += _hosts(match[1], match[2] or match[3], default_slots)
             elif re.search(r"\sslots\b", line, re.I):
                 raise ValueError(f"{line!r} is not a host. Write NAME slots=N, one host a line.")
             else:

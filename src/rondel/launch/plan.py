@@ -36,12 +36,15 @@ def _lsf_allocation() -> list[Host]:
 
 
 def _default_hosts(size: int | None, slurm: list[Host]) -> list[Host]:
+    allocation = slurm or _lsf_allocation()
     outer = placement.launched() if slurm else None
     if outer and outer.launcher == "srun" and outer.size > 1:  # each task would take the whole allocation
         if size is None:
             raise UsageError("srun has started several tasks already. Use either srun or rondel run.")
-    elif (allocation := slurm or _lsf_allocation()) and sum(host.slots for host in allocation) >= (size or 0):
+    elif allocation and sum(host.slots for host in allocation) >= (size or 0):
         return allocation
+    elif len(allocation) > 1:
+        say(f"the allocation has fewer than {size} tasks, so all ranks run on this host. -H spreads them.")
     if size is None:
         raise UsageError("say how many ranks to start, as in -np 4, or where, with -H or --hostfile.")
     return [Host("localhost", size)]
@@ -133,9 +136,9 @@ def plan(options: Namespace) -> Job:
             names = hosts.fill(_listed(options) or _default_hosts(options.num_proc, slurm), options.num_proc)
         grace_time = settings.grace_time() if options.grace_time is None else options.grace_time
         hang_time = _hang_time(options)
-        settings.checkpoints_kept()
         start_timeout = options.start_timeout or settings.launch_timeout()
-        settings.heartbeat_timeout()
+        for check in (settings.checkpoints_kept, settings.heartbeat_timeout):  # before anything starts
+            check()
     except ValueError as error:
         raise UsageError(str(error)) from None
     spans_hosts = len(set(names)) > 1 and not all(map(hosts.is_local, set(names)))
