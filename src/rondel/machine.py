@@ -19,10 +19,11 @@ class Share(NamedTuple):
     threads: int
 
 
-def _read(path: Path) -> str:
+def read(path: Path) -> str:
+    """A file of the kernel's, or nothing: containers lack some, and drivers refuse what they do not know."""
     try:
         return path.read_text(errors="replace").strip()
-    except OSError:  # containers and old kernels lack some of these files
+    except OSError:
         return ""
 
 
@@ -37,11 +38,11 @@ def numa_nodes(allowed: Iterable[int] | None = None, root: Path = Path("/")) -> 
     system = root / "sys/devices/system"
     listed = sorted(system.glob("node/node[0-9]*"), key=lambda path: int(path.name[4:]))
     nodes = []
-    for cpus in [*(_cpu_list(_read(path / "cpulist")) for path in listed), set(left)]:
+    for cpus in [*(_cpu_list(read(path / "cpulist")) for path in listed), set(left)]:
         cores = []
         for cpu in sorted(cpus):
             if cpu in left:
-                siblings = _cpu_list(_read(system / f"cpu/cpu{cpu}/topology/thread_siblings_list"))
+                siblings = _cpu_list(read(system / f"cpu/cpu{cpu}/topology/thread_siblings_list"))
                 cores.append(tuple(sorted((siblings | {cpu}) & left)))
                 left.difference_update(cores[-1])
         if cores:
@@ -51,7 +52,7 @@ def numa_nodes(allowed: Iterable[int] | None = None, root: Path = Path("/")) -> 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
     """This process's control group, then its ancestors. A container sees only the last of them."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
@@ -63,8 +64,8 @@ def cpu_quota(root: Path = Path("/")) -> float:
     """How many cores' worth of time a container allows (`docker run --cpus`); infinite with no limit."""
     least = math.inf
     for group in _cgroups("cpu", root):
-        old = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
-        if limit := re.fullmatch(r"(\d+) (\d+)", _read(group / "cpu.max") or old):
+        old = f"{read(group / 'cpu.cfs_quota_us')} {read(group / 'cpu.cfs_period_us')}"
+        if limit := re.fullmatch(r"(\d+) (\d+)", read(group / "cpu.max") or old):
             least = min(least, int(limit[1]) / int(limit[2]))
     return least
 
@@ -73,7 +74,7 @@ def oom_kills(root: Path = Path("/")) -> tuple[int, int]:
     """How many processes the kernel has killed for memory: in this control group, and on the machine."""
 
     def count(paths: Iterable[Path]) -> int:
-        found = (re.search(r"^oom_kill (\d+)", _read(path), re.MULTILINE) for path in paths)
+        found = (re.search(r"^oom_kill (\d+)", read(path), re.MULTILINE) for path in paths)
         return next((int(match[1]) for match in found if match), 0)
 
     names = ("memory.events", "memory.oom_control")

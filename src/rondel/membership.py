@@ -36,13 +36,18 @@ def connect() -> Store:
 _store = functools.cache(connect)
 
 
+def next_turn(store: Store, key: str) -> int:
+    """0, then 1, and so on. Counted in the store, since a rank may run one script after another."""
+    turn: int = store.get([key]).get(key, 0)
+    store.set(key, turn + 1)
+    return turn
+
+
 def join() -> tuple[Placement, Store, bytes]:
     """Wait for the next round. The launcher ends this wait, if need be by ending the job."""
     global _round
     store, worker = connect(), os.environ["RONDEL_WORKER"]
-    # Counted in the store, since a worker may run one script after another.
-    turn = store.get([f"turns/{worker}"]).get(f"turns/{worker}", 0)
-    store.set(f"turns/{worker}", turn + 1)
+    turn = next_turn(store, f"turns/{worker}")
     store.set(f"asks/{worker}/{turn}", trained)
     while not (found := store.get([f"answers/{worker}/{turn}"], 60)):
         pass

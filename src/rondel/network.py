@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rondel.machine import read
+
 _SYSFS = Path("/sys/class")
 # Bridges for the containers and virtual machines of one host. They lead to no other.
 _LOCAL_BRIDGE = re.compile(r"docker|br-[0-9a-f]{12}$|virbr|podman|cni|lx[cd]br|kube-|nodelocaldns")
@@ -47,7 +49,7 @@ class InfiniBandPort:
 
 def machine() -> str:
     """Equal for processes that share a kernel and a loopback interface. Host names prove neither."""
-    identity = _read(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
+    identity = read(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
     return hashlib.sha256(f"{identity} {os.stat('/proc/self/ns/net').st_ino}".encode()).hexdigest()[:16]
 
 
@@ -59,7 +61,7 @@ def interfaces() -> list[Interface]:
         link = links.get(name.partition(":")[0])  # eth0:1 is a second address of eth0
         if not link or not link.isup:
             continue
-        mbits = _read(_SYSFS / "net" / name / "speed")
+        mbits = read(_SYSFS / "net" / name / "speed")
         speed = int(mbits) if mbits.isdigit() else link.speed
         for entry in entries:
             # An address with % is link-local IPv6, which means nothing to another host without a scope.
@@ -84,13 +86,13 @@ def infiniband_ports() -> list[InfiniBandPort]:
     found = []
     for port in sorted(_SYSFS.glob("infiniband/*/ports/*")):
         device = port.parents[1]
-        rate = re.match(r"\d+(\.\d+)?", _read(port / "rate"))
-        counters = {name: _read(port / "counters" / name) for name in _ERROR_COUNTERS}
+        rate = re.match(r"\d+(\.\d+)?", read(port / "rate"))
+        counters = {name: read(port / "counters" / name) for name in _ERROR_COUNTERS}
         found.append(
             InfiniBandPort(
                 name=f"{device.name}:{port.name}",
-                state=_read(port / "state").rpartition(" ")[2],
-                link_layer=_read(port / "link_layer"),
+                state=read(port / "state").rpartition(" ")[2],
+                link_layer=read(port / "link_layer"),
                 gbits=float(rate[0]) if rate else 0,
                 interfaces=sorted(path.name for path in device.glob("device/net/*")),
                 errors={name: int(text) for name, text in counters.items() if text.isdigit() and int(text)},
@@ -100,13 +102,6 @@ def infiniband_ports() -> list[InfiniBandPort]:
 
 
 def _kind(name: str) -> str:
-    if name.startswith("ib") or _read(_SYSFS / "net" / name / "type") == "32":
+    if name.startswith("ib") or read(_SYSFS / "net" / name / "type") == "32":
         return "ipoib"
     return "bridge" if _LOCAL_BRIDGE.match(name) else "ethernet"
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:  # drivers answer EINVAL for what they do not know
-        return ""

@@ -141,10 +141,7 @@ def _launcher_store(place: Placement) -> tuple[Store, bytes]:
     where = os.environ["RONDEL_STORE"]
     try:
         store, secret = membership.connect(), bytes.fromhex(settings.secret())
-        # Counted in the store, since a rank may run one script after another.
-        key = f"meetings/{place.rank}"
-        number = store.get([key]).get(key, 0)
-        store.set(key, number + 1)
+        number = membership.next_turn(store, f"meetings/{place.rank}")
     except (OSError, ValueError) as error:
         raise StartError(
             f"rank {place.rank} on {socket.gethostname()} cannot reach its launcher at {where}: {error!r}. "
