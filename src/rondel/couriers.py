@@ -216,7 +216,9 @@ class _Pmix:
             ours.sendall(line.encode())
             ours.shutdown(socket.SHUT_WR)
             try:
-                done = subprocess.run(command, stdin=theirs, capture_output=True, text=True, timeout=60)
+                done = subprocess.run(
+                    command, stdin=theirs.fileno(), capture_output=True, text=True, timeout=60
+                )
             except subprocess.TimeoutExpired:
                 raise TimeoutError("it does not answer") from None
             if _Pmix._held is not None:

@@ -19,7 +19,7 @@ def read(path: str) -> dict[str, Any]:
         raise ValueError(f"is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(tree, dict | None):
         raise ValueError("must hold sections, such as `timeline: {filename: trace.json}`.")
-    values = {}
+    values: dict[str, Any] = {}
     for section, body in (tree or {}).items():
         if isinstance(body, dict):
             values |= {f"{section}.{key}": value for key, value in body.items()}

@@ -1,7 +1,7 @@
 """Ends MPI with the rank, so that neither a failed nor a finished job hangs at exit.
 
 MPI_Finalize waits for all ranks. One that has failed goes without it, so that mpirun ends the job. The others
-first meet at a barrier, for as long as any of them works, and so MPI_Finalize itself can have a time limit.
+first meet at a barrier, for as long as any of them works, so that MPI_Finalize can have a time limit.
 """
 
 import atexit
@@ -14,7 +14,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 from rondel import placement, pmi
 
@@ -75,7 +75,7 @@ class _Exit(SystemExit):
 
 def _noted(leave: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(leave)
-    def noted(*args: Any, **kwargs: Any) -> NoReturn:
+    def noted(*args: Any, **kwargs: Any) -> Any:
         try:
             return leave(*args, **kwargs)
         except SystemExit as leaving:
