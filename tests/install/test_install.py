@@ -11,6 +11,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = """
+import gc
+gc.disable()  # collections take a third of the time that torch needs to load
 import torch, horovod.torch as hvd, rondel
 for _ in range(2):
     hvd.init()
@@ -20,6 +22,7 @@ for _ in range(2):
     optimizer.step()
     hvd.shutdown()
 print(weight.item(), rondel.__file__)
+gc.freeze()
 """
 
 
@@ -38,11 +41,13 @@ def install_and_train(folder, what, **env):
 
 
 def test_the_wheel_of_the_sdist_runs_natively_without_linking_torch(tmp_path):
-    quick = "-Ccmake.build-type=Debug"  # `make venv` has built the optimised core, which takes much longer
+    quick = "-Ccmake.build-type=None"  # `make venv` has built the optimised core, which takes much longer
     subprocess.run([sys.executable, "-m", "build", quick, "--outdir", tmp_path, ROOT], check=True)
     said, site = install_and_train(tmp_path, *tmp_path.glob("*.whl"))
     assert "transport shared memory" in said
-    libraries = subprocess.check_output(["ldd", *site.glob("rondel/_core*.so")], text=True)
+    modules = sorted(site.glob("rondel/**/*.so"))
+    assert [module.name.partition(".")[0] for module in modules] == ["_core", "_layers"]
+    libraries = subprocess.check_output(["ldd", *modules], text=True)
     assert "libc.so" in libraries and "libtorch" not in libraries and "libc10" not in libraries
 
 
