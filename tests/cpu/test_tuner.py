@@ -1,4 +1,5 @@
 import copy
+import gc
 import json
 import pickle
 import random
@@ -79,6 +80,13 @@ def test_layers_that_a_lambda_closes_over_are_left_as_they_were():
     model.conv.register_forward_hook(lambda _, __, maps: model.norm(maps))
     optimize(model, None, images())
     assert model.norm.weight.grad is None and model.norm.num_batches_tracked == 0
+
+
+def test_every_candidate_that_applies_is_timed_even_after_dropout(capsys):
+    model = nn.Sequential(nn.MaxPool2d(2), nn.Dropout(), nn.Conv2d(1, 4, 1))
+    optimize(model, torch.optim.SGD(model.parameters()), torch.randn(16, 1, 16, 16))
+    timed = re.findall(r"(\w+) +\w+ +[\d.]+x", capsys.readouterr().err)
+    assert {"narrow_convolution", "vector_pooling", "fused_optimizer"} <= set(timed)
 
 
 def test_a_loser_is_dropped():
@@ -231,6 +239,8 @@ def on_ranks(door, folder):
     finally:
         placement.joined, contest._CONTEST_SECONDS = joined, usual
         if door != "horovod":
+            model = None  # were DDP the group's last owner, it would await Gloo's threads holding the GIL
+            gc.collect()
             dist.destroy_process_group()
 
 

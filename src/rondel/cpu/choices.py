@@ -51,7 +51,7 @@ def load(path: Path) -> tuple[tuple[str, ...], str]:
             raise ValueError('It has no list under "use".')
         if saved.get("format") != _FORMAT:
             raise ValueError(f"Its format is {saved.get('format')!r}, and this rondel reads {_FORMAT}.")
-        return checked(saved["use"]), str(saved.get("machine", ""))[:200]
+        return checked(saved["use"]), str(saved.get("machine") or "")[:200]
     except ValueError as error:
         reason = str(error).rstrip(".")
         raise ValueError(f"{path} is not a saved choice: {reason}. Name a new file to tune again.") from None

@@ -10,7 +10,7 @@ _LOOKS = (3, 6, 12, 24, 48)  # numbers of pairs after which the evidence is weig
 _CHANCE = 0.02  # that equals would show so many wins
 _T = 4.85  # which Student's t exceeds by that chance, with three pairs
 _LEAST_GAIN, _LARGE_GAIN = 1.02, 1.1
-_SAMPLE_SECONDS, _CONTEST_SECONDS = 0.002, 1.0
+_SAMPLE_SECONDS, _CONTEST_SECONDS = 0.002, 2.0
 
 
 class Outcome(NamedTuple):

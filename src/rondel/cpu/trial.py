@@ -97,6 +97,8 @@ class _Stopwatch(TorchFunctionMode):
         self.seconds: dict[Any, float] = defaultdict(float)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():  # a compiled submodule, which cannot read a clock
+            return func(*args, **(kwargs or {}))
         start = time.thread_time()
         result = func(*args, **(kwargs or {}))
         attends = func is functional.multi_head_attention_forward  # with linear layers inside
@@ -115,7 +117,7 @@ class Trial:
         self._seeds: dict[torch.Size, Tensor] = {}
         forward.install(self.model, names)
         with same_random_state():
-            outputs = self._forward()
+            outputs = self.run_forward()
             kernel = names and names[-1] in KERNELS
             self.applies = not kernel or names[-1] in vars(self.model)["forward"].used
             if self.applies:
@@ -124,18 +126,17 @@ class Trial:
         self._grads = [param.grad for param in self.model.parameters() if param.grad is not None]
 
     def run(self) -> None:
-        self._backward(self._forward())
+        self._backward(self.run_forward())
 
     def shares(self) -> dict[str, float]:
         """Runs a pass, and gives the part of its forward half that each kernel could take over."""
         with _Stopwatch() as watch:
-            outputs = self._forward()
+            outputs = self.run_forward()
         self._backward(outputs)
         whole = sum(watch.seconds.values()) or 1
         return {name: sum(watch.seconds[each] for each in KERNELS[name]) / whole for name in KERNELS}
 
-    def _forward(self) -> list[Tensor]:
-        self.model.zero_grad()
+    def run_forward(self) -> list[Tensor]:
         args, kwargs = tree_map_only(
             Tensor, lambda each: each.detach().requires_grad_(each.requires_grad).clone(), self._arguments
         )
@@ -147,9 +148,12 @@ class Trial:
 
     def _backward(self, outputs: list[Tensor]) -> None:
         """Fixed random numbers stand for the gradient of the loss."""
+        self.model.zero_grad()
         for shape in {each.shape for each in outputs} - set(self._seeds):
             self._seeds[shape] = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        start = time.perf_counter()
         torch.autograd.backward(outputs, [self._seeds[each.shape].to(each.dtype) for each in outputs])
+        self.backward_seconds = time.perf_counter() - start
 
     def agrees_with(self, plain: "Trial") -> bool:
         outputs, grads = _BFLOAT16_TOLERANCES if "bfloat16" in self.names else _TOLERANCES
