@@ -175,3 +175,16 @@ def test_a_slow_writer_skips_to_the_newest_commit_and_each_file_holds_its_own(tm
         held.flush()
     assert on_disk() == [5, 6, 7]
     held.close()
+
+
+def test_a_commit_that_never_ends_does_not_keep_the_one_before_off_the_disk(tmp_path, monkeypatch):
+    writing, go, write = threading.Event(), threading.Event(), checkpoint.write
+    monkeypatch.setattr(checkpoint, "write", lambda *args: (writing.set(), go.wait(60), write(*args)))
+    held = folder.claim(tmp_path, "job", "mark", first=True)
+    held.offer(saved(torch.ones(1)))
+    assert writing.wait(60)
+    with held.resting():
+        go.set()
+        held.flush()
+        assert held.newest()[0].commit == 1
+    held.close()

@@ -127,9 +127,19 @@ class Durable:
 
     def commit(self) -> None:
         """`State.commit`, which also offers the commit to the disk, and ends the job after a signal."""
-        state, values = self._state, dict[str, Snapshot]()
         with self._folder.resting() if self._folder else contextlib.nullcontext():
-            state.save()
+            received = self._save_and_offer()
+        if received:
+            self._stop.request(received)
+            self._together("last commit", self.flush)
+            if basics.rank() == 0:
+                say(f"{signal.Signals(received).name}: saved commit {self._state._commits} in {self._path}.")
+            raise SystemExit(128 + received)
+
+    def _save_and_offer(self) -> int:
+        """Returns the signal that some rank has received, or 0."""
+        state, values = self._state, dict[str, Snapshot]()
+        state.save()
         state._commits += 1
 
         def report() -> tuple[int, Any]:
@@ -149,12 +159,7 @@ class Durable:
             if self._folder:
                 random = [cards[rank][1] if rank in cards else None for rank in range(basics.size())]
                 self._folder.offer(Checkpoint(state._commits, values, random))
-        if received:
-            self._stop.request(received)
-            self._together("last commit", self.flush)
-            if basics.rank() == 0:
-                say(f"{signal.Signals(received).name}: saved commit {state._commits} in {self._path}.")
-            raise SystemExit(128 + received)
+        return received
 
     def flush(self) -> None:
         if self._folder:

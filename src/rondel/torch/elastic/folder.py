@@ -20,6 +20,7 @@ from rondel.torch.elastic.checkpoint import Checkpoint, CheckpointError, Damaged
 
 _NAME = re.compile(r"commit-([0-9]+)\.ckpt")
 _LOCK_SECONDS = 3.0  # a job that has just been killed may need a moment to let go
+_REST_SECONDS = 0.5  # at most, or a commit that waits for a stuck rank would keep the last one off the disk
 
 
 def _holder(descriptor: int) -> dict[str, Any]:
@@ -119,12 +120,16 @@ class Folder:
 
     @contextlib.contextmanager
     def resting(self) -> Iterator[None]:
-        """Free the memory of the commit that waits, and the writer's core, which a parallel copy needs."""
+        """Free the memory of the commit that waits, and the writer's core, which a commit needs."""
         self.offer(None)
         self._may_write.clear()
         try:
             yield
         finally:
+            self._may_write.set()
+
+    def _give_way(self) -> None:
+        if not self._may_write.wait(_REST_SECONDS):
             self._may_write.set()
 
     def flush(self) -> None:
@@ -164,7 +169,7 @@ class Folder:
         unfinished = final.with_suffix(f".{os.urandom(4).hex()}.part")
         try:
             with unfinished.open("xb", buffering=1 << 18) as file:
-                checkpoint.write(file, taken, self._may_write.wait)
+                checkpoint.write(file, taken, self._give_way)
                 file.flush()
                 os.fsync(file.fileno())
             unfinished.rename(final)
