@@ -12,7 +12,7 @@ import pytest
 from faults.jobs import SCENES, eventually, line_of
 
 STALL = {"HOROVOD_STALL_CHECK_TIME_SECONDS": "4", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "4"}
-STOPPED = rf"is stopped by a signal or a debugger:(\n  .*)*line {line_of('stops')}, in _stop"
+STOPPED = rf"is stopped by a signal or a debugger:(?:\n.*(?:File|frames).*)*line {line_of('stops')}, in _stop"
 # In each, a rank is busy or stopped on a host where no other rank's exit would make the launcher end it.
 # `rondel run` ends a stopped rank itself, so there the ranks must be its own children, and start cold.
 CASES = {
