@@ -134,6 +134,14 @@ def test_checkpointing_repeats_the_same_pass(reentrant):
     assert_same_pass(model, plain, x)
 
 
+def test_a_compiled_submodule_is_traced_whole_and_left_to_its_compiler():
+    plain = nn.Sequential(nn.MaxPool2d(2), nn.Sequential(nn.Linear(2, 2)))
+    model = tuned(plain)
+    model[1].compile(backend="eager", fullgraph=True)
+    assert_same_pass(model, plain, torch.randn(2, 3, 4, 4))
+    assert model.forward.used == {"vector_pooling"}
+
+
 def test_copies_and_pickles_stay_tuned_and_use_their_own_weights():
     model, x = tuned(nn.Sequential(nn.Linear(4, 4))), torch.randn(3, 4)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):

@@ -21,6 +21,7 @@ def _training() -> bool:
     """False also where a pass is recorded or will be repeated without us, as in checkpointing."""
     return (
         torch.is_grad_enabled()
+        and not torch.compiler.is_compiling()
         and not torch._C._autograd._top_saved_tensors_default_hooks(True)
         and not torch._C._are_functorch_transforms_active()
         and torch.autograd.forward_ad._current_level < 0
@@ -91,7 +92,7 @@ class Forward:
         return {key: value for key, value in vars(self).items() if key != "_compiled"}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not _training():
+        if not _training():
             return self.__wrapped__(*args, **kwargs)
         lowered = "bfloat16" in self.names and not torch.is_autocast_enabled("cpu")
         with torch.autocast("cpu", torch.bfloat16) if lowered else contextlib.nullcontext():
