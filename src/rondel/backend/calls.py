@@ -8,10 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rondel.errors import MismatchError
-from rondel.runtime import collectives, layouts, reductions, reports
+from rondel.runtime import collectives, layouts, reductions
 from rondel.runtime.engine import Call, Notes
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
+from rondel.tables import who
 
 _NAMES = {"SUM": "Sum", "AVG": "Average", "PRODUCT": "Product", "MIN": "Min", "MAX": "Max"}
 _NAMES |= {"BAND": "And", "BOR": "Or", "BXOR": "Xor"}
@@ -189,7 +190,7 @@ def _with_counts(
         for receiver, coming in zip(group.members, sent, strict=True):
             if coming != (due := notes[receiver][2]):
                 at = next(index for index in range(group.size) if coming[index] != due[index])
-                sender, taker = (reports.who([r], group.engine.hosts) for r in (group.members[at], receiver))
+                sender, taker = (who([r], group.engine.hosts) for r in (group.members[at], receiver))
                 raise MismatchError(
                     f"ranks disagree on {kind}.\n  {sender} sends {coming[at]} elements to {taker}, which "
                     f"has room for {due[at]}.\nGive each part the same size on both sides."

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from rondel.runtime import reports
 from rondel.runtime.engine import Engine
 from rondel.runtime.matcher import Request
+from rondel.tables import who
 
 _SECONDS = 0.2
 
@@ -50,5 +51,5 @@ class Timeouts:
                 for request, limit in limits.items():
                     if now - since[request] >= limit:
                         title, line = reports.title(request.key, request.spec), request.token.line
-                        missing = reports.who(engine.matcher.missing(engine.rank, request), engine.hosts)
+                        missing = who(engine.matcher.missing(engine.rank, request), engine.hosts)
                         expire(engine, limit, f"{title} at {line}, waiting for {missing}")

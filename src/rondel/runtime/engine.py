@@ -17,6 +17,7 @@ from rondel.runtime import events, reports
 from rondel.runtime.events import Key, Spec
 from rondel.runtime.matcher import Matcher, Outcome, Verdict
 from rondel.runtime.timeline import Timeline
+from rondel.tables import who
 
 Notes = dict[int, Any]  # by rank, in the order of arrival; a rank that has joined has none
 
@@ -198,7 +199,7 @@ class Engine:
     def fail(self, rank: int, text: str) -> None:
         """End all calls, now and later, because of what `text` says of `rank`. Any thread may call this."""
         if not self.failure:
-            self.failure = PeerError(f"{reports.who([rank], self.hosts)} {text}")
+            self.failure = PeerError(f"{who([rank], self.hosts)} {text}")
             self.quiet = False
             self._blame(rank, text)
             self.log.summon(self.rank)
@@ -327,7 +328,7 @@ class Engine:
             text = f"{why}\nIt is needed for {reports.title(own.key, own.spec)} at {own.token.line}."
             if rank != self.rank:
                 self._blame(rank, text)
-            self._finish(own.token, PeerError(f"{reports.who([rank], self.hosts)} {text}"))
+            self._finish(own.token, PeerError(f"{who([rank], self.hosts)} {text}"))
         else:
             self._finish(own.token)
 

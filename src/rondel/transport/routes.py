@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 _CPU = torch.device("cpu")
 NATIVE = find_spec("rondel._core") is not None
 _NO_CORE = (
-    "has no native core, since rondel was installed without a C++ compiler. To get it, install a compiler "
-    "(such as g++) and Python's headers, then repeat the pip install with --force-reinstall --no-deps "
-    "--no-cache-dir"
+    "the native core is missing, since rondel was installed without a C++ compiler. To get it, install a "
+    "compiler (such as g++) and Python's headers, then repeat the pip install with --force-reinstall "
+    "--no-deps --no-cache-dir"
 )
 
 

@@ -54,11 +54,11 @@ class Tiers:
         """Among the members that have this one's seat on their hosts."""
         return self._link(tuple([host[self._seat] for host in self._hosts]))
 
-    def _run(self, rounds: Iterable[Finish]) -> None:
+    def _run(self, rounds: Iterable[Finish], at_once: bool = False) -> None:
         try:
             with torch.inference_mode():
                 running: Finish = _nothing
-                for started in rounds:
+                for started in [*rounds] if at_once else rounds:
                     running()
                     running = started
                 running()
@@ -81,7 +81,10 @@ class Tiers:
         in_place = all(map(operator.is_, sources, targets))
         batches = packing.batches(arrays, arrays if in_place else [*map(flat, targets)], most)
         if dtype.itemsize > 2 or sum([source.nbytes for source in sources]) < _LEAST_PIECE:
-            return self._run(self._reduce(*batch, how) for batch in batches)
+            short = (
+                sum([array.numel() for array in arrays]) <= 2 * most
+            )  # no more memory than two full rounds
+            return self._run((self._reduce(*batch, how) for batch in batches), at_once=short)
         for pieces, places in batches:  # in two halves, so that only sums in progress have to travel wide
             array = packing.join(pieces)
             result = places[0] if len(places) == 1 else array
