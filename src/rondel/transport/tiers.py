@@ -83,7 +83,7 @@ class Tiers:
         if dtype.itemsize > 2 or sum([source.nbytes for source in sources]) < _LEAST_PIECE:
             short = (
                 sum([array.numel() for array in arrays]) <= 2 * most
-            )  # no more memory than two full rounds
+            )  # so it needs no more memory
             return self._run((self._reduce(*batch, how) for batch in batches), at_once=short)
         for pieces, places in batches:  # in two halves, so that only sums in progress have to travel wide
             array = packing.join(pieces)
