@@ -59,6 +59,7 @@ def test_any_spelling_of_a_host_file_gives_the_same_hosts(tmp_path):
 
 def test_a_host_file_takes_bare_ipv6_addresses_and_ranges():
     assert hosts.parse_file("n[1,3] slots=4\nm[1,2]") == [("n1", 4), ("n3", 4), ("m1", 1), ("m2", 1)]
+    assert hosts.parse_file("a,b max_slots=4") == [("a", 1), ("b", 1)]
     assert hosts.parse_file("fd00::2 slots=4") == [("fd00::2", 4)]
 
 

@@ -8,7 +8,6 @@ import sys
 import threading
 from collections import deque
 
-import numpy as np
 import pytest
 import torch
 
@@ -54,20 +53,17 @@ def test_restore_undoes_all_since_the_commit_in_the_scripts_own_objects():
     assert state.history is history and state.schedule is schedule and state.lock is lock
 
 
-def test_values_that_the_script_holds_by_other_names_are_synced_saved_and_rolled_back():
-    own = {
-        "mean": torch.zeros(1),
-        "counts": np.zeros(1),
-        "recent": deque([0]),
-        "args": argparse.Namespace(n=0),
-    }
-    state = hvd.elastic.TorchState(**own)
+def test_a_resume_writes_neither_to_the_model_through_an_alias_nor_to_the_scripts_arguments():
+    model, args, recent = torch.nn.Linear(1, 1, bias=False), argparse.Namespace(epochs=5), deque([0])
+    aliases = {"mean": model.weight.detach(), "array": model.weight.detach().numpy(), "best": [model.weight]}
+    state = hvd.elastic.TorchState(model, args=args, recent=recent, **aliases)
+    other = torch.ones(1, 1)
+    saved = {"mean": other, "array": other.numpy(), "best": [torch.nn.Parameter(other)], "recent": deque([1])}
+    state._load({"model": {"weight": other * 3}, "args": argparse.Namespace(epochs=3), **saved})
     state.sync()
-    for number, then in (1, state.commit), (2, state.restore):
-        own["mean"][0] = own["counts"][0] = own["recent"][0] = own["args"].n = number
-        then()
-    assert own["mean"][0] == own["counts"][0] == own["recent"][0] == own["args"].n == 1
-    assert all(getattr(state, name) is value for name, value in own.items())
+    assert model.weight == 3 and state.mean == state.best[0] == 1 and state.array == 1
+    assert (args.epochs, state.args.epochs) == (5, 3)
+    assert state.recent is recent and recent == deque([1])
 
 
 def test_a_rollback_writes_to_no_view_and_parts_two_names_for_one_tensor():

@@ -240,6 +240,7 @@ ENDINGS = {
     "the script's MPI": ("script", 30, "time.sleep(600)", "exit('bad')", "bad"),
     "a rank works on": ("rondel", 2, "time.sleep(2.5)", "with suppress(SystemExit): sys.exit(3)", None),
     "a rank is slow to wake": ("rondel", 30, "nap(0.1)", "time.sleep = lambda _: nap(0.3)", None),
+    "stdout is closed": ("rondel", 30, "sys.stdout.close()", "sys.stdout = None", None),
     "one finalizes": ("rondel", 30, "MPI.Finalize()", "sys.exit(0)", None),
     "MPI hangs": ("rondel", 0.1, "MPI.Finalize = lambda: hold_gil(600)", "pass", "has not returned"),
 }

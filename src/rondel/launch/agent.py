@@ -61,7 +61,10 @@ def memory_note(code: int, before: tuple[int, int], now: tuple[int, int]) -> str
 
 def _identity() -> str:
     """The same under every name of one machine, and different in each of its containers."""
-    return f"{os.uname().nodename} {network.machine()} {os.readlink('/proc/self/ns/pid')}"
+    identity = f"{os.uname().nodename} {network.machine()}"
+    with contextlib.suppress(OSError):  # a kernel without namespaces
+        identity += os.readlink("/proc/self/ns/pid")
+    return identity
 
 
 class Agent:

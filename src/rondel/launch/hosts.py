@@ -74,9 +74,9 @@ def parse_file(text: str, default_slots: int = 1) -> list[Host]:
     hosts = []
     for number, whole in enumerate(text.splitlines(), 1):
         line = whole.partition("#")[0]
-        # As in Open MPI, max_slots counts only where slots is not given.
-        replacement = "" if re.search(r"[\s,;](slots\s*=|\d+\s)|:\d+\s", line, re.I) else r"slots=\1"
-        line = re.sub(r"\bmax[-_]slots\s*=\s*(\d+)", replacement, line).strip(" \t\xa0\x1a,;")
+        # As in Open MPI, max_slots counts only after a bare name.
+        bare = re.fullmatch(r"\s*(?:\[[^]\s]*\]|[^\s,;:])+[\s,;]+max[-_]slots\s*=\s*\d+[\s,;]*", line)
+        line = re.sub(r"\bmax[-_]slots\s*=\s*(\d+)", r"slots=\1" if bare else "", line).strip(" \t\xa0\x1a,;")
         try:
             if match := re.fullmatch(r"(\S*[^\s,;])[\s,;]+(?:slots\s*=\s*(\S+)|(\d+))", line, re.I):
                 hosts += _hosts(match[1], match[2] or match[3], default_slots)

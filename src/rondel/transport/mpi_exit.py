@@ -110,6 +110,7 @@ def _leave(ours: bool) -> None:
     else:
         if not abandoned:  # or some rank may be stuck for good
             _await_all()
-        sys.stdout.flush()
+        with contextlib.suppress(Exception):  # the script may have closed it
+            sys.stdout.flush()
         with or_die("MPI_Finalize", _FINALIZE_SECONDS, "The script had ended, so this rank is killed."):
             MPI.Finalize()

@@ -81,9 +81,7 @@ class Tiers:
         in_place = all(map(operator.is_, sources, targets))
         batches = packing.batches(arrays, arrays if in_place else [*map(flat, targets)], most)
         if dtype.itemsize > 2 or sum([source.nbytes for source in sources]) < _LEAST_PIECE:
-            short = (
-                sum([array.numel() for array in arrays]) <= 2 * most
-            )  # so it needs no more memory
+            short = sum([array.numel() for array in arrays]) <= 2 * most  # so it needs no more memory
             return self._run((self._reduce(*batch, how) for batch in batches), at_once=short)
         for pieces, places in batches:  # in two halves, so that only sums in progress have to travel wide
             array = packing.join(pieces)

@@ -113,8 +113,12 @@ class ObjectState(State):
             shelf.put(self._originals[name])
 
     def _install(self, values: dict[str, Any]) -> None:
-        for name, value in refill(self._originals, values).items():
+        for name, value in refill(self._originals, values, self._in_models()).items():
             setattr(self, name, value)
+
+    def _in_models(self) -> set[int]:
+        """The ids of the parameters that are saved with a model."""
+        return set()
 
     def _saved_values(self) -> dict[str, Any]:
         return {name: shelf.get() for name, shelf in self._shelves.items()}

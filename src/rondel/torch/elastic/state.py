@@ -210,11 +210,13 @@ class TorchState(ObjectState):
                 handler._load(values[name])
                 handler.save()
 
+    def _in_models(self) -> set[int]:
+        models = [each.value for each in self._handlers.values() if isinstance(each.value, torch.nn.Module)]
+        return {id(param) for model in models for param in model.parameters()}
+
     def _starting(self) -> None:
         for handler in self._handlers.values():
-            if hasattr(
-                type(handler.value), "forget_first_look"
-            ):  # a Loader; to import that would slow all starts
+            if hasattr(type(handler.value), "forget_first_look"):  # a Loader, whose import would slow starts
                 handler.value.forget_first_look()
                 handler.save()
 
