@@ -39,10 +39,6 @@ class Group::Stream {
     }
   }
 
-  void read(size_t at, size_t length, char* to) const {
-    each(at, length, [&](Operand part, size_t offset) { copy(to + offset, part.source, part.bytes); });
-  }
-
   size_t bytes = 0;
 
  private:
@@ -77,6 +73,10 @@ void Group::await_arrivals(const std::vector<int>& ranks) {
   }
 }
 
+void Group::put(size_t offset, const Stream& stream, size_t at, size_t length) {
+  stream.each(at, length, [&](Operand part, size_t done) { put(offset + done, part.source, part.bytes); });
+}
+
 void Group::begin() {
   if (stage_.readers == members_) return;
   await_arrivals(stage_.readers);
@@ -102,7 +102,7 @@ bool Group::is_whole(size_t bytes) const { return size() <= 2 || bytes * size() 
 
 void Group::stage(const Operand& operand) {
   begin();
-  copy(outbox(), operand.source, operand.bytes);
+  put(0, operand.source, operand.bytes);
   staged_round_ = round_ + 1;
 }
 
@@ -129,7 +129,7 @@ void Group::allreduce_whole(const Stream& stream, const Reduction& how) {
         there = there && std::memcmp(outbox() + offset, part.source, part.bytes) == 0;
       });
     }
-    if (size() > 1 && !there) stream.read(at, kHalfBytes, outbox());
+    if (size() > 1 && !there) put(0, stream, at, kHalfBytes);
     next_round();
     stream.each(at, kHalfBytes,
                 [&](Operand part, size_t offset) { reduce(how, offset, part.source, part.target, part.bytes); });
@@ -142,7 +142,7 @@ void Group::allreduce_sliced(const Stream& stream, const Reduction& how) {
   const size_t lane = std::min(lane_bytes_, (stream.bytes / size() + 64) / 64 * 64), chunk = lane * size();
   for (size_t at = 0; at < stream.bytes + chunk; at += chunk) {
     for (size_t i = 0; i < size(); ++i) {
-      if (i != me_) stream.read(at + i * lane, lane, outbox() + i * lane);
+      if (i != me_) put(i * lane, stream, at + i * lane, lane);
     }
     next_round();
     for (size_t i = 0; at > 0 && i < size(); ++i) {
@@ -152,7 +152,7 @@ void Group::allreduce_sliced(const Stream& stream, const Reduction& how) {
     }
     stream.each(at + me_ * lane, lane, [&](Operand part, size_t offset) {
       reduce(how, me_ * lane + offset, part.source, part.target, part.bytes);
-      copy(outbox() + me_ * lane + offset, part.target, part.bytes);
+      put(me_ * lane + offset, part.target, part.bytes);
     });
   }
 }
@@ -164,7 +164,7 @@ void Group::reducescatter(const std::vector<Span>& sources, Span target, const R
   begin();
   for (size_t at = 0; at < longest; at += lane_bytes_) {
     for (size_t i = 0; i < size(); ++i) {
-      if (i != me_) copy(outbox() + i * lane_bytes_, sources[i].data + at, within(sources[i].bytes, at, lane_bytes_));
+      if (i != me_) put(i * lane_bytes_, sources[i].data + at, within(sources[i].bytes, at, lane_bytes_));
     }
     next_round();
     reduce(how, me_ * lane_bytes_, sources[me_].data + at, target.data + at, within(target.bytes, at, lane_bytes_));
@@ -183,7 +183,7 @@ void Group::exchange(const std::vector<Span>& sources, const std::vector<Span>& 
   begin();
   for (size_t at = 0; at < longest; at += step) {
     for (size_t i = 0; i < sources.size(); ++i) {
-      if (shared || i != me_) copy(outbox() + lane(me_, i), sources[i].data + at, within(sources[i].bytes, at, step));
+      if (shared || i != me_) put(lane(me_, i), sources[i].data + at, within(sources[i].bytes, at, step));
     }
     arrive();
     copy(targets[me_].data + at, own.data + at, within(targets[me_].bytes, at, step));  // while the others come

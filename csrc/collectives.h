@@ -14,6 +14,7 @@
 
 #include "kernels.h"
 #include "segment.h"
+#include "stager.h"
 
 namespace rondel {
 
@@ -36,6 +37,7 @@ struct Stage {
   Segment& segment;
   std::function<void(int)> tick;
   std::vector<int> readers;  // the last group to use the halves
+  Stager stager;
 };
 
 class Group {
@@ -66,6 +68,8 @@ class Group {
 
   char* outbox() const { return segment_.half(segment_.rank, round_ + 1); }
   const char* inbox(size_t member) const { return segment_.half(members_[member], round_); }
+  void put(size_t offset, const char* source, size_t bytes) { stage_.stager.copy(outbox() + offset, source, bytes); }
+  void put(size_t offset, const Stream& stream, size_t at, size_t length);
   void begin();
   void arrive();
   void next_round();

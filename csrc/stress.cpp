@@ -236,6 +236,23 @@ void kernels() {
   }
 }
 
+// Whichever stores the timings choose on this machine, both kinds must copy exactly, at any alignment.
+void stores() {
+  std::mt19937 random(3);
+  Stager stager;
+  for (int turn = 0; turn < 400; ++turn) {
+    const size_t bytes = 1 + random() % (turn % 4 < 2 ? 200 : 40000), skip = random() % 64;
+    std::vector<char> source(bytes), target(skip + bytes);
+    std::generate(source.begin(), source.end(), [&] { return 1 + random() % 100; });
+    stager.copy(&target[skip], source.data(), bytes);
+#if defined(__x86_64__)
+    if (turn % 2) Stager::stream(&(target = std::vector<char>(skip + bytes))[skip], source.data(), bytes);
+#endif
+    source.insert(source.begin(), skip, 0);
+    CHECK(target == source);
+  }
+}
+
 }  // namespace
 
 extern "C" void* __wrap_mmap(void*, size_t, int, int, int, off_t) { return block; }
@@ -243,6 +260,7 @@ extern "C" int __wrap_munmap(void*, size_t) { return 0; }
 
 int main() {
   kernels();
+  stores();
   run(0);
   run(0.002);
 }
