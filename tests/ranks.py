@@ -165,6 +165,7 @@ class Pools(contextlib.ExitStack):
 def _serve(address):
     import horovod.torch as hvd
 
+    sys.path.append(str(Path(__file__).parents[1]))  # torch 2.8's compiler imports a function's module
     hvd.init()
     with Client(address) as link, contextlib.suppress(EOFError, ConnectionError):
         link.send(hvd.rank())

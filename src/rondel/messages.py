@@ -1,6 +1,9 @@
 """What rondel itself tells the user, on stderr."""
 
+import contextlib
+import os
 import sys
+from collections.abc import Iterator
 from functools import cache
 
 
@@ -13,3 +16,15 @@ def say(text: str) -> None:
 @cache
 def say_once(text: str) -> None:
     say(text)
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keeps stdout for a report. torch 2.8's Gloo announces its connections there."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)

@@ -171,7 +171,8 @@ def test_a_lost_host_is_left_behind_and_its_own_disk_serves_later(cluster, warm,
     run = "rondel", "run", "--checkpoint-dir", "/var/tmp/lost-host", "-H"
     env = {"RONDEL_HEARTBEAT_SECONDS": "3"}
     job = cluster.start("node1", *run, "node2,node1", "--min-np", 1, *warm, "--hasty", script(body), env=env)
-    assert "training" in job.stdout.readline() and "training" in job.stdout.readline()
+    lines = (line for line in job.stdout if "[Gloo]" not in line)  # torch 2.8 announces its connections
+    assert "training" in next(lines) and "training" in next(lines)
     with cluster.link_down("node2"):
         out, err = job.communicate(timeout=90)
     host, step = json.loads(out.partition(":")[2])

@@ -1,16 +1,13 @@
 """`rondel bench`: time collectives beside Gloo and MPI, as one rank of a job."""
 
 import argparse
-import contextlib
 import json
-import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from rondel.bench import display, options
 from rondel.bench.timing import WrongResult
 from rondel.errors import HorovodInternalError, StartError
-from rondel.messages import say
+from rondel.messages import say, stdout_to_stderr
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     try:
-        with _stdout_to_stderr():
+        with stdout_to_stderr():
             report = _measure(args)
     except (WrongResult, StartError, HorovodInternalError) as error:
         say(str(error))
@@ -64,18 +61,6 @@ def main(argv: list[str]) -> int:
             say(f"could not write the plot: {error}")
             return 1
     return 0
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Keeps stdout for the report. torch 2.8's Gloo announces its connections there."""
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        os.dup2(stdout, 1)
-        os.close(stdout)
 
 
 def _measure(args: argparse.Namespace) -> display.Report | None:

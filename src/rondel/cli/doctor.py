@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from rondel import placement
 from rondel.doctor import text, visit
 from rondel.doctor.findings import Finding
-from rondel.messages import say
+from rondel.messages import say, stdout_to_stderr
 
 
 def main(argv: Sequence[str]) -> int:
@@ -26,7 +26,8 @@ def main(argv: Sequence[str]) -> int:
     place = placement.Placement("unknown", 0, 1)
     try:
         place = placement.launched()
-        report = visit.examine()
+        with stdout_to_stderr():
+            report = visit.examine()
     except ValueError as error:  # a bad setting, or a start that failed
         if place.rank:
             say(str(error))

@@ -192,6 +192,7 @@ def _prepare_scalers() -> None:
 def _distributed_class(base: type) -> type:
     _prepare_scalers()
     step = torch.compiler.disable(_Distributed.step, recursive=False)  # the plain step may still be compiled
+    vars(step).pop("_torchdynamo_orig_callable", None)  # torch 2.8 would compile that, without its `self`
     step.hooked = True  # or torch would run the step hooks around this step as well
     # PyTorch Lightning looks for "horovod" in the class's name to tell that an optimizer is wrapped.
     members = {"__module__": "horovod.torch.optimizer", "__slots__": ("_stepper",), "step": step}
