@@ -137,7 +137,7 @@ def test_checkpointing_repeats_the_same_pass(reentrant):
 def test_a_compiled_submodule_is_traced_whole_and_left_to_its_compiler():
     plain = nn.Sequential(nn.MaxPool2d(2), nn.Sequential(nn.Linear(2, 2)))
     model = tuned(plain)
-    model[1].compile(backend="eager", fullgraph=True)
+    model[1].compile(backend="aot_eager", fullgraph=True)
     assert_same_pass(model, plain, torch.randn(2, 3, 4, 4))
     assert model.forward.used == {"vector_pooling"}
 
