@@ -152,7 +152,7 @@ def test_a_worker_that_dies_inside_init_does_not_hold_up_the_rest(launcher, pyth
     assert "reset 2: going on with localhost:2." in result.stderr
 
 
-def test_a_lost_host_is_left_behind_and_its_own_disk_serves_later(cluster, warm, script):
+def test_a_lost_host_is_left_behind_and_its_own_disk_serves_later(cluster, warm, script, told):
     body = """
         hvd.init()
         @hvd.elastic.run
@@ -179,4 +179,4 @@ def test_a_lost_host_is_left_behind_and_its_own_disk_serves_later(cluster, warm,
     assert (job.returncode, host) == (0, "node1") and step <= -5, err
     again = "hvd.init(); hvd.elastic.run(lambda state: tell(state.step))(hvd.elastic.TorchState(step=0))"
     result = cluster.run("node1", *run, "node3,node1", *warm, "--hasty", script(again), check=True)
-    assert sorted(result.stdout.split()) == [f"[0]<stdout>:{step}", f"[1]<stdout>:{step}"]
+    assert told(result) == [step, step]
