@@ -27,5 +27,6 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(items):
     """`make test` runs the tests that start jobs and wait beside those that share ranks."""
     for item in items:
-        starts_jobs = item.path.parent.name in ("faults", "launch", "recovery", "start")
+        starts_jobs = item.path.parent.name in ("data", "faults", "launch", "recovery", "start")
+        starts_jobs |= item.path.name == "test_examples.py"
         item.add_marker(pytest.mark.xdist_group("jobs" if starts_jobs else "calls"))
