@@ -1,7 +1,7 @@
 // Copies data into a staging half, in the way that suits where its readers run.
 //
 // An ordinary store must first take its cache line from the core that read it last. That is quick if the two
-// share a cache, and four times slower between sockets, or chiplets of one socket. A streaming store goes to
+// share a cache, and four times slower between chiplets, which do not. A streaming store goes to
 // memory, and costs the same anywhere: a third more than the quick case. A virtual machine hides its layout
 // and moves its cores, so now and then a copy begins with a timed slice of each kind.
 #pragma once
@@ -46,7 +46,7 @@ class Stager {
 
  private:
   static constexpr size_t kLeastBytes = 4 << 10, kSliceBytes = 8 << 10, kPeriodBytes = 1 << 20;
-  static constexpr double kFar = 2.5;  // measured on Zen 4: under 2.4 with a shared cache, over 3.5 without
+  static constexpr double kFar = 2.5;  // on Zen 4, 9 in 10 ratios are under 2.4 with a shared cache, over 3.5 without
 
   void time(char* target, const char* source, size_t slice) {
     const auto start = Clock::now();

@@ -1,6 +1,7 @@
 import pytest
 
 from ranks import Pools
+from recovery.warm import interpreter
 
 pytest_plugins = ["cluster"]
 
@@ -10,6 +11,12 @@ def ranks():
     """`ranks(3, "shm").run(function, ...)` calls a function on running ranks and returns their results."""
     with Pools() as pools:
         yield pools.get
+
+
+@pytest.fixture(scope="session")
+def python():
+    with interpreter() as command:
+        yield command
 
 
 def pytest_generate_tests(metafunc):

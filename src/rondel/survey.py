@@ -57,10 +57,6 @@ def listen() -> socket.socket:
     return listener
 
 
-def same_user(sock: socket.socket) -> bool:
-    return wire.peer(sock)[1] == os.geteuid()
-
-
 def find() -> list[str]:
     """The sockets of this user's jobs on this host."""
     listed = Path("/proc/net/unix").read_text(errors="replace")
@@ -72,7 +68,7 @@ def ask(name: str, stacks: bool) -> dict[str, Any] | None:
     with socket.socket(socket.AF_UNIX) as sock, contextlib.suppress(ConnectionError):
         sock.settimeout(_ANSWER_SECONDS)
         sock.connect(f"\0{name}")
-        if same_user(sock):
+        if wire.same_user(sock):
             link = wire.Channel(sock)
             link.send(json.dumps({"stacks": stacks}).encode())
             if not (answer := link.receive(_ANSWER_SECONDS)):

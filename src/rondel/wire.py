@@ -83,6 +83,10 @@ def peer(sock: socket.socket) -> tuple[int, int]:
     return struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[:2]
 
 
+def same_user(sock: socket.socket) -> bool:
+    return peer(sock)[1] == os.geteuid()
+
+
 def allow_connections(count: int) -> None:
     """Raise this process's limit of open files to `count`, as far as it may."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

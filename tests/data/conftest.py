@@ -9,8 +9,6 @@ import pytest
 from PIL import Image
 from tfrecord import example_pb2
 
-from recovery.warm import interpreter
-
 
 def crc32c(data):
     """Bit by bit from the polynomial, so that it shares nothing with the library under test."""
@@ -75,12 +73,6 @@ class Write:
 @pytest.fixture
 def write(tmp_path):
     return Write(tmp_path)
-
-
-@pytest.fixture(scope="session")
-def python():
-    with interpreter() as command:
-        yield command
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import textwrap
 import pytest
 
 from launch.conftest import launcher  # noqa: F401
-from recovery.warm import interpreter
 
 # Scripts report with `tell`. `once(name)` is true for the first caller of all, over all starts.
 PRELUDE = """
@@ -20,12 +19,6 @@ def once(name):
     except FileExistsError:
         return False
 """
-
-
-@pytest.fixture(scope="session")
-def python():
-    with interpreter() as command:
-        yield command
 
 
 @pytest.fixture

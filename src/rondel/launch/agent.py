@@ -61,8 +61,9 @@ def memory_note(code: int, before: tuple[int, int], now: tuple[int, int]) -> str
 
 def _identity() -> str:
     """The same under every name of one machine, and different in each of its containers."""
-    identity = f"{os.uname().nodename} {network.machine()}"
+    identity = os.uname().nodename
     with contextlib.suppress(OSError):  # a kernel without namespaces
+        identity += f" {network.machine()}"
         identity += os.readlink("/proc/self/ns/pid")
     return identity
 

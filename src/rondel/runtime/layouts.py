@@ -63,13 +63,9 @@ def _layout(source: Tensor, target: Tensor) -> tuple[int, ...]:
 
 
 def traits(tensor: Tensor) -> tuple[Any, ...]:
-    """All that decides how a plain tensor moves. Any other has none."""
-    if (
-        type(tensor) is not Tensor
-        or tensor.layout is not torch.strided
-        or tensor.is_conj()
-        or tensor.is_neg()
-    ):
+    """All that decides how a plain CPU tensor moves. Any other has none."""
+    ordinary = type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided
+    if not ordinary or tensor.is_conj() or tensor.is_neg():
         return ()
     return tensor.dtype, tensor.shape, tensor.stride()
 

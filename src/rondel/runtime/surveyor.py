@@ -57,7 +57,7 @@ class Surveyor:
 
     def _answer(self, sock: socket.socket, facts: dict[str, Any]) -> None:
         with sock, contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            if survey.same_user(sock) and (request := (link := wire.Channel(sock)).receive(5)):
+            if wire.same_user(sock) and (request := (link := wire.Channel(sock)).receive(5)):
                 cards = self.cards(bool(json.loads(request)["stacks"]))
                 answer = {"version": survey.VERSION, **facts, "hosts": self._names, "cards": cards}
                 link.send(json.dumps(answer).encode())

@@ -101,9 +101,7 @@ class Gradients:
         """If all members have the same one, and not None, `reduce` needs no agreement of its own."""
         if self.options.compression is not Compression.none:
             return None
-        traits = [
-            g if (g := param.grad) is None else layouts.traits(g) if g.is_cpu else () for param in self.params
-        ]
+        traits = [None if (grad := param.grad) is None else layouts.traits(grad) for param in self.params]
         if traits != self._outlined[0]:
             grads = [param.grad for param in self.params if param.grad is not None]
             digest = None

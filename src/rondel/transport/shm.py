@@ -80,7 +80,7 @@ def _hand_out(listener: socket.socket, fd: int) -> None:
         while True:
             peer, _ = listener.accept()
             with peer, contextlib.suppress(OSError):
-                if wire.peer(peer)[1] == os.geteuid():
+                if wire.same_user(peer):
                     socket.send_fds(peer, [b"."], [fd])
 
 

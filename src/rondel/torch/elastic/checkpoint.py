@@ -24,7 +24,9 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from rondel.runtime.layouts import dtype_name
 from rondel.torch.elastic.snapshot import DTYPES, Snapshot
+from rondel.transport.packing import raw
 
 VERSION = 1
 _MAGIC = b"RONDELCK"
@@ -39,10 +41,6 @@ class CheckpointError(RuntimeError):
 
 class Damaged(CheckpointError):
     """The file is not whole, so the one before it may be tried."""
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def _empty(dtype: str, shape: list[int], stride: list[int]) -> Tensor:
@@ -64,11 +62,11 @@ class Checkpoint:
 
     def data(self) -> list[Tensor]:
         """The memory of each tensor, as bytes."""
-        return [_bytes(tensor) for snapshot in self.values.values() for tensor in snapshot.tensors]
+        return [raw(tensor) for snapshot in self.values.values() for tensor in snapshot.tensors]
 
 
 def _layout(tensor: Tensor) -> list[Any]:
-    return [str(tensor.dtype).removeprefix("torch."), tensor.shape, tensor.stride()]
+    return [dtype_name(tensor.dtype), tensor.shape, tensor.stride()]
 
 
 def from_header(header: dict[str, Any], make: Callable[..., Tensor] = _empty) -> Checkpoint:
@@ -108,7 +106,7 @@ def _read_tensor(file: Any, dtype: str, shape: list[int], stride: list[int]) -> 
     if math.prod(shape) * DTYPES[dtype].itemsize > os.fstat(file.fileno()).st_size - file.tell():
         raise ValueError("a tensor is larger than the file")
     tensor = _empty(dtype, shape, stride)
-    file.readinto(_bytes(tensor).numpy().data)
+    file.readinto(raw(tensor).numpy().data)
     return tensor
 
 

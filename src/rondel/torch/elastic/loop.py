@@ -98,12 +98,11 @@ def _loop(state: State, train: Callable[[], Any], reset: Callable[[], object], s
     rename_after = gradients.bookmark_names()
     failures, committed, skip_sync = 0, state._commits, False
     for attempt in itertools.count():
-        formed = False
+        formed = not attempt
         try:
             if attempt:
                 reset()
-            formed = True
-            if attempt:
+                formed = True
                 rename_after(state.on_reset)
             _begin(state, skip_sync)
             return train()
