@@ -166,6 +166,22 @@ def test_the_timeline_is_a_chrome_trace(ranks, tmp_path):
     assert len(json.loads((tmp_path / "first.json").read_text())) == 1
 
 
+def test_an_idle_thread_is_not_taken_for_an_ended_one_that_made_calls(ranks):
+    def body():
+        caller = threading.Thread(target=lambda: hvd.synchronize(hvd.allreduce_async(torch.ones(1))))
+        caller.start()
+        caller.join()
+        time.sleep(0.1)  # a later thread then gets its stack, and so its Python id
+        over = threading.Event()
+        for _ in range(16):
+            threading.Thread(target=over.wait, daemon=True).start()
+        with pytest.raises(rondel.DeadlockError):
+            hvd.allreduce(torch.ones(1), name=f"only {hvd.rank()}")
+        over.set()
+
+    ranks(2).run(body)
+
+
 def test_gradients_have_a_row_of_their_own_in_the_timeline(ranks, tmp_path):
     def body():
         weight = torch.zeros(2, requires_grad=True)

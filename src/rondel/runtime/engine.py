@@ -121,7 +121,7 @@ class Engine:
         """Take on a call whose entry is in the log. Hold the lock from before it was appended."""
         self._serial += 1
         call.serial, call.posted, call.line = self._serial, time.monotonic(), call.line or reports.user_line()
-        self._callers.add(threading.get_ident())
+        self._callers.add(threading.get_native_id())  # Python soon reuses its own ids
         self.unread.append(call)
         self._pending.add(call)
         if call.key[2] is not None:
@@ -241,7 +241,7 @@ class Engine:
         """Whether no other thread may yet make the call that the others wait for."""
         me = threading.current_thread()
         return not any(
-            not thread.daemon or thread.ident in self._callers
+            not thread.daemon or thread.native_id in self._callers
             for thread in threading.enumerate()
             if thread not in (me, self._background) and thread.is_alive()
         )
