@@ -56,7 +56,7 @@ def idle():
     watchdogs = [
         each
         for each in psutil.process_iter(["cmdline", "create_time"])
-        if "watchdog.main()" in " ".join(each.info["cmdline"] or ()) and each.info["create_time"] >= started
+        if "monitor.main()" in " ".join(each.info["cmdline"] or ()) and each.info["create_time"] >= started
     ]
     before = [sum(each.cpu_times()[:2]) for each in watchdogs]
     own = time.process_time()

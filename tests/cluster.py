@@ -26,7 +26,7 @@ from pathlib import Path
 
 import pytest
 
-from rondel.machine import process_handle
+from rondel.system.machine import process_handle
 
 _SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 _NAMESPACES = ["--net", "--uts", "--mount", "--ipc", "--pid"]

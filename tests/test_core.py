@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rondel import _core
-from rondel.machine import memory_file
+from rondel.system.machine import memory_file
 
 
 def reduce(rows, op, widest, *scales):

@@ -65,7 +65,7 @@ def test_the_entry_point_spares_the_import_and_leaves_other_backends_as_they_wer
     """
     lines = output(sys.executable, "-c", program).splitlines()
     assert [line for line in lines if not line.startswith("[Gloo]")] == [
-        "rondel.backend rondel.errors rondel.messages",
+        "rondel.backend rondel.errors rondel.text rondel.text.messages",
         "True",
         "gloo",
         "rondel 1 4.0",

@@ -206,7 +206,7 @@ def on_ranks(door, folder):
 
     import horovod.torch as hvd
     import rondel.backend
-    from rondel import placement
+    from rondel.bootstrap import placement
 
     rank, size, joined = hvd.rank(), hvd.size(), placement.joined
     contest._CONTEST_SECONDS, usual = 0, contest._CONTEST_SECONDS

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader
 
-from rondel import placement
+from rondel.bootstrap import placement
 from rondel.data import Loader, NpyDataset, split
 
 both_ways = pytest.mark.parametrize("workers", [0, 2])

@@ -6,9 +6,8 @@ import signal
 
 import pytest
 
-from rondel import survey
 from rondel.cli import status
-from rondel.runtime import process, stalls
+from rondel.health import process, stalls, survey
 
 HOSTS = [f"node{rank // 8}" for rank in range(1000)]
 

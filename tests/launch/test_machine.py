@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from rondel import machine
+from rondel.system import machine
 
 
 def lay_out(root, files):

@@ -110,10 +110,10 @@ def test_a_failure_in_the_last_round_fails_the_job_though_others_finish(launcher
 
 def test_an_elastic_run_returns_the_results_of_its_first_ranks():
     def work():
-        from rondel import membership
+        from rondel.bootstrap import elastic_client
 
         worker = os.environ["RONDEL_WORKER"]
-        while membership.join()[0].size > 3:
+        while elastic_client.join()[0].size > 3:
             assert worker != "0"
         return worker
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from launch.conftest import ODD, reports
-from rondel import machine
+from rondel.system import machine
 
 PYTHON = sys.executable
 
@@ -155,7 +155,9 @@ def test_the_errors_that_a_failure_sets_off_in_real_peers_are_not_reported(clust
 
 
 def test_a_rank_that_leaves_before_init_does_not_keep_the_others_waiting(launcher, script):
-    result = launcher.run("-np", 2, PYTHON, script("from rondel.rendezvous import meet; rank or meet()"))
+    result = launcher.run(
+        "-np", 2, PYTHON, script("from rondel.bootstrap.rendezvous import meet; rank or meet()")
+    )
     assert result.returncode == 1
     assert "rank 1 on localhost exited with status 0 while other ranks wait for it" in result.stderr
 

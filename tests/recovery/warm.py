@@ -92,7 +92,7 @@ def _serve(address):
 
 
 def _become(link):
-    from rondel.machine import process_handle  # not at the top: the stand-in has no packages
+    from rondel.system.machine import process_handle  # not at the top: the stand-in has no packages
 
     message, streams, _, _ = socket.recv_fds(link, 1 << 20, 3)
     for number, stream in enumerate(streams):

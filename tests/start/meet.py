@@ -8,7 +8,7 @@ import time
 
 import psutil
 
-from rondel import banner, placement, pmi, rendezvous
+from rondel.bootstrap import banner, placement, pmi, rendezvous
 from rondel.errors import StartError
 
 

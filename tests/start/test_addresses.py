@@ -4,7 +4,8 @@ import ipaddress
 
 import pytest
 
-from rondel import addresses, network
+from rondel.net import probe
+from rondel.system import network
 
 
 def host(*descriptions):
@@ -43,10 +44,10 @@ def alike(*descriptions):
     ],
 )
 def test_all_hosts_start_with_the_most_promising_network(offers, want):
-    assert [each.name for each in addresses.choose(offers)] == [want, want]
+    assert [each.name for each in probe.choose(offers)] == [want, want]
 
 
 def test_a_dropped_subnet_gives_way_to_the_next_and_then_to_none():
     offers = alike("slow 10.0.0.N/24 1000", "ib0 10.2.0.N/24 56000")
-    assert [each.address for each in addresses.choose(offers, {"10.2.0.0/24"})] == ["10.0.0.1", "10.0.0.2"]
-    assert addresses.choose(offers, {"10.2.0.0/24", "10.0.0.0/24"}) is None
+    assert [each.address for each in probe.choose(offers, {"10.2.0.0/24"})] == ["10.0.0.1", "10.0.0.2"]
+    assert probe.choose(offers, {"10.2.0.0/24", "10.0.0.0/24"}) is None

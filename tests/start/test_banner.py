@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from rondel import banner, network, rendezvous
-from rondel.network import InfiniBandPort
+from rondel.bootstrap import banner, rendezvous
+from rondel.system import network
+from rondel.system.network import InfiniBandPort
 from start import sysfs
 
 

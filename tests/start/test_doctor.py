@@ -146,9 +146,9 @@ def test_a_slow_host_is_singled_out_and_fails_the_run(cluster, warm):
 def test_each_ranks_own_limit_is_shown_and_matters_beside_infiniband(cluster, warm, tmp_path):
     sysfs.write_port(tmp_path)
     (tmp_path / "doctor.py").write_text(
-        "import os, pathlib, resource, sys, rondel.cli, rondel.network\n"
+        "import os, pathlib, resource, sys, rondel.cli, rondel.system.network\n"
         "resource.setrlimit(resource.RLIMIT_MEMLOCK, [65536 << int(os.environ['RANK'])] * 2)\n"
-        "rondel.network._SYSFS = pathlib.Path.cwd()\n"
+        "rondel.system.network._SYSFS = pathlib.Path.cwd()\n"
         "sys.exit(rondel.cli.main(['doctor']))"
     )
     done = cluster.run("node1", "rondel", "run", "-np", "2", *warm, "doctor.py", cwd=tmp_path)

@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from rondel import placement, slurm
+from rondel.bootstrap import placement, slurm
+from rondel.bootstrap.placement import Placement
 from rondel.errors import StartError
-from rondel.placement import Placement
 
 STEP = "SLURM_STEP_NUM_TASKS=7 SLURM_PROCID=6 SLURM_NODEID=3 SLURM_STEP_TASKS_PER_NODE=2(x3),1 SLURM_NTASKS=9"
 TORCHRUN = "TORCHELASTIC_RUN_ID=none RANK=1 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2"

@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 
 from cluster import Cluster, or_skip
-from rondel import rendezvous, wire
+from rondel.bootstrap import rendezvous
 from rondel.errors import StartError
-from rondel.store import Store, StoreServer
+from rondel.net import wire
+from rondel.net.store import Store, StoreServer
 
 MEET = [sys.executable, Path(__file__).with_name("meet.py")]
 # Open MPI's own TCP transport hangs on docker0 and on an ib0 that not all hosts have.
@@ -90,7 +91,7 @@ def test_a_process_alone_is_a_job_of_one():
 @pytest.mark.parametrize("seconds", ["0", "99999999", "inf"])
 def test_any_start_timeout_can_be_waited_for(monkeypatch, seconds):
     monkeypatch.setenv("HOROVOD_START_TIMEOUT", seconds)
-    monkeypatch.setattr("rondel.invitation.PATIENCE", 0)
+    monkeypatch.setattr("rondel.bootstrap.root_address.PATIENCE", 0)
     meeting = rendezvous.meet()
     meeting.size = 2
     meeting.host_names *= 2

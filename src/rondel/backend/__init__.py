@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rondel.messages import say_once
+from rondel.text.messages import say_once
 
 __all__: list[str] = []
 

@@ -12,7 +12,7 @@ from rondel.runtime import collectives, layouts, reductions
 from rondel.runtime.engine import Call, Notes
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
-from rondel.tables import who
+from rondel.text.tables import who
 
 _NAMES = {"SUM": "Sum", "AVG": "Average", "PRODUCT": "Product", "MIN": "Min", "MAX": "Max"}
 _NAMES |= {"BAND": "And", "BOR": "Or", "BXOR": "Xor"}

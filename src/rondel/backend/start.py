@@ -9,9 +9,10 @@ from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
 
-from rondel import placement, settings
+from rondel import settings
 from rondel.backend.process_group import ProcessGroupRondel
 from rondel.backend.timeouts import Timeouts
+from rondel.bootstrap import placement
 from rondel.errors import StartError, name_ranks
 from rondel.runtime import job
 

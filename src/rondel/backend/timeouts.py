@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from rondel.runtime import reports
 from rondel.runtime.engine import Engine
 from rondel.runtime.matcher import Request
-from rondel.tables import who
+from rondel.text.tables import who
 
 _SECONDS = 0.2
 

@@ -9,9 +9,10 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from rondel import placement, settings
+from rondel import settings
 from rondel.bench.workloads import Bind, partner
-from rondel.rendezvous import Meeting
+from rondel.bootstrap import placement
+from rondel.bootstrap.rendezvous import Meeting
 from rondel.transport import mpi_start
 
 Ways = dict[str, list[Bind]]  # by collective; the quickest counts

@@ -7,7 +7,7 @@ from pathlib import Path
 from rondel.bench import display, options
 from rondel.bench.timing import WrongResult
 from rondel.errors import HorovodInternalError, StartError
-from rondel.messages import say, stdout_to_stderr
+from rondel.text.messages import say, stdout_to_stderr
 
 
 def _parser() -> argparse.ArgumentParser:

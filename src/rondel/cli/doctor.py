@@ -5,10 +5,10 @@ import json
 import sys
 from collections.abc import Sequence
 
-from rondel import placement
+from rondel.bootstrap import placement
 from rondel.doctor import text, visit
 from rondel.doctor.findings import Finding
-from rondel.messages import say, stdout_to_stderr
+from rondel.text.messages import say, stdout_to_stderr
 
 
 def main(argv: Sequence[str]) -> int:

@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from rondel.messages import say
+from rondel.text.messages import say
 
 _EPILOG = """example:
   rondel index "train/*" -o idx/train

@@ -9,7 +9,7 @@ from rondel.launch import flags, mpi
 from rondel.launch.job import LaunchError
 from rondel.launch.plan import plan
 from rondel.launch.supervisor import Supervisor
-from rondel.messages import say
+from rondel.text.messages import say
 
 
 def _build(title: str) -> str:

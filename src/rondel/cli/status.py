@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-from rondel import survey, tables
-from rondel.messages import say
+from rondel.health import survey
+from rondel.text import tables
+from rondel.text.messages import say
 
 _MAX_ROWS = 32
 _EPILOG = """columns:

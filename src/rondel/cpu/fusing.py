@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
-from rondel.messages import say_once
+from rondel.text.messages import say_once
 
 
 def stock_class(optimizer: Optimizer | None) -> type[Optimizer] | None:

@@ -6,12 +6,12 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from rondel import tables
 from rondel.cpu import allocator
 from rondel.cpu.contest import Outcome, contest
 from rondel.cpu.team import Team
 from rondel.cpu.trial import Trial, same_random_state, updates
 from rondel.errors import brief
+from rondel.text import tables
 
 _UNUSED = "nothing to apply it to"
 _LEAST_SHARE = 0.01  # of the forward pass; a kernel for less is not worth a contest

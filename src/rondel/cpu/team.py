@@ -5,9 +5,10 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from rondel import placement, settings
+from rondel import settings
+from rondel.bootstrap import placement
 from rondel.errors import brief
-from rondel.messages import say_once
+from rondel.text.messages import say_once
 
 _Result = TypeVar("_Result")
 

@@ -18,7 +18,7 @@ from rondel.cpu.search import Search
 from rondel.cpu.team import Team
 from rondel.cpu.trial import untouched
 from rondel.errors import MismatchError
-from rondel.messages import say
+from rondel.text.messages import say
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer | None)

@@ -10,7 +10,7 @@ import torch
 from rondel.data import images
 from rondel.data.dataset import FileDataset, Transform, whole_number
 from rondel.data.files import DataError, Path, some, visible
-from rondel.messages import say_once
+from rondel.text.messages import say_once
 
 
 class _Names:

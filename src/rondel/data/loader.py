@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory as pin
 
-from rondel import placement
+from rondel.bootstrap import placement
 from rondel.data.dataset import whole_number
 from rondel.data.order import Plan, Step
 from rondel.data.reader import Collate, Reader
 from rondel.data.workers import Workers
-from rondel.messages import say_once
+from rondel.text.messages import say_once
 
 _STATE_VERSION = 1
 

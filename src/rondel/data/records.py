@@ -17,7 +17,7 @@ from google_crc32c import value as crc32c
 
 from rondel.data.files import DataError, some
 from rondel.data.region import Region, inflate
-from rondel.messages import say_once
+from rondel.text.messages import say_once
 
 HEADER, FOOTER = 12, 4
 INDEX_SUFFIXES = (".idx", ".index", ".tfindex")

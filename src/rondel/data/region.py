@@ -20,7 +20,7 @@ from typing import IO, Any
 import numpy as np
 
 from rondel.data.files import DataError, some
-from rondel.messages import say_once
+from rondel.text.messages import say_once
 
 # Linux allows a process 65530 mappings unless vm.max_map_count says otherwise.
 _MAX_FILES = 50_000

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rondel.machine import memory_file
+from rondel.system.machine import memory_file
 
 # A smaller buffer is copied, so that keeping every batch's labels does not hold on to slots.
 _LARGE = 1 << 16

@@ -26,7 +26,7 @@ from rondel.data.lists import share_lists
 from rondel.data.order import Step
 from rondel.data.reader import Collate, Reader
 from rondel.data.slots import Slot
-from rondel.messages import say
+from rondel.text.messages import say
 
 _AHEAD = 2  # batches asked of each worker
 _LOANS = 3  # batches that the user can hold without a copy

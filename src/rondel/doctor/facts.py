@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import rondel
-from rondel import machine, network
-from rondel.rendezvous import Meeting
+from rondel.bootstrap.rendezvous import Meeting
+from rondel.system import machine, network
 
 
 def of_rank(meeting: Meeting) -> dict[str, Any]:

@@ -4,8 +4,9 @@ import statistics
 import time
 from typing import Any
 
-from rondel import network, wire
-from rondel.rendezvous import Meeting
+from rondel.bootstrap.rendezvous import Meeting
+from rondel.net import wire
+from rondel.system import network
 
 _ROUNDS = 7  # all pairs of up to 8 hosts; with more, each host meets 6 or 7 others
 _PINGS = 50

@@ -4,7 +4,7 @@ import contextlib
 from operator import itemgetter
 from typing import Any
 
-from rondel import banner, rendezvous
+from rondel.bootstrap import banner, rendezvous
 from rondel.doctor import facts, findings, links
 from rondel.doctor.findings import Finding
 from rondel.errors import HorovodInternalError, StartError

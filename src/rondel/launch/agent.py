@@ -26,8 +26,9 @@ from functools import partial
 from typing import Any
 
 import rondel
-from rondel import machine, network, wire
 from rondel.launch import keeper, master
+from rondel.net import wire
+from rondel.system import machine, network
 
 BEAT_SECONDS = 0.5
 _OOM_MEMORY_SECONDS = 15

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rondel import slurm
+from rondel.bootstrap import slurm
 from rondel.launch.job import inherited
 
 

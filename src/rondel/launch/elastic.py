@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from rondel import machine, settings
+from rondel import settings
 from rondel.launch import discovery, hosts, verdict
 from rondel.launch.crew import KILL_SECONDS, Crew
 from rondel.launch.discovery import Blacklist, Discovery, Place
@@ -19,6 +19,7 @@ from rondel.launch.fleet import TICK_SECONDS
 from rondel.launch.job import Elastic, LaunchError, cores, identity, passed_on
 from rondel.launch.link import Link
 from rondel.launch.verdict import Verdict
+from rondel.system import machine
 
 
 @dataclass(eq=False)

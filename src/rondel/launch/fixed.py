@@ -2,13 +2,13 @@
 
 import time
 
-from rondel import machine
 from rondel.errors import name_ranks
 from rondel.launch import hosts, keeper, verdict
 from rondel.launch.crew import KILL_SECONDS, SUSPECT_SECONDS, Crew
 from rondel.launch.job import cores, identity, passed_on
 from rondel.launch.link import Link
 from rondel.launch.verdict import Verdict
+from rondel.system import machine
 
 
 def run(crew: Crew) -> Verdict:

@@ -14,12 +14,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import rondel
-from rondel import settings, wire
+from rondel import settings
 from rondel.launch.agent import in_thread
 from rondel.launch.job import Job, LaunchError, passed_on, portable
 from rondel.launch.ledger import Ledger
 from rondel.launch.link import Link
 from rondel.launch.output import Output
+from rondel.net import wire
 
 TICK_SECONDS = 0.1
 _CLOSE_SECONDS = 6.0

@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rondel import membership
-from rondel.messages import say
+from rondel.bootstrap import elastic_client
+from rondel.text.messages import say
 
 _PART_BYTES = 1 << 22
 
@@ -32,7 +32,7 @@ def _take(store: Any, key: str) -> Any:
 
 
 def main() -> None:
-    store = membership.connect()
+    store = elastic_client.connect()
     number = os.environ.get("RONDEL_WORKER") or os.environ["HOROVOD_RANK"]
     executable, path = _take(store, "run/path")
     sys.path[:] = dict.fromkeys(path + sys.path if executable == sys.executable else sys.path + path)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rondel import slurm
+from rondel.bootstrap import slurm
 
 MAX_RANKS = 1 << 17
 MAX_FILE_BYTES = 1 << 24

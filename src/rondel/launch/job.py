@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rondel.launch.hosts import Host, Slot
-from rondel.machine import Share
+from rondel.system.machine import Share
 
 _NEVER_PASSED = re.compile(r"OLDPWD|BASH_FUNC_.*|TORCHELASTIC_.*|RONDEL_WORKER", re.S)
 _OF_ONE_HOST = re.compile(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rondel.store import StoreServer
+from rondel.net.store import StoreServer
 
 
 class Ledger(StoreServer):

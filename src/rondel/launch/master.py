@@ -11,7 +11,8 @@ import threading
 import time
 from collections.abc import Sequence
 
-from rondel import network, wire
+from rondel.net import wire
+from rondel.system import network
 
 _PROBE_SECONDS = 5.0
 _STRAGGLER_SECONDS = 0.3

@@ -8,11 +8,11 @@ import signal
 import sys
 from typing import BinaryIO
 
-from rondel import machine
 from rondel.launch import keeper
 from rondel.launch.agent import in_thread
 from rondel.launch.job import Job, cores
 from rondel.launch.output import Stream
+from rondel.system import machine
 
 
 def main() -> None:

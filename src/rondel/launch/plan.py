@@ -7,12 +7,13 @@ import shlex
 from argparse import Namespace
 from collections import Counter
 
-from rondel import placement, settings
+from rondel import settings
+from rondel.bootstrap import placement
 from rondel.launch import hosts, mpi
 from rondel.launch.flags import UsageError
 from rondel.launch.hosts import Host
 from rondel.launch.job import Elastic, Job
-from rondel.messages import say
+from rondel.text.messages import say
 
 
 def _listed(options: Namespace) -> list[Host] | None:

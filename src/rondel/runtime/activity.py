@@ -10,11 +10,11 @@ from types import FrameType
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from rondel.health.survey import Card, Pending
 from rondel.runtime import reports
 from rondel.runtime.engine import Call, Engine
 from rondel.runtime.events import Key, Spec
 from rondel.runtime.group import Group
-from rondel.survey import Card, Pending
 
 SAMPLE_SECONDS = 0.1
 _SAMPLES = 300

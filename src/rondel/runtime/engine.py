@@ -17,7 +17,7 @@ from rondel.runtime import events, reports
 from rondel.runtime.events import Key, Spec
 from rondel.runtime.matcher import Matcher, Outcome, Verdict
 from rondel.runtime.timeline import Timeline
-from rondel.tables import who
+from rondel.text.tables import who
 
 Notes = dict[int, Any]  # by rank, in the order of arrival; a rank that has joined has none
 

@@ -13,11 +13,11 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection
 
-from rondel import wire
+from rondel.bootstrap.tree import Branch
 from rondel.errors import PeerError
+from rondel.net import wire
 from rondel.runtime import events
 from rondel.runtime.events import Key
-from rondel.runtime.tree import Branch
 
 HOLD_SECONDS = 0.2  # the longest that an entry is held back
 

@@ -7,14 +7,15 @@ import os
 import sys
 from typing import Any
 
-from rondel import banner, placement, rendezvous, settings
+from rondel import settings
+from rondel.bootstrap import banner, placement, rendezvous, tree
 from rondel.errors import HorovodInternalError, StartError, brief, name_ranks
-from rondel.messages import say
-from rondel.runtime import collectives, health, tree
+from rondel.runtime import collectives, monitor_client
 from rondel.runtime.engine import Engine
 from rondel.runtime.group import Group
 from rondel.runtime.hub import SocketLog
 from rondel.runtime.timeline import Timeline
+from rondel.text.messages import say
 from rondel.transport.routes import Routes
 
 
@@ -26,10 +27,10 @@ class Job:
         self.routes = Routes(meeting, lambda awaited: self.engine.tick(awaited))
         host = self.routes.host if self.routes.local else None
         log = host.log if host else SocketLog(self.rank, tree.connect(meeting, "log"))
-        watchdog = health.connect(meeting)
+        watchdog = monitor_client.connect(meeting)
         self.engine: Engine = Engine(self.rank, meeting.host_names, log, self._blame)
         self.engine.stand_in = lambda key, spec, notes: collectives.stand_in(self.group(key[0]), spec, notes)
-        self.health = health.Health(watchdog, self.engine)
+        self.health = monitor_client.Health(watchdog, self.engine)
         self.engine.inquire = self.health.inquire
         banner.announce(meeting, self.routes.name, self.routes.rdma)
         if path := settings.timeline():

@@ -11,7 +11,7 @@ import torch
 from rondel.errors import name_ranks
 from rondel.runtime.events import Key, Spec
 from rondel.runtime.matcher import Request
-from rondel.tables import table
+from rondel.text.tables import table
 
 _LIBRARIES = (*(os.path.dirname(p) + os.sep for p in (os.path.dirname(__file__), torch.__file__)), "<frozen")
 

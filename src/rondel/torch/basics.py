@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rondel import membership, placement
+from rondel.bootstrap import elastic_client, placement
 from rondel.runtime import job
 from rondel.torch import handles, process_sets
 from rondel.torch.process_sets import ProcessSet
@@ -21,7 +21,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     `comm` limits the job to a list of the launcher's ranks, or to an mpi4py communicator.
     """
     if not is_initialized():
-        membership.persist(lambda: _start(comm, process_sets))
+        elastic_client.persist(lambda: _start(comm, process_sets))
 
 
 def _start(comm: Any, sets: Iterable[ProcessSet] | str | None) -> None:

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from rondel import placement
+from rondel.bootstrap import placement
 from rondel.errors import HorovodInternalError, name_ranks
 from rondel.runtime import job
 from rondel.runtime.group import Group

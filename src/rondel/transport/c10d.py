@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from rondel.store import Store
+from rondel.net.store import Store
 from rondel.transport.interface import Finish, Tick
 
 TICK = timedelta(seconds=0.1)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rondel import settings
-from rondel.rendezvous import Meeting
+from rondel.bootstrap.rendezvous import Meeting
 from rondel.transport.c10d import NEVER, TICK, JobStore, TorchLink
 from rondel.transport.interface import Finish, Tick
 from rondel.transport.packing import join

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rondel import placement, pmi
+from rondel.bootstrap import placement, pmi
 
 abandoned: list[Any] = []  # calls that were given up, with their buffers, which MPI may still write to
 connected = True  # False once all ranks know that MPI passes no messages

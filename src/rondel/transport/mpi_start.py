@@ -13,8 +13,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rondel import network, placement, settings
-from rondel.rendezvous import Meeting
+from rondel import settings
+from rondel.bootstrap import placement
+from rondel.bootstrap.rendezvous import Meeting
+from rondel.system import network
 from rondel.transport import mpi, mpi_exit, polling
 
 _TRIAL_SECONDS = 15

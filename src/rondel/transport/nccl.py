@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rondel.rendezvous import Meeting
+from rondel.bootstrap.rendezvous import Meeting
 from rondel.transport import polling
 from rondel.transport.c10d import NEVER, JobStore, TorchLink
 from rondel.transport.interface import Tick

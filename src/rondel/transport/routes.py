@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from rondel import placement, settings
+from rondel import settings
+from rondel.bootstrap import placement
+from rondel.bootstrap.rendezvous import Meeting
 from rondel.errors import StartError, name_ranks
-from rondel.messages import say_once
-from rondel.rendezvous import Meeting
+from rondel.text.messages import say_once
 from rondel.transport import mpi, mpi_start, nccl
 from rondel.transport.gloo import Gloo
 from rondel.transport.interface import Link, Tick, Transport

@@ -11,9 +11,10 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from rondel import _core, settings, wire
-from rondel.machine import memory_file
-from rondel.rendezvous import Meeting
+from rondel import _core, settings
+from rondel.bootstrap.rendezvous import Meeting
+from rondel.net import wire
+from rondel.system.machine import memory_file
 from rondel.transport.interface import Reduction, Tick
 
 _SPIN_SECONDS = 0.002

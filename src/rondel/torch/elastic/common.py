@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from rondel import membership, settings
+from rondel import settings
+from rondel.bootstrap import elastic_client
 from rondel.errors import HostsUpdatedInterrupt
-from rondel.messages import say_once
+from rondel.text.messages import say_once
 from rondel.torch.elastic.checkpoint import CheckpointError
 from rondel.torch.elastic.durable import Durable
 from rondel.torch.elastic.refill import refill
@@ -62,7 +63,7 @@ class State:
     def check_host_updates(self) -> None:
         """Collective. If rank 0 has notice that the hosts have changed, all raise HostsUpdatedInterrupt."""
         update, self._update = self._update, 0
-        if self._rank() == 0 and (notice := membership.notice()):
+        if self._rank() == 0 and (notice := elastic_client.notice()):
             update |= _ADDED if notice["added"] else _REMOVED
         if update := self._bcast_object(update):
             raise HostsUpdatedInterrupt(skip_sync=update == _REMOVED)

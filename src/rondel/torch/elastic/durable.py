@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rondel.errors import HostsUpdatedInterrupt
-from rondel.messages import say
+from rondel.text.messages import say
 from rondel.torch import basics
 from rondel.torch.elastic import folder, randomness
 from rondel.torch.elastic.checkpoint import Checkpoint, CheckpointError, from_header

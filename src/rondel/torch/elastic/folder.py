@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rondel import settings
-from rondel.messages import say, say_once
+from rondel.text.messages import say, say_once
 from rondel.torch.elastic import checkpoint
 from rondel.torch.elastic.checkpoint import Checkpoint, CheckpointError, Damaged
 

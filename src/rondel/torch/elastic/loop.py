@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from rondel import membership, settings
+from rondel import settings
+from rondel.bootstrap import elastic_client
 from rondel.errors import DeadlockError, HorovodInternalError, HostsUpdatedInterrupt, MismatchError, PeerError
-from rondel.messages import say
+from rondel.text.messages import say
 from rondel.torch import basics, early, gradients, process_sets
 from rondel.torch.elastic import randomness
 from rondel.torch.elastic.common import State
@@ -91,7 +92,7 @@ def _rejoin() -> Callable[[], None]:
 
 def _is_fault(error: HorovodInternalError) -> bool:
     """Whether another try can end better. Bugs come again, and only an elastic job can do without a rank."""
-    return membership.is_worker() if isinstance(error, PeerError) else not isinstance(error, _BUGS)
+    return elastic_client.is_worker() if isinstance(error, PeerError) else not isinstance(error, _BUGS)
 
 
 def _loop(state: State, train: Callable[[], Any], reset: Callable[[], object], stop: Stop | None) -> Any:
@@ -134,7 +135,7 @@ def _begin(state: State, skip_sync: bool) -> None:
         state.on_reset()
     if not all(skip for _, _, skip in cards):
         state.sync()
-    state._begun = membership.trained = True
+    state._begun = elastic_client.trained = True
     if random and basics.rank() < len(random) and (saved := random[basics.rank()]):
         randomness.install(saved)
         state._resumed()

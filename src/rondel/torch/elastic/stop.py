@@ -9,8 +9,9 @@ import threading
 import time
 from typing import Any
 
-from rondel import membership, settings
-from rondel.messages import say
+from rondel import settings
+from rondel.bootstrap import elastic_client
+from rondel.text.messages import say
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _ECHO_SECONDS = 1.0  # under Slurm, one signal comes both directly and through the launcher
@@ -78,7 +79,7 @@ class Stop:
         if not (number := self._events.get()):
             return
         deadline = time.monotonic() + self._grace
-        membership.report_stop(number)
+        elastic_client.report_stop(number)
         with contextlib.suppress(queue.Empty):
             self._events.get(timeout=max(0, deadline - time.monotonic()))
             return

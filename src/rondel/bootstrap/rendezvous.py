@@ -9,11 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rondel import addresses, couriers, invitation, membership, network, placement, settings, slurm, wire
+from rondel import settings
+from rondel.bootstrap import elastic_client, placement, publishers, root_address, slurm
+from rondel.bootstrap.placement import Placement
 from rondel.errors import StartError, name_ranks
-from rondel.messages import say, say_once
-from rondel.placement import Placement
-from rondel.store import Store, StoreServer
+from rondel.net import probe, wire
+from rondel.net.store import Store, StoreServer
+from rondel.system import network
+from rondel.text.messages import say, say_once
 
 
 @dataclass
@@ -51,7 +54,7 @@ class Meeting:
             where = slurm.fold_hosts(self.host_names[rank] for rank in missing)
             return f"{name_ranks(missing)} on {where}", ""
 
-        limit, patience = settings.start_timeout(), invitation.PATIENCE
+        limit, patience = settings.start_timeout(), root_address.PATIENCE
         found: dict[int, Any] = {}
         try:
             found = self.store.gather(topic, self.rank, len(ranks), value, min(limit, patience))
@@ -90,13 +93,13 @@ def meet(torch_store: Any = None, rank: int | None = None, size: int | None = No
     with contextlib.ExitStack() as on_failure:
         with contextlib.ExitStack() as until_all_came:
             server, tried = None, ""
-            if place.launcher == "rondel" and membership.is_worker():
-                place, store, secret = membership.join()
+            if place.launcher == "rondel" and elastic_client.is_worker():
+                place, store, secret = elastic_client.join()
             elif place.launcher == "rondel":
                 store, secret = _launcher_store(place)
             elif place.rank:
-                ways = couriers.choose(place, torch_store)
-                channel, secret = invitation.accept(place, ways)
+                ways = publishers.choose(place, torch_store)
+                channel, secret = root_address.accept(place, ways)
                 store = Store(channel)
             else:
                 if place.size == 1:
@@ -104,8 +107,8 @@ def meet(torch_store: Any = None, rank: int | None = None, size: int | None = No
                     server = StoreServer("127.0.0.1", secret)
                     until_all_came.callback(server.stop_listening)
                 else:
-                    ways = couriers.choose(place, torch_store)
-                    server, secret, tried = until_all_came.enter_context(invitation.invite(place, ways))
+                    ways = publishers.choose(place, torch_store)
+                    server, secret, tried = until_all_came.enter_context(root_address.invite(place, ways))
                 store = Store(wire.dial("127.0.0.1", server.port, secret))
             meeting = Meeting(place.launcher, place.rank, place.size, store, secret, server)
             on_failure.callback(meeting.close)
@@ -140,8 +143,8 @@ def _place(torch_store: Any, rank: int | None, size: int | None) -> Placement:
 def _launcher_store(place: Placement) -> tuple[Store, bytes]:
     where = os.environ["RONDEL_STORE"]
     try:
-        store, secret = membership.connect(), bytes.fromhex(settings.secret())
-        number = membership.next_turn(store, f"meetings/{place.rank}")
+        store, secret = elastic_client.connect(), bytes.fromhex(settings.secret())
+        number = elastic_client.next_turn(store, f"meetings/{place.rank}")
     except (OSError, ValueError) as error:
         raise StartError(
             f"rank {place.rank} on {socket.gethostname()} cannot reach its launcher at {where}: {error!r}. "
@@ -173,7 +176,7 @@ def _choose_address(meeting: Meeting) -> None:
     outcome: Any = None
     if len(leaders) > 1 and meeting.rank in leaders:
         try:
-            chosen, meeting.failed_probes = addresses.find(
+            chosen, meeting.failed_probes = probe.find(
                 leaders.index(meeting.rank),
                 [meeting.host_names[rank] for rank in leaders],
                 meeting.secret,

@@ -9,10 +9,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from rondel import survey, wire
-from rondel.runtime.peers import Peers, in_thread
-from rondel.runtime.process import Process
-from rondel.survey import Card
+from rondel.health import survey
+from rondel.health.peers import Peers, in_thread
+from rondel.health.process import Process
+from rondel.health.survey import Card
+from rondel.net import wire
 
 _RANK_SECONDS, _HOST_SECONDS = 2, 7  # to answer a survey
 _POLL_SECONDS = 0.1

@@ -24,12 +24,14 @@ import time
 from collections import deque
 from typing import Any, NamedTuple
 
-from rondel import machine, tables, wire
-from rondel.messages import say
-from rondel.runtime import stalls
-from rondel.runtime.peers import Peers, in_thread
-from rondel.runtime.process import Process, ending
-from rondel.runtime.surveyor import Surveyor
+from rondel.health import stalls
+from rondel.health.peers import Peers, in_thread
+from rondel.health.process import Process, ending
+from rondel.health.surveyor import Surveyor
+from rondel.net import wire
+from rondel.system import machine
+from rondel.text import tables
+from rondel.text.messages import say
 
 REPORT_SECONDS = 0.25  # the least time between two messages that a rank still waits
 _BEATS = 6  # in one heartbeat time

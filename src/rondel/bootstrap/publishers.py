@@ -16,8 +16,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
 
-from rondel import placement, pmi, settings, wire
+from rondel import settings
+from rondel.bootstrap import placement, pmi
 from rondel.errors import StartError
+from rondel.net import wire
 
 
 class Courier(Protocol):

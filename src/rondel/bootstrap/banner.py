@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from rondel import network, settings, slurm
-from rondel.messages import say, say_once
-from rondel.rendezvous import Meeting
+from rondel import settings
+from rondel.bootstrap import slurm
+from rondel.bootstrap.rendezvous import Meeting
+from rondel.system import network
+from rondel.text.messages import say, say_once
 
 _RDMA_FIX = "install mpi4py for the cluster's MPI and start with mpirun or `rondel run --mpi`"
 

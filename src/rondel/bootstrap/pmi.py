@@ -8,7 +8,8 @@ import socket
 import stat
 import sys
 
-from rondel import placement, wire
+from rondel.bootstrap import placement
+from rondel.net import wire
 
 
 def ask(command: str) -> dict[str, str]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rondel.machine import read
+from rondel.system.machine import read
 
 _SYSFS = Path("/sys/class")
 # Bridges for the containers and virtual machines of one host. They lead to no other.

@@ -14,10 +14,12 @@ import time
 from typing import Any, NoReturn
 
 import rondel
-from rondel import settings, wire
+from rondel import settings
+from rondel.bootstrap import tree
+from rondel.bootstrap.rendezvous import Meeting
 from rondel.errors import PeerError, brief
-from rondel.rendezvous import Meeting
-from rondel.runtime import process, tree, watchdog
+from rondel.health import monitor, process
+from rondel.net import wire
 from rondel.runtime.activity import SAMPLE_SECONDS, Activity
 from rondel.runtime.engine import Engine
 
@@ -27,7 +29,7 @@ _LEAST_WARNING = 0.5
 _DETACH = ["/bin/sh", "-c", "trap '' HUP INT TERM USR1 USR2; \"$@\" &", "sh"]
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[1], *filter(None, sys.path); "
-    "import rondel; sys.path.pop(0); from rondel.runtime import watchdog; watchdog.main()"
+    "import rondel; sys.path.pop(0); from rondel.health import monitor; monitor.main()"
 )
 
 _watched: "Health | None" = None
@@ -73,7 +75,7 @@ def connect(meeting: Meeting) -> wire.Channel:
         return branch.links[host[0]]
     ours, theirs = socket.socketpair()
     sockets = {peer: link.socket for peer, link in branch.links.items()} | {meeting.rank: theirs}
-    plan = watchdog.Plan(
+    plan = monitor.Plan(
         {"command": " ".join(sys.argv)[:200], "launcher": meeting.launcher, "started": time.time()},
         meeting.host_names,
         meeting.hosts,
@@ -199,7 +201,7 @@ class Health:
                 continue
             if self._gone and waited > _NEWS_SECONDS:
                 engine.fail(*next(iter(self._gone.items())))
-            elif waited >= self._warning and now - reported >= watchdog.REPORT_SECONDS:
+            elif waited >= self._warning and now - reported >= monitor.REPORT_SECONDS:
                 reported = now
                 self._tell("waited", waited)
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from rondel import wire
+from rondel.net import wire
 
 
 def in_thread(work: Callable[..., object], *arguments: Any) -> None:

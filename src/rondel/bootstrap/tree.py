@@ -3,9 +3,10 @@
 import queue
 from dataclasses import dataclass
 
-from rondel import settings, wire
+from rondel import settings
+from rondel.bootstrap.rendezvous import Meeting
 from rondel.errors import StartError, name_ranks
-from rondel.rendezvous import Meeting
+from rondel.net import wire
 
 
 @dataclass

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rondel import slurm
+from rondel.bootstrap import slurm
 from rondel.errors import StartError
-from rondel.messages import say_once
+from rondel.text.messages import say_once
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple
 from typing import Any
 
-from rondel import network, settings, wire
+from rondel import settings
 from rondel.errors import StartError
-from rondel.network import Interface
+from rondel.net import wire
+from rondel.system import network
+from rondel.system.network import Interface
 
 _REACH_SECONDS = 4  # enough for TCP to send its first packet three times
 _SHOWN = 12

@@ -14,7 +14,7 @@ import threading
 import time
 from pathlib import Path
 
-from rondel import machine
+from rondel.system import machine
 
 _GATE, _DUMP = signal.SIGRTMAX - 4, signal.SIGRTMAX - 3
 _HEADING = b"Stack (most recent call first)"

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rondel import wire
+from rondel.net import wire
 
 
 class StoreServer:

@@ -12,10 +12,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rondel import settings, wire
+from rondel import settings
+from rondel.bootstrap.placement import Placement
 from rondel.errors import PeerError, StartError
-from rondel.placement import Placement
-from rondel.store import Store
+from rondel.net import wire
+from rondel.net.store import Store
 
 _POLL_SECONDS = 0.1
 

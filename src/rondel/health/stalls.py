@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rondel import survey, tables
-from rondel.survey import Card
+from rondel.health import survey
+from rondel.health.survey import Card
+from rondel.text import tables
 
 _SHUTDOWN = "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"
 

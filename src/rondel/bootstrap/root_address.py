@@ -6,12 +6,14 @@ import socket
 import time
 from collections.abc import Iterator
 
-from rondel import network, settings, wire
-from rondel.couriers import Courier
+from rondel import settings
+from rondel.bootstrap.placement import Placement
+from rondel.bootstrap.publishers import Courier
 from rondel.errors import StartError
-from rondel.messages import say
-from rondel.placement import Placement
-from rondel.store import StoreServer
+from rondel.net import wire
+from rondel.net.store import StoreServer
+from rondel.system import network
+from rondel.text.messages import say
 
 PATIENCE = 30  # seconds of waiting before a rank says for whom
 _VERSION = "rondel1"

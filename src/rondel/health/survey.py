@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-from rondel import tables, wire
+from rondel.net import wire
+from rondel.text import tables
 
 VERSION = 1
 _ANSWER_SECONDS = 20

@@ -1,0 +1,1 @@
+"""Who this rank is, and how the ranks of a job find each other."""

@@ -1,0 +1,1 @@
+"""This machine: its cores, network interfaces and processes."""

@@ -1,0 +1,1 @@
+"""What rondel tells the user: messages, tables and the start-up line."""
