@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rondel.cpu.contest import contest
+from rondel.cpu.ab_timing import contest
 
 
 def share_of_wins(speed, noise, seconds):

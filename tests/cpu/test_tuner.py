@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from torch.utils.mkldnn import to_mkldnn
 
 import rondel.cpu
-from rondel.cpu import allocator, contest
+from rondel.cpu import ab_timing, allocator
 
 FIXTURE = Path(__file__).with_name("choice_v1.json")
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -26,7 +26,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.fixture(autouse=True)
 def short_contests(monkeypatch):
-    monkeypatch.setattr(contest, "_CONTEST_SECONDS", 0)
+    monkeypatch.setattr(ab_timing, "_CONTEST_SECONDS", 0)
 
 
 def optimize(model, optimizer=None, example=None, **options):
@@ -209,7 +209,7 @@ def on_ranks(door, folder):
     from rondel.bootstrap import placement
 
     rank, size, joined = hvd.rank(), hvd.size(), placement.joined
-    contest._CONTEST_SECONDS, usual = 0, contest._CONTEST_SECONDS
+    ab_timing._CONTEST_SECONDS, usual = 0, ab_timing._CONTEST_SECONDS
     if door != "horovod":
         dist.init_process_group(door, f"file://{folder}/store", rank=rank, world_size=size)
         placement.joined = joined if door == "rondel" else None  # as in a script that never starts rondel
@@ -237,7 +237,7 @@ def on_ranks(door, folder):
             weights.append(train(model, optimizer, batch(rank)))
         return rondel.cpu.chosen(slow), weights
     finally:
-        placement.joined, contest._CONTEST_SECONDS = joined, usual
+        placement.joined, ab_timing._CONTEST_SECONDS = joined, usual
         if door != "horovod":
             model = None  # were DDP the group's last owner, it would await Gloo's threads holding the GIL
             gc.collect()

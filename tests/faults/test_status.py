@@ -66,7 +66,8 @@ def test_a_job_answers_only_its_own_user(two_hosts):
     Job(two_hosts, "horovod", 2, "loops", 0).expect("looping", 4)
     script = """if True:
         import os, socket, time
-        from rondel import survey, wire
+        from rondel.health import survey
+        from rondel.net import wire
         while not survey.find():
             time.sleep(0.05)
         (name,) = survey.find()

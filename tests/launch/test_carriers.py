@@ -12,7 +12,7 @@ import pytest
 
 from cluster import Cluster, or_skip
 from launch.conftest import ODD, reports
-from rondel.launch import carriers, master, mpi
+from rondel.launch import agent_commands, master_addr, mpi
 
 RUN = (sys.executable, "-m", "rondel", "run")
 # Each rank reports itself, after meeting rank 0 at MASTER_ADDR as plain torch.distributed would.
@@ -44,14 +44,14 @@ def batch(cluster, directory, options, line):
 
 
 def test_the_lines_that_start_an_agent(monkeypatch):
-    monkeypatch.setattr(carriers, "python", lambda module: ["/my env/python", module])
-    monkeypatch.setattr(carriers, "host_key_options", lambda host, options: [])
+    monkeypatch.setattr(agent_commands, "python", lambda module: ["/my env/python", module])
+    monkeypatch.setattr(agent_commands, "host_key_options", lambda host, options: [])
     monkeypatch.setenv("LD_LIBRARY_PATH", "/a b")
-    assert carriers.ssh("me@n1", carriers.ssh_options(22, "key")) == [
+    assert agent_commands.ssh("me@n1", agent_commands.ssh_options(22, "key")) == [
         *"ssh -T -o BatchMode=yes -p 22 -i key -- me@n1".split(),  # noqa: SIM905
         "exec env 'LD_LIBRARY_PATH=/a b' '/my env/python' agent",
     ]
-    assert " ".join(carriers.srun("n1")) == (
+    assert " ".join(agent_commands.srun("n1")) == (
         "srun --nodes=1 --ntasks=1 --nodelist=n1 --overlap --whole --cpu-bind=none --mpi=none --export=ALL "
         "--chdir=/ --job-name=rondel /my env/python agent"
     )
@@ -122,12 +122,12 @@ def test_plain_gloo_needs_no_address(cluster, warm, script):
 
 def test_plain_gloo_is_told_a_named_interface_even_if_the_hosts_name_would_serve(monkeypatch):
     monkeypatch.setattr("socket.gethostname", lambda: "10.77.0.1")
-    assert [master.gloo_interface("127.0.0.1", named) for named in (False, True)] == [None, "lo"]
+    assert [master_addr.gloo_interface("127.0.0.1", named) for named in (False, True)] == [None, "lo"]
 
 
 def test_a_machine_without_ssh_can_still_use_mpirun(monkeypatch):
     monkeypatch.setenv("PATH", "")
-    assert carriers.host_key_options("n1", []) == []
+    assert agent_commands.host_key_options("n1", []) == []
 
 
 @pytest.mark.parametrize(

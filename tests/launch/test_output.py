@@ -5,7 +5,7 @@ import random
 import re
 import sys
 
-from rondel.launch.job import Job
+from rondel.launch.job_spec import Job
 from rondel.launch.output import Output
 from rondel.launch.screen import MAX_LINE, Pane
 

@@ -28,10 +28,10 @@ FAIL_TWICE = """
 """
 # Rank 1 fails in each round; the others then ask for the next.
 SHRINK = """
-    from rondel import membership
+    from rondel.bootstrap import elastic_client
     while True:
-        place, round_store, _ = membership.join()
-        membership.trained = True
+        place, round_store, _ = elastic_client.join()
+        elastic_client.trained = True
         if place.rank == 1:
             sys.exit(3)
         round_store.get(["abandoned"], 60)
@@ -104,7 +104,7 @@ def test_an_elastic_job_that_cannot_go_on_says_why(launcher, script, flags, stat
 
 
 def test_a_failure_in_the_last_round_fails_the_job_though_others_finish(launcher, script):
-    body = "from rondel import membership; sys.exit(4 * membership.join()[0].rank)"
+    body = "from rondel.bootstrap import elastic_client; sys.exit(4 * elastic_client.join()[0].rank)"
     assert launcher.run("-np", 2, "--min-np", 1, PYTHON, script(body)).returncode == 4
 
 

@@ -1,5 +1,5 @@
 from rondel.launch.agent import memory_note
-from rondel.launch.verdict import Exit, judge, named, suspects
+from rondel.launch.blame import Exit, judge, named, suspects
 
 HOSTS = ["a", "a", "b"]
 

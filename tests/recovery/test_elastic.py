@@ -133,9 +133,9 @@ def test_a_mismatch_is_a_bug_and_fails_the_job(launcher, python, script):
 
 def test_a_worker_that_dies_inside_init_does_not_hold_up_the_rest(launcher, python, script, told):
     body = """
-        from rondel import membership
+        from rondel.bootstrap import elastic_client
         if os.environ["RANK"] == "1":
-            membership.join()
+            elastic_client.join()
             os._exit(3)
         pair = hvd.ProcessSet([0])
         hvd.init(process_sets=[pair])

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import horovod.torch as hvd
 from rondel.runtime import job
-from rondel.torch import watches
+from rondel.torch import grad_state
 
 
 def chain(count=3):
@@ -43,7 +43,7 @@ def test_a_gradient_is_reduced_before_the_pass_ends_and_only_once(ranks):
 
         def look(_):
             settle()
-            seen.extend([watches._watches[params[2]].spare[0].item(), params[2].grad[0].item()])
+            seen.extend([grad_state._watches[params[2]].spare[0].item(), params[2].grad[0].item()])
 
         backward(hvd.rank(), look)
         optimizer.step()
@@ -115,6 +115,6 @@ def test_one_host_makes_no_guesses_and_keeps_no_spares(ranks):
     def body():
         params, _optimizer, backward = chain()
         backward(hvd.rank())
-        return gradients(params), [watches._watches[param].spare for param in params]
+        return gradients(params), [grad_state._watches[param].spare for param in params]
 
     assert ranks(3).run(body) == [([1, 1, 1], [None] * 3)] * 3

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rondel.backend import calls
-from rondel.backend.mail import AnyReceipt, Mail, Receipt
+from rondel.backend.p2p import AnyReceipt, Mail, Receipt
 from rondel.backend.repeats import Repeats
 from rondel.backend.timeouts import Timeouts
 from rondel.backend.work import FINISHED, Work

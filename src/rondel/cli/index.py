@@ -41,7 +41,7 @@ def _index(sources: list[str], output: str | None) -> int:
     from rondel.data import records
     from rondel.data.files import DataError, find
     from rondel.data.indexes import format_index
-    from rondel.data.region import Region
+    from rondel.data.mapped_files import Region
 
     # The shell may have expanded `train/*` already, strays and all, so only a lone file is taken on trust.
     found = [find(source) for source in sources]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import rondel
 from rondel.launch import flags, mpi
-from rondel.launch.job import LaunchError
+from rondel.launch.job_spec import LaunchError
 from rondel.launch.plan import plan
 from rondel.launch.supervisor import Supervisor
 from rondel.text.messages import say

@@ -7,8 +7,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from rondel.cpu import allocator
-from rondel.cpu.contest import Outcome, contest
-from rondel.cpu.team import Team
+from rondel.cpu.ab_timing import Outcome, contest
+from rondel.cpu.rank_group import Team
 from rondel.cpu.trial import Trial, same_random_state, updates
 from rondel.errors import brief
 from rondel.text import tables

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from rondel import settings
 from rondel.cpu import allocator, choices, forward, fusing
+from rondel.cpu.rank_group import Team
 from rondel.cpu.search import Search
-from rondel.cpu.team import Team
 from rondel.cpu.trial import untouched
 from rondel.errors import MismatchError
 from rondel.text.messages import say

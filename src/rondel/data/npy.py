@@ -12,7 +12,7 @@ import torch
 
 from rondel.data.dataset import FileDataset, Transform
 from rondel.data.files import DataError, Source, find, some
-from rondel.data.region import Region
+from rondel.data.mapped_files import Region
 
 _MAX_HEADER = 1 << 16
 # Past this a row is copied by itself. NumPy also limits the size of one element, and of a view of many.

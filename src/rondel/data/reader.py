@@ -8,8 +8,8 @@ import numpy as np
 from torch.utils.data import default_collate
 
 from rondel.data.dataset import FileDataset
-from rondel.data.draws import Draws
 from rondel.data.order import Step, keys
+from rondel.data.seeding import Draws
 from rondel.data.subsets import resolve, unwrap
 
 Collate = Callable[[list[Any]], Any]

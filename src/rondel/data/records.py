@@ -16,7 +16,7 @@ import numpy as np
 from google_crc32c import value as crc32c
 
 from rondel.data.files import DataError, some
-from rondel.data.region import Region, inflate
+from rondel.data.mapped_files import Region, inflate
 from rondel.text.messages import say_once
 
 HEADER, FOOTER = 12, 4

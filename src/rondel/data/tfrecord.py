@@ -14,8 +14,8 @@ from rondel.data import example, records
 from rondel.data.dataset import FileDataset, Transform
 from rondel.data.files import DataError, Source, find
 from rondel.data.indexes import match_indexes, read_index
+from rondel.data.mapped_files import Region
 from rondel.data.records import FOOTER, HEADER
-from rondel.data.region import Region
 
 
 class Record(dict[str, Any]):

@@ -26,7 +26,7 @@ from functools import partial
 from typing import Any
 
 import rondel
-from rondel.launch import keeper, master
+from rondel.launch import master_addr, reaper
 from rondel.net import wire
 from rondel.system import machine, network
 
@@ -99,10 +99,10 @@ class Agent:
         in_thread(self._measure)
 
     def _measure(self) -> None:
-        used = keeper.cpu_seconds()
+        used = reaper.cpu_seconds()
         while True:
             time.sleep(1)
-            before, used = used, keeper.cpu_seconds()
+            before, used = used, reaper.cpu_seconds()
             busy = not self._ranks or abs(used - before) > _IDLE_SHARE * len(self._ranks)
             self._idle = 0 if busy else self._idle + 1
 
@@ -118,7 +118,7 @@ class Agent:
         os._exit(1)
 
     def _serve(self) -> None:
-        for number in keeper.PASSED_ON:
+        for number in reaper.PASSED_ON:
             signal.signal(number, lambda number, _: self.signal(list(self._ranks), number, False))
         print(flush=True)  # ends whatever a login script has printed
         cores = {"nodes": machine.numa_nodes(), "quota": machine.cpu_quota()}
@@ -153,19 +153,19 @@ class Agent:
 
     def offer(self, interfaces: list[str], to_others: bool) -> None:
         """Replies with a free port for rank 0, and with the port at which each address can be probed."""
-        self._offered = master.offer(self._secret, interfaces) if to_others else {}
+        self._offered = master_addr.offer(self._secret, interfaces) if to_others else {}
         ports = {address: listener.port for address, listener in self._offered.items()}
-        self._send("reply", (master.free_port(), ports))
+        self._send("reply", (master_addr.free_port(), ports))
 
     def withdraw(self) -> None:
         while self._offered:
             self._offered.popitem()[1].close()
 
     def probe(self, ports: dict[str, int]) -> None:
-        in_thread(lambda: self._send("reply", master.probe(self._secret, ports)))
+        in_thread(lambda: self._send("reply", master_addr.probe(self._secret, ports)))
 
     def gloo_interface(self, address: str, named: bool) -> None:
-        in_thread(lambda: self._send("reply", master.gloo_interface(address, named)))
+        in_thread(lambda: self._send("reply", master_addr.gloo_interface(address, named)))
 
     def _relay(self, channel: wire.Channel) -> None:
         number = next(self._requests)
@@ -185,7 +185,7 @@ class Agent:
         agent = os.getpid()
 
         def enter() -> None:
-            keeper.die_with(agent)
+            reaper.die_with(agent)
             if cpus:
                 os.sched_setaffinity(0, cpus)
 
@@ -257,6 +257,6 @@ class _Pump:
 
 
 def main() -> None:
-    keeper.fork_under_keeper()
+    reaper.fork_under_keeper()
     Agent(int(sys.argv[1]) if sys.argv[1:] else subprocess.DEVNULL)._serve()
     os._exit(0)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable
 from rondel.launch import hosts
 from rondel.launch.agent import in_thread
 from rondel.launch.hosts import Host
-from rondel.launch.job import Elastic
+from rondel.launch.job_spec import Elastic
 
 Place = tuple[str, int]  # a host's name, and a slot there
 

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rondel import settings
-from rondel.launch import discovery, hosts, verdict
-from rondel.launch.crew import KILL_SECONDS, Crew
+from rondel.launch import blame, discovery, hosts
+from rondel.launch.agent_link import Link
+from rondel.launch.agent_pool import TICK_SECONDS
+from rondel.launch.attempt import KILL_SECONDS, Crew
+from rondel.launch.blame import Verdict
 from rondel.launch.discovery import Blacklist, Discovery, Place
-from rondel.launch.fleet import TICK_SECONDS
-from rondel.launch.job import Elastic, LaunchError, cores, identity, passed_on
-from rondel.launch.link import Link
-from rondel.launch.verdict import Verdict
+from rondel.launch.job_spec import Elastic, LaunchError, cores, identity, passed_on
 from rondel.system import machine
 
 
@@ -144,9 +144,9 @@ class _Rounds:
         for worker in [each for each in self._workers if each.number in crew.exits]:
             end = crew.exits[worker.number]
             if end.code or (self._round and worker not in self._members):
-                self._bar(*worker.place, now, verdict.describe(self._name(worker), end))
+                self._bar(*worker.place, now, blame.describe(self._name(worker), end))
                 if not self._round:
-                    self._loss = self._loss or verdict.of_exit(self._name(worker), end, worker.number)
+                    self._loss = self._loss or blame.of_exit(self._name(worker), end, worker.number)
                 self._remove(worker)
             else:
                 self._finished = True
@@ -155,7 +155,7 @@ class _Rounds:
     def _end_laggards(self, now: float) -> None:
         """A stopped or stuck worker never asks for the next round, so it would hold up all others."""
         cause = self._crew.store.get(["cause"]).get("cause")
-        culprit = verdict.named(cause, len(self._members))
+        culprit = blame.named(cause, len(self._members))
         resetting = any(worker.asks for worker in self._members if worker in self._workers)
         waited = self._waited("reset", now) if resetting else 0
         limit = float(self._crew.job.variables.get("HOROVOD_START_TIMEOUT", settings.start_timeout()))
@@ -165,7 +165,7 @@ class _Rounds:
                 late = expected and now - worker.started > limit
                 why = f"did not call init() within {limit:g} s (--start-timeout allows more)."
             elif culprit is not None and worker is self._members[culprit]:
-                late, why = waited > KILL_SECONDS, f"held up the job.\n{verdict.accusation(cause)}"
+                late, why = waited > KILL_SECONDS, f"held up the job.\n{blame.accusation(cause)}"
             else:
                 late = waited > self._rules.timeout
                 why = f"did not come to a reset within {self._rules.timeout:g} s (--elastic-timeout)."
@@ -204,7 +204,7 @@ class _Rounds:
         exits = {rank: crew.exits[number] for rank, number in enumerate(numbers) if number in crew.exits}
         raised = {numbers.index(n): at for n, at in crew.output.raised().items() if n in numbers}
         cause = crew.store.get(["cause"]).get("cause")
-        result = verdict.judge(exits, raised, cause, [worker.place[0] for worker in self._members])
+        result = blame.judge(exits, raised, cause, [worker.place[0] for worker in self._members])
         return self._loss or replace(
             result, witness=None if result.witness is None else numbers[result.witness]
         )

@@ -3,11 +3,11 @@
 import time
 
 from rondel.errors import name_ranks
-from rondel.launch import hosts, keeper, verdict
-from rondel.launch.crew import KILL_SECONDS, SUSPECT_SECONDS, Crew
-from rondel.launch.job import cores, identity, passed_on
-from rondel.launch.link import Link
-from rondel.launch.verdict import Verdict
+from rondel.launch import blame, hosts, reaper
+from rondel.launch.agent_link import Link
+from rondel.launch.attempt import KILL_SECONDS, SUSPECT_SECONDS, Crew
+from rondel.launch.blame import Verdict
+from rondel.launch.job_spec import cores, identity, passed_on
 from rondel.system import machine
 
 
@@ -63,8 +63,8 @@ def _conclude(crew: Crew) -> Verdict:
     deserters = [] if crew.failed else _deserters(crew)
     hung = not crew.failed and _hung(crew)
     if crew.failed:
-        culprit = verdict.named(cause, len(crew.homes))
-        suspects = verdict.suspects(crew.exits, crew.output.raised(), culprit)
+        culprit = blame.named(cause, len(crew.homes))
+        suspects = blame.suspects(crew.exits, crew.output.raised(), culprit)
         crew.stop(crew.running - suspects)
         crew.fleet.until(lambda: not suspects & (crew.running - crew.stranded()), SUSPECT_SECONDS)
     crew.stop(crew.running)
@@ -80,6 +80,6 @@ def _conclude(crew: Crew) -> Verdict:
     if hung:
         return Verdict(1, f"the job hung: no rank has computed or printed for {crew.job.hang_time:g} s.")
     if crew.job.mpi_ranks:
-        return Verdict(keeper.shell_status(crew.exits[0].code), crew.exits[0].note)
+        return Verdict(reaper.shell_status(crew.exits[0].code), crew.exits[0].note)
     names = [link.host for link in crew.homes.values()]
-    return verdict.judge(crew.exits, crew.output.raised(), cause, names)
+    return blame.judge(crew.exits, crew.output.raised(), cause, names)

@@ -75,7 +75,7 @@ def run(
     RuntimeError. An elastic job returns the results of its first `min_num_proc` ranks.
     """
     # Not at the top: every rank imports this module through `horovod`.
-    from rondel.launch import carriers, flags
+    from rondel.launch import agent_commands, flags
     from rondel.launch.plan import plan
     from rondel.launch.supervisor import Supervisor
 
@@ -112,7 +112,7 @@ def run(
     argv = [f"--{name}={value}" for name, value in values.items() if value is not None]
     argv += ["--verbose"] if verbose else []
     argv += ["--blacklist-cooldown-range", *map(str, cooldown_range)] if cooldown_range else []
-    worker = [executable or sys.executable, *carriers.python("function")[2:]]
+    worker = [executable or sys.executable, *agent_commands.python("function")[2:]]
     job = plan(flags.parse([*argv, "--", *map(str, worker)]))
     if use_mpi:
         say("use_mpi: not needed, because horovod.run uses shared memory, and Gloo between hosts.")

@@ -10,8 +10,8 @@ import subprocess
 from collections import Counter
 from collections.abc import Sequence
 
-from rondel.launch import carriers
-from rondel.launch.job import Job, passed_on
+from rondel.launch import agent_commands
+from rondel.launch.job_spec import Job, passed_on
 
 
 def missing() -> str | None:
@@ -32,8 +32,8 @@ def under_mpirun(job: Job, words: list[str], binding: list[str]) -> Job:
     mpirun = shutil.which("mpirun") or "mpirun"  # by its full path, Open MPI finds itself on the other hosts
     version = subprocess.run([mpirun, "--version"], capture_output=True, stdin=subprocess.DEVNULL).stdout
     hosts = ",".join(f"{name}:{count}" for name, count in Counter(job.hosts).items())
-    ssh = carriers.ssh_options(job.ssh_port, job.ssh_identity_file)
-    ssh += carriers.host_key_options(job.hosts[-1], ssh)
+    ssh = agent_commands.ssh_options(job.ssh_port, job.ssh_identity_file)
+    ssh += agent_commands.host_key_options(job.hosts[-1], ssh)
     if re.search(rb"Open ?(MPI|RTE)|IBM Spectrum", version):
         line = ["--allow-run-as-root", "--oversubscribe", "-H", hosts]
         # As variables, these give way to the same settings in --mpi-args.
@@ -54,7 +54,7 @@ def under_mpirun(job: Job, words: list[str], binding: list[str]) -> Job:
     variables = {name: value for name, value in defaults.items() if name not in os.environ}
     return dataclasses.replace(
         job,
-        command=[mpirun, *line, *carriers.python("mpi_rank"), labels, mode, *job.command],
+        command=[mpirun, *line, *agent_commands.python("mpi_rank"), labels, mode, *job.command],
         hosts=["localhost"],
         variables={**variables, **job.variables, "RONDEL_TRANSPORT": "mpi"},
         through_srun=False,

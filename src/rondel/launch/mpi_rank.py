@@ -8,9 +8,9 @@ import signal
 import sys
 from typing import BinaryIO
 
-from rondel.launch import keeper
+from rondel.launch import reaper
 from rondel.launch.agent import in_thread
-from rondel.launch.job import Job, cores
+from rondel.launch.job_spec import Job, cores
 from rondel.launch.output import Stream
 from rondel.system import machine
 
@@ -23,10 +23,10 @@ def main() -> None:
         for number, (_, writer) in pipes.items():
             os.dup2(writer, number)
         os.setsid()  # mpirun kills the whole process group, so the keeper stays outside it
-        keeper.die_with(outer, keeper.ORPHANED)
-        keeper.fork_under_keeper()
+        reaper.die_with(outer, reaper.ORPHANED)
+        reaper.fork_under_keeper()
         _become_rank(sys.argv[2], sys.argv[3:])
-    for number in keeper.PASSED_ON:
+    for number in reaper.PASSED_ON:
         signal.signal(number, lambda number, _: os.kill(child, number))
     threads = []
     for (reader, writer), name in zip(pipes.values(), ("stdout", "stderr"), strict=True):
@@ -35,7 +35,7 @@ def main() -> None:
         threads.append(in_thread(_label, reader, getattr(sys, name).buffer, prefix.encode()))
     for thread in threads:
         thread.join()
-    os._exit(keeper.shell_status(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
+    os._exit(reaper.shell_status(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
 
 
 def _label(reader: int, file: BinaryIO, prefix: bytes) -> None:

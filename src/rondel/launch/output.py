@@ -12,7 +12,7 @@ from collections import defaultdict, deque
 from pathlib import Path
 from typing import TextIO
 
-from rondel.launch.job import Job, LaunchError
+from rondel.launch.job_spec import Job, LaunchError
 from rondel.launch.screen import MAX_LINE, Pane, Screen
 
 _STREAMS = ("stdout", "stderr")

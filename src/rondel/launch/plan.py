@@ -12,7 +12,7 @@ from rondel.bootstrap import placement
 from rondel.launch import hosts, mpi
 from rondel.launch.flags import UsageError
 from rondel.launch.hosts import Host
-from rondel.launch.job import Elastic, Job
+from rondel.launch.job_spec import Elastic, Job
 from rondel.text.messages import say
 
 

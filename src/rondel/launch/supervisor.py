@@ -6,11 +6,11 @@ import signal
 import threading
 from collections.abc import Iterator
 
-from rondel.launch import elastic, fixed, keeper
-from rondel.launch.crew import ENDING, Crew
-from rondel.launch.job import Job, LaunchError
+from rondel.launch import elastic, fixed, reaper
+from rondel.launch.attempt import ENDING, Crew
+from rondel.launch.blame import Verdict
+from rondel.launch.job_spec import Job, LaunchError
 from rondel.launch.output import Output
-from rondel.launch.verdict import Verdict
 
 
 class Supervisor:
@@ -61,7 +61,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def _taking_signals(self) -> Iterator[None]:
-        numbers = [*keeper.PASSED_ON, signal.SIGTSTP]
+        numbers = [*reaper.PASSED_ON, signal.SIGTSTP]
         if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
             numbers.remove(signal.SIGHUP)
         if threading.current_thread() is not threading.main_thread():

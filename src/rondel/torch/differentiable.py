@@ -9,7 +9,7 @@ from torch import Tensor
 from rondel.runtime import collectives, shortcut
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
-from rondel.torch import arguments, eager
+from rondel.torch import arguments, no_compile
 
 _Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -21,7 +21,7 @@ class _Collective(torch.autograd.Function):
         return tuple(forward(tensors))
 
     @staticmethod
-    @eager.function
+    @no_compile.function
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.rule(gradients)
 

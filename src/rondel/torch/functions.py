@@ -13,7 +13,7 @@ from rondel.errors import MismatchError
 from rondel.runtime import collectives
 from rondel.runtime.events import MOST_TENSORS
 from rondel.runtime.group import Group
-from rondel.torch import eager
+from rondel.torch import no_compile
 from rondel.torch.process_sets import ProcessSet, global_process_set, refuse
 
 __all__ = ["allgather_object", "broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"]
@@ -111,4 +111,4 @@ def _place(state: Any, device: torch.device) -> Any:
     return tree_map_only(_OnDevice, lambda marked: marked.tensor.to(device), state)
 
 
-eager.module(globals())
+no_compile.module(globals())

@@ -15,10 +15,10 @@ from rondel.runtime import collectives, layouts, reductions
 from rondel.runtime.events import MOST_TENSORS
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
-from rondel.torch import watches
+from rondel.torch import grad_state
 from rondel.torch.compression import Compression
+from rondel.torch.grad_state import Watch
 from rondel.torch.process_sets import ProcessSet, refuse
-from rondel.torch.watches import Watch
 
 _ABSENT, _DENSE = 0, 1  # a sparse gradient is _DENSE plus its number of sparse dimensions
 _namesakes: Counter[int] = Counter()
@@ -81,7 +81,7 @@ class Gradients:
             for gone in self._names.keys() - ids:  # a new parameter may get its id, and on one rank only
                 del self._names[gone]
             self.params = sorted(unique, key=lambda param: self._names.get(id(param), ""))
-            self.watches = [watches.watch(param, self._on_gradient) for param in self.params]
+            self.watches = [grad_state.watch(param, self._on_gradient) for param in self.params]
             self._ids = ids
 
     def forget(self) -> None:
@@ -122,7 +122,7 @@ class Gradients:
         ]
         unseen = [(grad, watch) for grad, watch in held if watch.reduced() is not grad]
         fresh = not all([watch.replaced() for _, watch in unseen])
-        mark = None if fresh else watches.fingerprint(held)
+        mark = None if fresh else grad_state.fingerprint(held)
         call = group.call("optimizer step", self.name, note=(mark, self.presence(), loss))
         marks, presences, losses = zip(*group.engine.run(call).values(), strict=True)
         if None in marks or len(set(marks)) > 1 or len(set(presences)) > 1:

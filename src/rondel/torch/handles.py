@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rondel.runtime.engine import Call, Engine, Notes
-from rondel.torch import eager
+from rondel.torch import no_compile
 
 _numbers = itertools.count(1)
 _open: dict[int, tuple[Engine, Call, Callable[[Any], Any]]] = {}
@@ -49,4 +49,4 @@ def clear() -> None:
     _open.clear()
 
 
-eager.module(globals())
+no_compile.module(globals())

@@ -14,7 +14,7 @@ from torch import Tensor
 from rondel.runtime import collectives, layouts, shortcut
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
-from rondel.torch import arguments, differentiable, eager, handles
+from rondel.torch import arguments, differentiable, handles, no_compile
 from rondel.torch.arguments import OPS, Average, reduce_op, scatter_op
 from rondel.torch.compression import Compression
 from rondel.torch.process_sets import ProcessSet, global_process_set, refuse
@@ -310,4 +310,4 @@ def join(device: int = -1) -> int:
         return group.engine.run(group.call("join", None, lambda notes: next(reversed(notes))))
 
 
-eager.module(globals())
+no_compile.module(globals())

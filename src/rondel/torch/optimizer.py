@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rondel import settings
-from rondel.torch import basics, eager, early
+from rondel.torch import backward_hook, basics, no_compile
 from rondel.torch.arguments import Adasum, Average, Sum, reduce_op
 from rondel.torch.compression import Compression
 from rondel.torch.gradients import Gradients, Options
@@ -41,15 +41,15 @@ class _Stepper:
         self.gradients = None
         sharing = options.process_set.included() and len(options.process_set.ranks) > 1
         if sharing or settings.elastic():
-            self.gradients = Gradients(plain, names, options, early.on_gradient, original)
-            early.follow(self.gradients)
+            self.gradients = Gradients(plain, names, options, backward_hook.on_gradient, original)
+            backward_hook.follow(self.gradients)
         self.adasum = self.gradients is not None and op == Adasum
 
-    @eager.function
+    @no_compile.function
     def synchronize(self, loss: float | None = None) -> float | None:
         if not self.gradients or self.adasum:
             return loss
-        early.stepped()
+        backward_hook.stepped()
         return self.gradients.synchronize(loss)
 
     def step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -83,7 +83,7 @@ class _Stepper:
             result = step(shared_closure, *args[1:], **kwargs)
         return next((own for shared, own in losses if shared is result), result)
 
-    @eager.function
+    @no_compile.function
     def _combine_updates(self, step: Callable[[], Any]) -> Any:
         assert self.gradients
         self.gradients.refresh()
@@ -139,7 +139,7 @@ class _Distributed:
         return self._stepper.step(cast(Any, super()).step, *args, **kwargs)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
-        early.cleared()
+        backward_hook.cleared()
         self._start_over()
         return cast(Any, super()).zero_grad(*args, **kwargs)
 
@@ -152,7 +152,7 @@ class _Distributed:
         if self._stepper.gradients:
             self._stepper.gradients.refresh()
 
-    @eager.function
+    @no_compile.function
     def _start_over(self) -> None:
         if gradients := self._stepper.gradients:
             gradients.refresh()

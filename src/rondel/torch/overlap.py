@@ -22,8 +22,8 @@ from rondel.runtime.engine import Call, Notes
 from rondel.runtime.events import MOST_TENSORS
 from rondel.runtime.group import Group
 from rondel.torch.compression import Compression
+from rondel.torch.grad_state import Watch
 from rondel.torch.gradients import Gradients
-from rondel.torch.watches import Watch
 from rondel.transport import streams
 
 _BUCKETS = 12  # each costs a round of control messages, and the last cannot overlap

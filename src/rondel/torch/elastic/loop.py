@@ -13,7 +13,7 @@ from rondel import settings
 from rondel.bootstrap import elastic_client
 from rondel.errors import DeadlockError, HorovodInternalError, HostsUpdatedInterrupt, MismatchError, PeerError
 from rondel.text.messages import say
-from rondel.torch import basics, early, gradients, process_sets
+from rondel.torch import backward_hook, basics, gradients, process_sets
 from rondel.torch.elastic import randomness
 from rondel.torch.elastic.common import State
 from rondel.torch.elastic.durable import Durable
@@ -142,6 +142,6 @@ def _begin(state: State, skip_sync: bool) -> None:
 
 
 def _end(state: State, drop_gradients: bool) -> None:
-    early.start_over(drop_gradients)
+    backward_hook.start_over(drop_gradients)
     if state._durable:  # another rank may be the next to write; and a save beside a write needs a third copy
         state._durable.close()

@@ -15,9 +15,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import IO, Any
 
-from rondel.launch import carriers, hosts, keeper
+from rondel.launch import agent_commands, hosts, reaper
 from rondel.launch.agent import BEAT_SECONDS, encode, in_thread
-from rondel.launch.job import Job, inherited
+from rondel.launch.job_spec import Job, inherited
 
 
 class Link:
@@ -67,13 +67,15 @@ class Link:
         # A session of its own: a signal to the launcher's whole group must leave somebody to clean up.
         start: Any = partial(subprocess.Popen, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
         if job.through_srun:
-            self.command = carriers.srun(self.host)
-            return start(self.command, env=carriers.srun_environment())
+            self.command = agent_commands.srun(self.host)
+            return start(self.command, env=agent_commands.srun_environment())
         if not hosts.is_local(self.host):
-            self.command = carriers.ssh(self.host, carriers.ssh_options(job.ssh_port, job.ssh_identity_file))
-            return start(self.command, preexec_fn=partial(keeper.die_with, os.getpid()))
+            self.command = agent_commands.ssh(
+                self.host, agent_commands.ssh_options(job.ssh_port, job.ssh_identity_file)
+            )
+            return start(self.command, preexec_fn=partial(reaper.die_with, os.getpid()))
         self.local = True
-        self.command = carriers.python("agent")
+        self.command = agent_commands.python("agent")
         with open(os.dup(0) if sys.__stdin__ else os.devnull, "rb", 0) as keyboard:
             number = keyboard.fileno()
             return start([*self.command, str(number)], pass_fds=[number], env=inherited())

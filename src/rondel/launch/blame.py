@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rondel.launch.keeper import shell_status
+from rondel.launch.reaper import shell_status
 
 
 @dataclass(frozen=True)

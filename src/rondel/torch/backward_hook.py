@@ -19,7 +19,7 @@ from torch.autograd import Variable
 
 from rondel.runtime.engine import Notes
 from rondel.runtime.group import Group
-from rondel.torch import eager
+from rondel.torch import no_compile
 from rondel.torch.gradients import Gradients
 from rondel.torch.overlap import Pass
 
@@ -151,4 +151,4 @@ def _offer(group: Group, known: dict[str, Gradients], due: list[str], guesses: P
     reduce(notes, doubtful=not (alike or standing[0]))
 
 
-eager.module(globals())
+no_compile.module(globals())

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rondel.runtime import layouts
-from rondel.torch import eager
+from rondel.torch import no_compile
 from rondel.transport.packing import raw
 from rondel.transport.routes import NATIVE
 
@@ -42,7 +42,7 @@ class Watch:
         self.spare: Tensor | None = None  # receives a reduction that was started early; see overlap.py
         self._accumulator: Any = None
 
-    @eager.function
+    @no_compile.function
     def accumulated(self, param: Tensor) -> None:
         grad = param.grad
         if self.undo:
@@ -83,7 +83,7 @@ class Watch:
     def forget(self) -> None:
         self.passes, self.reduced, self.undo = 0, _nothing, None
 
-    @eager.function
+    @no_compile.function
     def unshare(self) -> None:
         if self.share != 1 and (grad := self.reduced()) is not None:
             grad.data.mul_(self.share) if not grad.is_sparse else grad._values().data.mul_(self.share)

@@ -10,11 +10,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from rondel.errors import name_ranks
-from rondel.launch.fleet import TICK_SECONDS, Fleet
-from rondel.launch.job import Job, portable
-from rondel.launch.link import Link
+from rondel.launch.agent_link import Link
+from rondel.launch.agent_pool import TICK_SECONDS, Fleet
+from rondel.launch.blame import Exit, Verdict
+from rondel.launch.job_spec import Job, portable
 from rondel.launch.output import Output
-from rondel.launch.verdict import Exit, Verdict
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # After a failure, these and the agents' last sweep must fit into 5 s. Both count from the failure.

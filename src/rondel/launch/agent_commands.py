@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from rondel.bootstrap import slurm
-from rondel.launch.job import inherited
+from rondel.launch.job_spec import inherited
 
 
 def python(module: str) -> list[str]:

@@ -16,9 +16,9 @@ from typing import Any
 import rondel
 from rondel import settings
 from rondel.launch.agent import in_thread
-from rondel.launch.job import Job, LaunchError, passed_on, portable
-from rondel.launch.ledger import Ledger
-from rondel.launch.link import Link
+from rondel.launch.agent_link import Link
+from rondel.launch.job_spec import Job, LaunchError, passed_on, portable
+from rondel.launch.launcher_store import Ledger
 from rondel.launch.output import Output
 from rondel.net import wire
 
