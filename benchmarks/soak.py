@@ -191,7 +191,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, help="of the first run; each run takes the next")
     parser.add_argument("--cold", action="store_true", help="start a new interpreter for every rank")
     options = parser.parse_args()
-    sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/recovery"))
+    sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/elastic"))
     from warm import interpreter
 
     with contextlib.nullcontext([sys.executable]) if options.cold else interpreter() as python:

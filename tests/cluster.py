@@ -168,7 +168,7 @@ class Cluster:
     def warm(self):
         """A command for the fixture `warm`."""
         tests, pipe = Path(__file__).parent, subprocess.PIPE
-        server = [str(tests / "recovery/warm.py"), "/var/tmp/warm"]
+        server = [str(tests / "elastic/warm.py"), "/var/tmp/warm"]
         hosts = [str(self._first[host]) for host in self.hosts]
         command = [sys.executable, "-u", tests / "cluster_warm.py", *server, *hosts]
         env = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

@@ -1,4 +1,4 @@
-"""Imports torch once, and forks from that a server of recovery/warm.py onto each host of the test cluster.
+"""Imports torch once, and forks from that a server of elastic/warm.py onto each host of the test cluster.
 
 Arguments: the server's program, its address, and the id of a process on each host.
 """

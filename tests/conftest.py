@@ -1,7 +1,7 @@
 import pytest
 
+from elastic.warm import interpreter
 from ranks import Pools
-from recovery.warm import interpreter
 
 pytest_plugins = ["cluster"]
 
@@ -34,6 +34,6 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(items):
     """`make test` runs the tests that start jobs and wait beside those that share ranks."""
     for item in items:
-        starts_jobs = item.path.parent.name in ("data", "faults", "launch", "recovery", "start")
-        starts_jobs |= item.path.name == "test_examples.py"
+        starts_jobs = item.path.parent.name in ("bootstrap", "data", "doctor", "elastic", "health", "launch")
+        starts_jobs |= item.path.name in ("test_cluster.py", "test_examples.py")
         item.add_marker(pytest.mark.xdist_group("jobs" if starts_jobs else "calls"))

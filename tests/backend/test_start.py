@@ -1,4 +1,4 @@
-"""`dist.init_process_group("rondel")` needs no other argument. tests/start has srun and mpirun."""
+"""`dist.init_process_group("rondel")` needs no other argument. tests/bootstrap has srun and mpirun."""
 
 import os
 import re

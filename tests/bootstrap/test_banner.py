@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from bootstrap import sysfs
 from rondel.bootstrap import banner, rendezvous
 from rondel.system import network
 from rondel.system.network import InfiniBandPort
-from start import sysfs
 
 
 def test_a_job_of_one_rank_prints_nothing(capsys):

@@ -44,7 +44,7 @@ def test_hosts_die_with_their_owner(cluster):
         "input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", program], cwd=Path(__file__).parents[1], **pipes) as owner:
+    with subprocess.Popen([sys.executable, "-c", program], cwd=Path(__file__).parent, **pipes) as owner:
         traces = [Path(name) for name in owner.stdout.readline().split()]
         assert len(traces) == 5 and all(path.exists() for path in traces)
         owner.kill()

@@ -2,7 +2,7 @@ import json
 import re
 from pathlib import Path
 
-from faults.jobs import Job, eventually, line_of
+from health.jobs import Job, eventually, line_of
 
 FIXTURE = Path(__file__).with_name("status-1.json")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from start import train
+from bootstrap import train
 
 EXAMPLE = Path(__file__).parents[2] / "examples/train.sbatch"
 DOORS = ["horovod", "backend"]

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from bootstrap import sysfs
 from cluster import or_skip
 from rondel.doctor import findings, links, text
-from start import sysfs
 
 # What `rondel doctor --json` wrote, in format 1, for three healthy hosts.
 HEALTHY = json.loads(Path(__file__).with_name("doctor-1.json").read_text())

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from faults.jobs import SCENES, eventually, line_of
+from health.jobs import SCENES, eventually, line_of
 
 STALL = {"HOROVOD_STALL_CHECK_TIME_SECONDS": "4", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "4"}
 STOPPED = rf"is stopped by a signal or a debugger:(?:\n.*(?:File|frames).*)*line {line_of('stops')}, in _stop"

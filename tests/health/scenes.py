@@ -253,7 +253,7 @@ SCENES = {
 
 def _nursery():
     """Forks a rank for each line of input, since importing torch is slow. Returns only in those ranks."""
-    haste = runpy.run_path(str(Path(__file__).parents[1] / "recovery/warm.py"))["Haste"]()
+    haste = runpy.run_path(str(Path(__file__).parents[1] / "elastic/warm.py"))["Haste"]()
     torch.optim.SGD([torch.ones(1)]).step()  # which imports as much again
     gc.freeze()
     tell("ready")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from cluster import Cluster, Unavailable
-from faults.jobs import Site
+from health.jobs import Site
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from faults.jobs import Job, line_of
+from health.jobs import Job, line_of
 from rondel.errors import name_ranks
 
 DOORS = ("horovod", "backend")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import horovod.torch as hvd
-from faults.jobs import eventually
+from health.jobs import eventually
 from rondel.runtime import job
 from rondel.runtime.activity import Activity
 
