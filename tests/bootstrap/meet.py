@@ -18,25 +18,25 @@ def show(**facts):
 
 def meet(*arguments):
     try:
-        meeting = rendezvous.meet(*arguments)
+        info = rendezvous.meet(*arguments)
     except StartError as error:
         return show(error=str(error))
-    banner.announce(meeting, "none", rdma=False)
+    banner.announce(info, "none", rdma=False)
     listening = [each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"]
-    mine = [meeting.address, meeting.interface, listening, meeting.secret.hex()]
-    addresses, interfaces, listening, secrets = zip(*meeting.exchange("test", mine), strict=True)
-    if meeting.rank == 0:
+    mine = [info.address, info.interface, listening, info.secret.hex()]
+    addresses, interfaces, listening, secrets = zip(*info.exchange("test", mine), strict=True)
+    if info.rank == 0:
         show(
-            launcher=meeting.launcher,
-            hosts=meeting.hosts,
-            names=meeting.host_names,
+            launcher=info.launcher,
+            hosts=info.hosts,
+            names=info.host_names,
             addresses=addresses,
             interfaces=interfaces,
             listening=[address for each in listening for address in each],
             secrets=sorted(set(secrets)),
-            failed_probes=meeting.failed_probes,
+            failed_probes=info.failed_probes,
         )
-    meeting.close()
+    info.close()
 
 
 def mpi():

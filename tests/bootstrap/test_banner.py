@@ -10,9 +10,9 @@ from rondel.system.network import InfiniBandPort
 
 
 def test_a_job_of_one_rank_prints_nothing(capsys):
-    meeting = rendezvous.meet()
-    banner.announce(meeting, "none", rdma=False)
-    meeting.close()
+    info = rendezvous.meet()
+    banner.announce(info, "none", rdma=False)
+    info.close()
     assert capsys.readouterr() == ("", "")
 
 

@@ -82,22 +82,22 @@ def troubled(cluster):
 
 
 def test_a_process_alone_is_a_job_of_one():
-    meeting = rendezvous.meet()
-    assert (meeting.size, meeting.hosts, meeting.address) == (1, [[0]], "127.0.0.1")
-    assert meeting.exchange("topic", {"a": 1}) == [{"a": 1}]
-    meeting.close()
+    info = rendezvous.meet()
+    assert (info.size, info.hosts, info.address) == (1, [[0]], "127.0.0.1")
+    assert info.exchange("topic", {"a": 1}) == [{"a": 1}]
+    info.close()
 
 
 @pytest.mark.parametrize("seconds", ["0", "99999999", "inf"])
 def test_any_start_timeout_can_be_waited_for(monkeypatch, seconds):
     monkeypatch.setenv("HOROVOD_START_TIMEOUT", seconds)
     monkeypatch.setattr("rondel.bootstrap.root_address.PATIENCE", 0)
-    meeting = rendezvous.meet()
-    meeting.size = 2
-    meeting.host_names *= 2
-    threading.Timer(0.05, meeting.server.gather, ("topic", 1, 2, "b", 0)).start()
-    assert meeting.exchange("topic", "a") == ["a", "b"]
-    meeting.close()
+    info = rendezvous.meet()
+    info.size = 2
+    info.host_names *= 2
+    threading.Timer(0.05, info.server.gather, ("topic", 1, 2, "b", 0)).start()
+    assert info.exchange("topic", "a") == ["a", "b"]
+    info.close()
 
 
 def test_asking_for_ranks_that_nobody_started_fails_at_once():
@@ -358,7 +358,7 @@ def test_rank_0_leaves_an_exchange_only_when_all_have_their_answers(monkeypatch)
 
     monkeypatch.setattr(server, "answer", slowly_for_rank_1)
     first, second = (
-        rendezvous.Meeting("test", rank, 2, Store(wire.dial("127.0.0.1", server.port, b"secret"), "0/"), b"")
+        rendezvous.JobInfo("test", rank, 2, Store(wire.dial("127.0.0.1", server.port, b"secret"), "0/"), b"")
         for rank in range(2)
     )
     first.server = server
@@ -378,9 +378,9 @@ def test_an_exchange_costs_one_request_a_rank(monkeypatch):
 
     def rank(number):
         store = Store(wire.dial("127.0.0.1", server.port, b"secret"))
-        meeting = rendezvous.Meeting("test", number, 200, store, b"")
-        results.append(meeting.exchange("topic", -number))
-        meeting.close()
+        info = rendezvous.JobInfo("test", number, 200, store, b"")
+        results.append(info.exchange("topic", -number))
+        info.close()
 
     threads = [threading.Thread(target=rank, args=(number,)) for number in range(200)]
     for thread in threads:

@@ -13,7 +13,7 @@ import pytest
 # Every script can say `rank`, talk to the store, and wait until all ranks have got somewhere.
 PRELUDE = """
 import json, os, signal, subprocess, sys, time
-from rondel import store as _store, wire as _wire
+from rondel.net import store as _store, wire as _wire
 rank = int(os.environ.get("HOROVOD_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
 if "RONDEL_STORE" in os.environ:
     _address, _port = os.environ["RONDEL_STORE"].split(":")

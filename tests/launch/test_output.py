@@ -5,7 +5,7 @@ import random
 import re
 import sys
 
-from rondel.launch.job_spec import Job
+from rondel.launch.job_spec import JobSpec
 from rondel.launch.output import Output
 from rondel.launch.screen import MAX_LINE, Pane
 
@@ -31,7 +31,7 @@ def displayed(data):
 
 def test_lines_stay_whole_however_the_output_is_cut(capsys):
     rng = random.Random(0)
-    output = Output(Job([], ["h"] * 3))
+    output = Output(JobSpec([], ["h"] * 3))
     lines = [[f"é{rank}" * rng.randrange(40) for _ in range(200)] for rank in range(3)]
     left = {rank: rng.choice(["\n", "\r\n"]).join([*lines[rank], "last"]).encode() for rank in range(3)}
     while ranks := [rank for rank in left if left[rank]]:
@@ -50,7 +50,7 @@ def test_lines_stay_whole_however_the_output_is_cut(capsys):
 
 
 def test_in_a_log_no_line_overwrites_another_ranks_bar(capsys):
-    output = Output(Job([], ["h"] * 2))
+    output = Output(JobSpec([], ["h"] * 2))
     output.feed(0, "stderr", b"\r 10%\r 50%")
     output.feed(1, "stderr", b"hi\n")
     output.feed(0, "stderr", b"\r100%\n")
@@ -59,7 +59,7 @@ def test_in_a_log_no_line_overwrites_another_ranks_bar(capsys):
 
 
 def test_output_with_no_line_end_is_not_held_for_ever(capsys):
-    Output(Job([], ["h"])).feed(0, "stdout", b"x" * (MAX_LINE + 1))
+    Output(JobSpec([], ["h"])).feed(0, "stdout", b"x" * (MAX_LINE + 1))
     assert capsys.readouterr().out.count("x") == MAX_LINE + 1
 
 

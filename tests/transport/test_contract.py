@@ -105,18 +105,18 @@ def test_a_subgroup_within_or_across_hosts(ranks, members):
 @pytest.mark.parametrize("hosts", [[[0, 2], [1, 3]], [[0], [1, 2, 3]], [[0, 3], [1], [2]]], ids=str)
 def test_any_spread_of_ranks_over_hosts(ranks, hosts):
     def body():
-        me, meeting, links = hvd.rank(), job.current.meeting, []
+        me, info, links = hvd.rank(), job.current.info, []
         near = next(tuple(host) for host in hosts if me in host)
 
         def connect(members):
-            links.append(Gloo(meeting, members, job.current.engine.tick))
+            links.append(Gloo(info, members, job.current.engine.tick))
             return links[-1]
 
-        prefix, meeting.store.prefix = meeting.store.prefix, f"{hosts}/"
+        prefix, info.store.prefix = info.store.prefix, f"{hosts}/"
         inner = job.current.routes.host.transport(near) if len(near) > 1 else None
         keeps_the_contract(Tiers(hosts, me, inner, connect, 512 << 10), me, 4, long=600_003)
         hvd.barrier()
-        meeting.store.prefix = prefix
+        info.store.prefix = prefix
         for link in links:
             link.close()
 

@@ -67,13 +67,13 @@ def test_a_gloo_call_that_is_given_up_touches_nothing_and_holds_nothing_up(scrip
                     return current.group().transport(tensor.device).broadcast([tensor], 1)
                 time.sleep(0.3)
                 current.engine.fail(1, "is stuck.")
-                current.meeting.store.get(["given up"], 60)
+                current.info.store.get(["given up"], 60)
                 link.broadcast(torch.zeros(4 << 20, dtype=torch.uint8), 1)()
             call.perform = perform
             try:
                 current.engine.run(call)
             except hvd.HorovodInternalError as error:
-                current.meeting.store.set("given up", True)
+                current.info.store.set("given up", True)
                 time.sleep(0.3)
                 tell("is stuck" in str(error), bool((tensor == 1).all()))
             if again:

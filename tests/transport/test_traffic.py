@@ -17,7 +17,7 @@ def test_a_host_sends_one_control_message_and_gets_one_whatever_its_ranks_and_te
         # A rank that waits for long says so, and how often that happens depends on the machine's load.
         before = engine.PATIENCE, hub.HOLD_SECONDS
         engine.PATIENCE = hub.HOLD_SECONDS = 30
-        own, other, counts = job.current.engine.log.hub, job.current.meeting.hosts[1][0], []
+        own, other, counts = job.current.engine.log.hub, job.current.info.hosts[1][0], []
         for tensors in (1, 1, 300):
             hvd.grouped_allreduce_([torch.ones(1) for _ in range(tensors)])
             start = own.messages[other] if own else 0
@@ -67,7 +67,7 @@ def test_gloos_socket_thread_yields_to_training_and_the_script_keeps_its_priorit
 )
 def test_an_allreduce_leaves_each_host_once(ranks, size, dtype, share):
     def body():
-        counter = Path("/sys/class/net", job.current.meeting.interface, "statistics/tx_bytes")
+        counter = Path("/sys/class/net", job.current.info.interface, "statistics/tx_bytes")
         tensor, before = torch.ones(5_000_000, dtype=getattr(torch, dtype)), int(counter.read_text())
         hvd.allreduce_(tensor, op=hvd.Sum)
         hvd.barrier()

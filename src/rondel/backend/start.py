@@ -52,7 +52,7 @@ def rendezvous(url: str) -> tuple[dist.Store, int, int] | None:
     # rondel reads nothing from this store. It serves new_group(backend="gloo") and the like.
     limit, where = timedelta(seconds=settings.start_timeout()), None
     if rank == 0:
-        address = joined.meeting.address
+        address = joined.info.address
         listener = socket.create_server((address, 0), family=socket.getaddrinfo(address, 0)[0][0])
         where = address, listener.getsockname()[1]
         store = dist.TCPStore(*where, None, True, limit, master_listen_fd=listener.detach())

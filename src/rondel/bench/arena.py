@@ -26,10 +26,10 @@ class Arena:
         torch.set_num_threads(1)
         dist.init_process_group("rondel")
         assert job.current
-        meeting, everyone = job.current.meeting, job.current.group()
-        self.rank, self.size, self.rounds = meeting.rank, meeting.size, rounds
+        info, everyone = job.current.info, job.current.group()
+        self.rank, self.size, self.rounds = info.rank, info.size, rounds
         self.barrier = lambda: everyone.engine.run(everyone.call("bench", None))
-        self.gloo = contenders.gloo_group(meeting)
+        self.gloo = contenders.gloo_group(info)
         self.ways = {"rondel": contenders.on_torch(None), "Gloo": contenders.on_torch(self.gloo)}
         # By collective and name, those who take their turns in other processes, given a size.
         self.guests: dict[str, dict[str, Callable[[int], list[float]]]] = {}
@@ -38,13 +38,13 @@ class Arena:
             "rondel": rondel.__version__,
             "torch": str(torch.__version__),
             "ranks": self.size,
-            "hosts": len(meeting.hosts),
+            "hosts": len(info.hosts),
             "transport": job.current.routes.name,
-            "interface": meeting.interface,
+            "interface": info.interface,
             "absent": {},
             "collectives": [],
         }
-        if isinstance(mpi := contenders.on_mpi(meeting), str):
+        if isinstance(mpi := contenders.on_mpi(info), str):
             self.report["absent"]["MPI"] = mpi
         else:
             self.ways[mpi[0]] = mpi[1]

@@ -12,7 +12,7 @@ from torch import Tensor
 from rondel import settings
 from rondel.bench.workloads import Bind, partner
 from rondel.bootstrap import placement
-from rondel.bootstrap.rendezvous import Meeting
+from rondel.bootstrap.rendezvous import JobInfo
 from rondel.transport import mpi_start
 
 Ways = dict[str, list[Bind]]  # by collective; the quickest counts
@@ -40,19 +40,19 @@ def on_torch(group: Any) -> Ways:
     }
 
 
-def gloo_group(meeting: Meeting) -> Any:
+def gloo_group(info: JobInfo) -> Any:
     """torch's own Gloo, on the network that rondel uses."""
-    os.environ["GLOO_SOCKET_IFNAME"] = meeting.interface
+    os.environ["GLOO_SOCKET_IFNAME"] = info.interface
     return dist.new_group(backend="gloo")
 
 
-def on_mpi(meeting: Meeting) -> tuple[str, Ways] | str:
+def on_mpi(info: JobInfo) -> tuple[str, Ways] | str:
     """Collective. The library's name and its ways, or why it is absent."""
-    if meeting.launcher not in placement.MPI_LAUNCHERS and settings.transport() != "mpi":
+    if info.launcher not in placement.MPI_LAUNCHERS and settings.transport() != "mpi":
         return "start the job with mpirun or `rondel run --mpi` to include it"
-    store = copy.copy(meeting.store)
+    store = copy.copy(info.store)
     store.prefix += "bench/"
-    world, obstacles = mpi_start.start(dataclasses.replace(meeting, store=store))
+    world, obstacles = mpi_start.start(dataclasses.replace(info, store=store))
     if not world:
         return next(filter(None, obstacles))
     from mpi4py import MPI

@@ -4,35 +4,35 @@ from typing import Any
 
 from rondel import settings
 from rondel.bootstrap import slurm
-from rondel.bootstrap.rendezvous import Meeting
+from rondel.bootstrap.rendezvous import JobInfo
 from rondel.system import network
 from rondel.text.messages import say, say_once
 
 _RDMA_FIX = "install mpi4py for the cluster's MPI and start with mpirun or `rondel run --mpi`"
 
 
-def announce(meeting: Meeting, transport: str, rdma: bool) -> None:
+def announce(info: JobInfo, transport: str, rdma: bool) -> None:
     """Collective. `transport` is shown as given; `rdma` says that it can use InfiniBand directly."""
-    leaders = meeting.leaders
-    if meeting.size == 1 or meeting.rank not in leaders:
+    leaders = info.leaders
+    if info.size == 1 or info.rank not in leaders:
         return
     if len(leaders) == 1:
-        say(f"{meeting.size} ranks on 1 host, transport {transport}, interface {meeting.interface}")
+        say(f"{info.size} ranks on 1 host, transport {transport}, interface {info.interface}")
         return
-    uses = meeting.gather("banner", network_use(meeting), leaders)
-    if meeting.rank == 0:
+    uses = info.gather("banner", network_use(info), leaders)
+    if info.rank == 0:
         interfaces = ", ".join(dict.fromkeys(use["interface"] for use in uses))
-        say(f"{meeting.size} ranks on {len(leaders)} hosts, transport {transport}, interface {interfaces}")
-        if not rdma and (unused := unused_infiniband(uses, meeting.failed_probes)):
+        say(f"{info.size} ranks on {len(leaders)} hosts, transport {transport}, interface {interfaces}")
+        if not rdma and (unused := unused_infiniband(uses, info.failed_probes)):
             say_once("warning: {} {}".format(*unused))
 
 
-def network_use(meeting: Meeting) -> dict[str, Any]:
+def network_use(info: JobInfo) -> dict[str, Any]:
     ipoib = [each.name for each in network.interfaces() if each.kind == "ipoib"]
     ports = [port for port in network.infiniband_ports() if port.active and port.link_layer == "InfiniBand"]
     return {
-        "host": meeting.host_names[meeting.rank],
-        "interface": meeting.interface,
+        "host": info.host_names[info.rank],
+        "interface": info.interface,
         "ipoib": ipoib,
         "ports": [f"{port.name} ({port.gbits:g} Gb/s)" if port.gbits else port.name for port in ports],
         "named": bool(settings.interfaces()),

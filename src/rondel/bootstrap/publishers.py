@@ -22,7 +22,7 @@ from rondel.errors import StartError
 from rondel.net import wire
 
 
-class Courier(Protocol):
+class Publisher(Protocol):
     """Its `str` says where it looks."""
 
     def post(self, line: str) -> None: ...
@@ -30,7 +30,7 @@ class Courier(Protocol):
     def fetch(self) -> str | None: ...
 
 
-def choose(place: placement.Placement, torch_store: Any) -> list[Courier]:
+def choose(place: placement.Placement, torch_store: Any) -> list[Publisher]:
     """The ways that suit this job, the best first. Every rank gets the same."""
     job = "" if place.launcher == "spawn" else placement.job_name(place.launcher)
     key = "rondel-" + hashlib.sha256(f"{os.getuid()} {job}".encode()).hexdigest()[:24]
@@ -38,7 +38,7 @@ def choose(place: placement.Placement, torch_store: Any) -> list[Courier]:
         return [_UnixSocket(key)]
     if torch_store is not None or place.launcher in ("torchrun", "env"):
         return [_TorchStore(torch_store if torch_store is not None else _open_torch_store(place))]
-    ways: list[Courier] = [_Files(key)] if job else []
+    ways: list[Publisher] = [_Files(key)] if job else []
     if place.launcher == "Open MPI":
         ways.insert(0, _Pmix(key))
     elif place.launcher == "MPICH":

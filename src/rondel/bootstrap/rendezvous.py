@@ -20,7 +20,7 @@ from rondel.text.messages import say, say_once
 
 
 @dataclass
-class Meeting:
+class JobInfo:
     launcher: str
     rank: int
     size: int
@@ -87,7 +87,7 @@ class Meeting:
             self.server.close()
 
 
-def meet(torch_store: Any = None, rank: int | None = None, size: int | None = None) -> Meeting:
+def meet(torch_store: Any = None, rank: int | None = None, size: int | None = None) -> JobInfo:
     """Collective. `init_process_group` passes its store, rank and size; `hvd.init` passes nothing."""
     place = _place(torch_store, rank, size)
     with contextlib.ExitStack() as on_failure:
@@ -110,12 +110,12 @@ def meet(torch_store: Any = None, rank: int | None = None, size: int | None = No
                     ways = publishers.choose(place, torch_store)
                     server, secret, tried = until_all_came.enter_context(root_address.invite(place, ways))
                 store = Store(wire.dial("127.0.0.1", server.port, secret))
-            meeting = Meeting(place.launcher, place.rank, place.size, store, secret, server)
-            on_failure.callback(meeting.close)
-            _call_roll(meeting, tried)
-        _choose_address(meeting)
+            info = JobInfo(place.launcher, place.rank, place.size, store, secret, server)
+            on_failure.callback(info.close)
+            _call_roll(info, tried)
+        _choose_address(info)
         on_failure.pop_all()
-    return meeting
+    return info
 
 
 def _place(torch_store: Any, rank: int | None, size: int | None) -> Placement:
@@ -154,41 +154,41 @@ def _launcher_store(place: Placement) -> tuple[Store, bytes]:
     return store, secret
 
 
-def _call_roll(meeting: Meeting, tried: str) -> None:
+def _call_roll(info: JobInfo, tried: str) -> None:
     def explain(came: list[Any]) -> str:
         count = Counter(name for _, name in came)
-        step = placement.srun_step() if meeting.launcher == "srun" else []
+        step = placement.srun_step() if info.launcher == "srun" else []
         if short := [host for host, tasks in step if count[host] < tasks]:
             return f"Ranks are missing on {slurm.fold_hosts(short)}. {tried}"
         return f"The others are on {slurm.fold_hosts(count)}. {tried}"
 
-    name = (meeting.launcher == "srun" and os.environ.get("SLURMD_NODENAME")) or socket.gethostname()
-    roll = meeting.gather("meet/roll", [network.machine(), name], range(meeting.size), explain)
+    name = (info.launcher == "srun" and os.environ.get("SLURMD_NODENAME")) or socket.gethostname()
+    roll = info.gather("meet/roll", [network.machine(), name], range(info.size), explain)
     hosts: dict[str, list[int]] = {}
     for rank, (machine, name) in enumerate(roll):
         hosts.setdefault(machine, []).append(rank)
-        meeting.host_names.append(name)
-    meeting.hosts = list(hosts.values())
+        info.host_names.append(name)
+    info.hosts = list(hosts.values())
 
 
-def _choose_address(meeting: Meeting) -> None:
-    leaders = meeting.leaders
+def _choose_address(info: JobInfo) -> None:
+    leaders = info.leaders
     outcome: Any = None
-    if len(leaders) > 1 and meeting.rank in leaders:
+    if len(leaders) > 1 and info.rank in leaders:
         try:
-            chosen, meeting.failed_probes = probe.find(
-                leaders.index(meeting.rank),
-                [meeting.host_names[rank] for rank in leaders],
-                meeting.secret,
-                lambda topic, value: meeting.gather(f"meet/{topic}", value, leaders),
+            chosen, info.failed_probes = probe.find(
+                leaders.index(info.rank),
+                [info.host_names[rank] for rank in leaders],
+                info.secret,
+                lambda topic, value: info.gather(f"meet/{topic}", value, leaders),
             )
             outcome = [chosen.address, chosen.name]
         except StartError as error:
             outcome = str(error)
     # On one host too: nobody may leave, and come to the next meeting, while rank 0 still invites to this one.
-    leader = next(ranks[0] for ranks in meeting.hosts if meeting.rank in ranks)
-    outcome = meeting.exchange("meet/address", outcome)[leader]
+    leader = next(ranks[0] for ranks in info.hosts if info.rank in ranks)
+    outcome = info.exchange("meet/address", outcome)[leader]
     if isinstance(outcome, str):
         raise StartError(outcome)
     if outcome:
-        meeting.address, meeting.interface = outcome
+        info.address, info.interface = outcome

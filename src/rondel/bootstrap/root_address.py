@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from rondel import settings
 from rondel.bootstrap.placement import Placement
-from rondel.bootstrap.publishers import Courier
+from rondel.bootstrap.publishers import Publisher
 from rondel.errors import StartError
 from rondel.net import wire
 from rondel.net.store import StoreServer
@@ -21,7 +21,7 @@ _MAX_ADDRESSES = 8  # a line of PMI holds 1,024 bytes
 
 
 @contextlib.contextmanager
-def invite(place: Placement, couriers: list[Courier]) -> Iterator[tuple[StoreServer, bytes, str]]:
+def invite(place: Placement, couriers: list[Publisher]) -> Iterator[tuple[StoreServer, bytes, str]]:
     """Rank 0's side: the server, the secret, and what was done in words. It listens until the block ends."""
     wire.allow_connections(1024 + 4 * place.size)  # the store's, and the transports' as well
     token = os.urandom(32)
@@ -38,28 +38,28 @@ def invite(place: Placement, couriers: list[Courier]) -> Iterator[tuple[StoreSer
                         doors.append((each.address, server.listen(each.address)))
         fields = [_VERSION, token.hex(), network.machine(), str(server.port)]
         line = ",".join(fields + [f"{address}/{port}" for address, port in doors])
-        with _posted(line, couriers) as courier:
+        with _posted(line, couriers) as publisher:
             where = ", ".join(_spell(*door) for door in doors) or "loopback"
-            yield server, secret, f"Rank 0 listened on {where}, and made that known through {courier}."
+            yield server, secret, f"Rank 0 listened on {where}, and made that known through {publisher}."
         server.stop_listening()
     except BaseException:
         server.close()
         raise
 
 
-def accept(place: Placement, couriers: list[Courier]) -> tuple[wire.Channel, bytes]:
+def accept(place: Placement, couriers: list[Publisher]) -> tuple[wire.Channel, bytes]:
     """The other ranks' side: a connection to the store, and the secret."""
     began, limit, told = time.monotonic(), settings.start_timeout(), False
     looked: dict[str, str] = {}
     dialled: dict[str, str] = {}
     while True:
-        for courier in couriers:
+        for publisher in couriers:
             try:
-                line = courier.fetch()
+                line = publisher.fetch()
             except OSError as error:
-                looked[str(courier)] = _cause(error)
+                looked[str(publisher)] = _cause(error)
                 continue
-            looked[str(courier)] = "nothing there"
+            looked[str(publisher)] = "nothing there"
             if not line:
                 continue
             secret, doors = _read(line)
@@ -83,21 +83,21 @@ def accept(place: Placement, couriers: list[Courier]) -> tuple[wire.Channel, byt
 
 
 @contextlib.contextmanager
-def _posted(line: str, couriers: list[Courier]) -> Iterator[Courier]:
+def _posted(line: str, couriers: list[Publisher]) -> Iterator[Publisher]:
     failures = ""
-    for courier in couriers:
+    for publisher in couriers:
         try:
-            courier.post(line)
+            publisher.post(line)
         except OSError as error:
-            failures += f"\n  {courier}: {error}"
+            failures += f"\n  {publisher}: {error}"
             continue
         try:
             if failures:
-                say(f"the ranks find each other through {courier}. Tried first:{failures}")
-            yield courier
+                say(f"the ranks find each other through {publisher}. Tried first:{failures}")
+            yield publisher
         finally:
             with contextlib.suppress(OSError):  # the line leads nowhere once rank 0 stops listening
-                courier.withdraw()
+                publisher.withdraw()
         return
     raise StartError(
         f"rank 0 cannot tell the others its address. Tried:{failures}\nStart the job with `rondel run`."

@@ -4,7 +4,7 @@ import queue
 from dataclasses import dataclass
 
 from rondel import settings
-from rondel.bootstrap.rendezvous import Meeting
+from rondel.bootstrap.rendezvous import JobInfo
 from rondel.errors import StartError, name_ranks
 from rondel.net import wire
 
@@ -18,31 +18,29 @@ class Branch:
     below: dict[int, list[int]]  # for each child, the ranks that are reached through it
 
 
-def connect(meeting: Meeting, topic: str) -> Branch:
+def connect(info: JobInfo, topic: str) -> Branch:
     """Collective. Nothing listens once it has returned."""
-    host = next(ranks for ranks in meeting.hosts if meeting.rank in ranks)
-    parent = None if meeting.rank == 0 else 0 if meeting.rank == host[0] else host[0]
-    below = {rank: [rank] for rank in host[1:]} if meeting.rank == host[0] else {}
-    if meeting.rank == 0:
-        below |= {ranks[0]: ranks for ranks in meeting.hosts[1:]}
+    host = next(ranks for ranks in info.hosts if info.rank in ranks)
+    parent = None if info.rank == 0 else 0 if info.rank == host[0] else host[0]
+    below = {rank: [rank] for rank in host[1:]} if info.rank == host[0] else {}
+    if info.rank == 0:
+        below |= {ranks[0]: ranks for ranks in info.hosts[1:]}
     arrivals: queue.Queue[tuple[bytes | None, wire.Channel]] = queue.Queue()
-    listener = wire.Listener(
-        meeting.address, meeting.secret, lambda link: arrivals.put((link.receive(), link))
-    )
+    listener = wire.Listener(info.address, info.secret, lambda link: arrivals.put((link.receive(), link)))
     links = {}
     try:
-        places = meeting.exchange(topic, [meeting.address, listener.port] if below else None)
+        places = info.exchange(topic, [info.address, listener.port] if below else None)
         if parent is not None:
-            links[parent] = wire.dial(places[parent][0], places[parent][1], meeting.secret)
-            links[parent].send(str(meeting.rank).encode())
+            links[parent] = wire.dial(places[parent][0], places[parent][1], info.secret)
+            links[parent].send(str(info.rank).encode())
         for _ in below:
             rank, link = arrivals.get(timeout=settings.start_timeout())
             links[int(rank or 0)] = link
     except OSError as error:
-        raise StartError(f"rank {meeting.rank} could not connect to rank {parent}: {error}") from error
+        raise StartError(f"rank {info.rank} could not connect to rank {parent}: {error}") from error
     except queue.Empty:
         missing = name_ranks(below.keys() - links.keys())
-        raise StartError(f"{missing} did not connect to rank {meeting.rank} at {meeting.address}.") from None
+        raise StartError(f"{missing} did not connect to rank {info.rank} at {info.address}.") from None
     finally:
         listener.close()
     return Branch(parent, links, below)

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import rondel
-from rondel.bootstrap.rendezvous import Meeting
+from rondel.bootstrap.rendezvous import JobInfo
 from rondel.system import machine, network
 
 
-def of_rank(meeting: Meeting) -> dict[str, Any]:
+def of_rank(info: JobInfo) -> dict[str, Any]:
     """Launchers set binding, limits and visible GPUs for each rank."""
     gpus, error = [], None
     try:
@@ -29,7 +29,7 @@ def of_rank(meeting: Meeting) -> dict[str, Any]:
         error = f"{type(raised).__name__}: {raised}"
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return {
-        "rank": meeting.rank,
+        "rank": info.rank,
         "cpus": sorted(os.sched_getaffinity(0)),
         "cores": sum(map(len, machine.numa_nodes())),
         "memlock_bytes": None if locked == resource.RLIM_INFINITY else locked,
@@ -39,14 +39,14 @@ def of_rank(meeting: Meeting) -> dict[str, Any]:
     }
 
 
-def of_host(meeting: Meeting) -> dict[str, Any]:
+def of_host(info: JobInfo) -> dict[str, Any]:
     present = network.interfaces()
     nodes = machine.numa_nodes(range(os.cpu_count() or 1))
     model = re.search(
         r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(errors="replace"), re.MULTILINE
     )
     return {
-        "name": meeting.host_names[meeting.rank],
+        "name": info.host_names[info.rank],
         "versions": {
             "rondel": rondel.__version__,
             "python": platform.python_version(),
@@ -59,7 +59,7 @@ def of_host(meeting: Meeting) -> dict[str, Any]:
         "cores": sum(map(len, nodes)),
         "numa_nodes": len(nodes),
         "gpu_devices": len(glob.glob("/dev/nvidia[0-9]*")),
-        "interfaces": [{**asdict(each), "in_use": each.address == meeting.address} for each in present],
+        "interfaces": [{**asdict(each), "in_use": each.address == info.address} for each in present],
         "infiniband": [asdict(port) for port in network.infiniband_ports()],
         "verbs_devices": len(glob.glob("/dev/infiniband/uverbs*")),
     }

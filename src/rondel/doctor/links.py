@@ -4,7 +4,7 @@ import statistics
 import time
 from typing import Any
 
-from rondel.bootstrap.rendezvous import Meeting
+from rondel.bootstrap.rendezvous import JobInfo
 from rondel.net import wire
 from rondel.system import network
 
@@ -27,15 +27,15 @@ def schedule(count: int) -> list[dict[int, int]]:
     return turns
 
 
-def measure(meeting: Meeting) -> list[dict[str, Any]]:
+def measure(info: JobInfo) -> list[dict[str, Any]]:
     """Collective over the first rank of each host. The links on which this host received."""
-    leaders = meeting.leaders
-    me, secret = leaders.index(meeting.rank), wire.derive(meeting.secret, "doctor")
-    rate = next((each.mbits for each in network.interfaces() if each.address == meeting.address), 0)
-    listener = wire.Listener(meeting.address, secret, _serve)
+    leaders = info.leaders
+    me, secret = leaders.index(info.rank), wire.derive(info.secret, "doctor")
+    rate = next((each.mbits for each in network.interfaces() if each.address == info.address), 0)
+    listener = wire.Listener(info.address, secret, _serve)
     links = []
     try:
-        places = meeting.gather("doctor/ports", [meeting.address, listener.port, rate], leaders)
+        places = info.gather("doctor/ports", [info.address, listener.port, rate], leaders)
         for number, turn in enumerate(schedule(len(leaders))):
             if me in turn:
                 address, port, their_rate = places[turn[me]]
@@ -48,7 +48,7 @@ def measure(meeting: Meeting) -> list[dict[str, Any]]:
                     links.append({**link, "latency_us": round(latency, 1), "mbits": round(mbits, 1)})
                 except OSError as error:
                     links.append({**link, "latency_us": None, "mbits": None, "error": str(error)})
-            meeting.gather(f"doctor/turn{number}", None, leaders)
+            info.gather(f"doctor/turn{number}", None, leaders)
     finally:
         listener.close()
     return links

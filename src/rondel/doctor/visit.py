@@ -14,38 +14,38 @@ _FORMAT = 1
 
 def examine() -> dict[str, Any] | None:
     """Collective. Rank 0 gets the report. A StartError if the ranks cannot even meet."""
-    with contextlib.closing(rendezvous.meet()) as meeting:
-        report, uses = _collect(meeting)
+    with contextlib.closing(rendezvous.meet()) as info:
+        report, uses = _collect(info)
         found = findings.draw(report)
         if _can_train(report["hosts"]):
             report["transport"], report["rdma"], error = _try_allreduce()
-            if errors := [text for text in meeting.exchange("doctor/allreduce", error) if text]:
+            if errors := [text for text in info.exchange("doctor/allreduce", error) if text]:
                 fix = "Try RONDEL_TRANSPORT=gloo, to learn whether the transport or the network is at fault."
                 found.insert(0, Finding("fault", [], f"a trial allreduce failed: {errors[0]}", fix))
-    unused = banner.unused_infiniband(uses, meeting.failed_probes)
+    unused = banner.unused_infiniband(uses, info.failed_probes)
     if unused and len(uses) > 1 and not report["rdma"]:
         found.append(Finding("warning", [use["host"] for use in uses if use["ports"]], *unused))
-    if meeting.failed_probes:
-        problem = f"a better network was passed over: {meeting.failed_probes[0]}."
+    if info.failed_probes:
+        problem = f"a better network was passed over: {info.failed_probes[0]}."
         found.append(Finding("warning", [], problem, "Repair it, or name another in --network-interface."))
-    return conclude(report, found) if meeting.rank == 0 else None
+    return conclude(report, found) if info.rank == 0 else None
 
 
-def _collect(meeting: rendezvous.Meeting) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def _collect(info: rendezvous.JobInfo) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """A report with hosts and links, and each host's use of its networks."""
-    mine: dict[str, Any] = {"rank": facts.of_rank(meeting)}
-    meeting.exchange("doctor/loaded", None)  # importing torch beside a measurement would spoil it
-    if meeting.rank in meeting.leaders:
-        mine |= {"host": facts.of_host(meeting), "use": banner.network_use(meeting)}
-        mine["links"] = links.measure(meeting) if len(meeting.hosts) > 1 else []
-    told = meeting.exchange("doctor/facts", mine)
-    leaders = [told[rank] for rank in meeting.leaders]
-    report = blank(meeting.launcher, meeting.size)
+    mine: dict[str, Any] = {"rank": facts.of_rank(info)}
+    info.exchange("doctor/loaded", None)  # importing torch beside a measurement would spoil it
+    if info.rank in info.leaders:
+        mine |= {"host": facts.of_host(info), "use": banner.network_use(info)}
+        mine["links"] = links.measure(info) if len(info.hosts) > 1 else []
+    told = info.exchange("doctor/facts", mine)
+    leaders = [told[rank] for rank in info.leaders]
+    report = blank(info.launcher, info.size)
     report["links"] = sorted(
         (link for each in leaders for link in each["links"]), key=itemgetter("from", "to")
     )
     report["hosts"] = [
-        {**told[ranks[0]]["host"], "ranks": [told[rank]["rank"] for rank in ranks]} for ranks in meeting.hosts
+        {**told[ranks[0]]["host"], "ranks": [told[rank]["rank"] for rank in ranks]} for ranks in info.hosts
     ]
     return report, [each["use"] for each in leaders]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rondel.health import survey
-from rondel.health.survey import Card
+from rondel.health.survey import RankStatus
 from rondel.text import tables
 
 _SHUTDOWN = "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"
@@ -25,7 +25,9 @@ def due(waited: float, since_report: float, reported: float, warning: float, shu
     return waited >= min(shutdown, 2 * reported if waited > since_report else warning)
 
 
-def examine(cards: Sequence[Card], hosts: Sequence[str], warning: float, shutdown: float) -> Finding | None:
+def examine(
+    cards: Sequence[RankStatus], hosts: Sequence[str], warning: float, shutdown: float
+) -> Finding | None:
     """None if the stall has ended meanwhile."""
     waits = survey.awaited(cards, warning / 2)
     longest = max((call["seconds"] for call, _ in waits.values()), default=0)

@@ -29,7 +29,7 @@ _STATES = {
 }
 
 
-class Pending(TypedDict):
+class PendingCall(TypedDict):
     """A call that a rank has made and that has not finished."""
 
     key: str  # equal on the ranks that have made the same call
@@ -39,16 +39,16 @@ class Pending(TypedDict):
     seconds: float
 
 
-class Card(TypedDict):
+class RankStatus(TypedDict):
     state: str
     step: int | None
     waiting_share: float | None
-    calls: list[Pending]  # the oldest first
+    calls: list[PendingCall]  # the oldest first
     stack: list[tuple[str, int, str]]  # file, line and function, the innermost last
 
 
-def blank(state: str) -> Card:
-    return Card(state=state, step=None, waiting_share=None, calls=[], stack=[])
+def blank(state: str) -> RankStatus:
+    return RankStatus(state=state, step=None, waiting_share=None, calls=[], stack=[])
 
 
 def listen() -> socket.socket:
@@ -78,7 +78,7 @@ def ask(name: str, stacks: bool) -> dict[str, Any] | None:
     return None
 
 
-def awaited(cards: Sequence[Card], least: float) -> dict[int, tuple[Pending, list[int]]]:
+def awaited(cards: Sequence[RankStatus], least: float) -> dict[int, tuple[PendingCall, list[int]]]:
     """For each rank whose oldest call is `least` seconds old: that call, and the ranks that hold it up.
 
     Where some of those only wait for others in turn, they are left out.
@@ -98,7 +98,7 @@ def awaited(cards: Sequence[Card], least: float) -> dict[int, tuple[Pending, lis
     return found
 
 
-def stragglers(cards: Sequence[Card]) -> list[int]:
+def stragglers(cards: Sequence[RankStatus]) -> list[int]:
     """The ranks that others have waited a second for; or else those that wait much less than most."""
     if now := {rank for _, holders in awaited(cards, 1).values() for rank in holders}:
         return sorted(now)
@@ -107,11 +107,11 @@ def stragglers(cards: Sequence[Card]) -> list[int]:
     return [rank for rank, share in shares.items() if share < usual - _STRAGGLER_GAP]
 
 
-def state(card: Card) -> str:
+def state(card: RankStatus) -> str:
     return _STATES[card["state"]]
 
 
-def whereabouts(cards: dict[int, Card], hosts: Sequence[str], brief: bool) -> list[str]:
+def whereabouts(cards: dict[int, RankStatus], hosts: Sequence[str], brief: bool) -> list[str]:
     """A paragraph for each set of ranks with one state and stack."""
     said = {rank: (state(card), tuple(map(tuple, card["stack"]))) for rank, card in cards.items()}
     kept, more = tables.alike(said, _MAX_STACKS if brief else len(said))

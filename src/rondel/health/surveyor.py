@@ -12,7 +12,7 @@ from typing import Any
 from rondel.health import survey
 from rondel.health.peers import Peers, in_thread
 from rondel.health.process import Process
-from rondel.health.survey import Card
+from rondel.health.survey import RankStatus
 from rondel.net import wire
 
 _RANK_SECONDS, _HOST_SECONDS = 2, 7  # to answer a survey
@@ -36,7 +36,7 @@ class Surveyor:
         elif replies := self._replies.get(number):
             replies.put((peer, content))
 
-    def cards(self, stacks: bool) -> list[Card]:
+    def cards(self, stacks: bool) -> list[RankStatus]:
         """The cards of all ranks."""
         peers, head = self._peers, self._peers.head
         if head is not None and (answers := self._ask([head], "status", stacks, _HOST_SECONDS + 2)()):
@@ -63,7 +63,7 @@ class Surveyor:
                 answer = {"version": survey.VERSION, **facts, "hosts": self._names, "cards": cards}
                 link.send(json.dumps(answer).encode())
 
-    def _collect(self, stacks: bool) -> dict[int, Card]:
+    def _collect(self, stacks: bool) -> dict[int, RankStatus]:
         """The cards of this host's ranks."""
         peers, processes = self._peers, self._processes
         with self._collecting:

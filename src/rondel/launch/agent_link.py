@@ -17,14 +17,14 @@ from typing import IO, Any
 
 from rondel.launch import agent_commands, hosts, reaper
 from rondel.launch.agent import BEAT_SECONDS, encode, in_thread
-from rondel.launch.job_spec import Job, inherited
+from rondel.launch.job_spec import JobSpec, inherited
 
 
-class Link:
+class AgentLink:
     """Starts the agent, and calls `receive(link, verb, *arguments)` from a thread of its own for each
     message. The last one is always "lost". No method blocks."""
 
-    def __init__(self, host: str, job: Job, receive: Callable[..., None]) -> None:
+    def __init__(self, host: str, job: JobSpec, receive: Callable[..., None]) -> None:
         self.host = host
         self.local = False
         self.command: list[str] = []
@@ -62,7 +62,7 @@ class Link:
             return shlex.join([*self.command[:-1], sys.executable])
         return shlex.join(self.command[: self.command.index(sys.executable) + 1])
 
-    def _spawn(self, job: Job) -> subprocess.Popen[bytes]:
+    def _spawn(self, job: JobSpec) -> subprocess.Popen[bytes]:
         pipe = subprocess.PIPE
         # A session of its own: a signal to the launcher's whole group must leave somebody to clean up.
         start: Any = partial(subprocess.Popen, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
@@ -80,7 +80,7 @@ class Link:
             number = keyboard.fileno()
             return start([*self.command, str(number)], pass_fds=[number], env=inherited())
 
-    def _run(self, job: Job) -> None:
+    def _run(self, job: JobSpec) -> None:
         try:
             self._process = process = self._spawn(job)
             assert process.stdin and process.stdout and process.stderr

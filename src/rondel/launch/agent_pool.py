@@ -16,9 +16,9 @@ from typing import Any
 import rondel
 from rondel import settings
 from rondel.launch.agent import in_thread
-from rondel.launch.agent_link import Link
-from rondel.launch.job_spec import Job, LaunchError, passed_on, portable
-from rondel.launch.launcher_store import Ledger
+from rondel.launch.agent_link import AgentLink
+from rondel.launch.job_spec import JobSpec, LaunchError, passed_on, portable
+from rondel.launch.launcher_store import LauncherStore
 from rondel.launch.output import Output
 from rondel.net import wire
 
@@ -26,28 +26,28 @@ TICK_SECONDS = 0.1
 _CLOSE_SECONDS = 6.0
 
 
-class Fleet:
+class AgentPool:
     """Calls `handle(verb, *arguments)` for each rank's "exit", and for whatever is given to `post`."""
 
-    def __init__(self, job: Job, output: Output, handle: Callable[..., None]) -> None:
-        self.lost: dict[Link, str] = {}  # and why
+    def __init__(self, job: JobSpec, output: Output, handle: Callable[..., None]) -> None:
+        self.lost: dict[AgentLink, str] = {}  # and why
         self.cancelled = False  # set it to end a start-up
         self._job, self._output, self._handle = job, output, handle
         self._secret = os.urandom(32)
-        self.store = Ledger(self._secret)
+        self.store = LauncherStore(self._secret)
         self._heartbeat = settings.heartbeat_timeout()
         self._events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        self._links: list[Link] = []
-        self._replies: dict[Link, Any] = {}
-        self._opened: dict[Link, float] = {}
-        self._prepared: set[Link] = set()
+        self._links: list[AgentLink] = []
+        self._replies: dict[AgentLink, Any] = {}
+        self._opened: dict[AgentLink, float] = {}
+        self._prepared: set[AgentLink] = set()
         self._tick = time.monotonic()
 
     def post(self, *event: Any) -> None:
         """Safe in any thread, and in a signal handler."""
         self._events.put(event)
 
-    def _receive(self, link: Link, verb: str, *arguments: Any) -> None:
+    def _receive(self, link: AgentLink, verb: str, *arguments: Any) -> None:
         """Runs in the link's thread, so that slow output holds back the ranks, not the supervisor."""
         if verb == "output":
             self._output.feed(arguments[0], arguments[1], arguments[2].encode("latin-1"))
@@ -59,7 +59,7 @@ class Fleet:
         else:
             self.post(verb, link, *arguments)
 
-    def _answer(self, link: Link, number: int, request: str) -> None:
+    def _answer(self, link: AgentLink, number: int, request: str) -> None:
         link.send("answer", number, self.store.answer(request.encode("latin-1")).decode("latin-1"))
 
     def _dispatch(self, verb: str, *arguments: Any) -> None:
@@ -91,7 +91,7 @@ class Fleet:
     def _late(self) -> str:
         return f"no answer within {self._job.start_timeout:g} s (--start-timeout allows more)."
 
-    def _gather(self, links: Collection[Link], arrived: Callable[[Link], object]) -> None:
+    def _gather(self, links: Collection[AgentLink], arrived: Callable[[AgentLink], object]) -> None:
         """Wait for one step of start-up on all `links`, or name each host that does not get there."""
 
         def settled() -> bool:
@@ -110,21 +110,21 @@ class Fleet:
             reasons = {link: self.lost.get(link, f"{late}\n{link.said()}".strip()) for link in missing}
             raise LaunchError(_unreached("the job could not start.", reasons))
 
-    def _ask(self, requests: Mapping[Link, tuple[Any, ...]]) -> dict[Link, Any]:
+    def _ask(self, requests: Mapping[AgentLink, tuple[Any, ...]]) -> dict[AgentLink, Any]:
         self._replies = {}
         for link, request in requests.items():
             link.send(*request)
         self._gather(requests, lambda link: link in self._replies)
         return self._replies
 
-    def open(self, name: str) -> Link:
+    def open(self, name: str) -> AgentLink:
         """Start an agent, without waiting for it."""
         wire.allow_connections(256 + 8 * max(self._job.size, len(self._links)))  # a local agent's too
-        self._links.append(link := Link(name, self._job, self._receive))
+        self._links.append(link := AgentLink(name, self._job, self._receive))
         self._opened[link] = time.monotonic()
         return link
 
-    def ready(self, link: Link) -> bool:
+    def ready(self, link: AgentLink) -> bool:
         """Take an opened agent a step towards starting ranks, without waiting. May raise LaunchError."""
         late = link not in self._replies and time.monotonic() > self._opened[link] + self._job.start_timeout
         if late or link in self.lost:
@@ -138,18 +138,18 @@ class Fleet:
         _check_directory(link, self._replies.get(link))
         return link in self._replies
 
-    def release(self, link: Link) -> None:
+    def release(self, link: AgentLink) -> None:
         """End one agent while the job goes on."""
         link.close()
         if link in self.lost or not link.facts:
             link.cut()
         self._links = [each for each in self._links if not each.ended.is_set()]
 
-    def connect(self, names: Iterable[str]) -> dict[str, Link]:
+    def connect(self, names: Iterable[str]) -> dict[str, AgentLink]:
         """An agent for each name, ready to start ranks. Names of one machine share it."""
         named = {name: self.open(name) for name in dict.fromkeys(names)}
         self._gather(named.values(), lambda link: link.facts)
-        machines: dict[str, Link] = {}
+        machines: dict[str, AgentLink] = {}
         for link in named.values():
             _check_version(link)
             if machines.setdefault(link.facts["identity"], link) is not link:
@@ -163,7 +163,7 @@ class Fleet:
                 link.send("measure_idleness")
         return {name: machines[link.facts["identity"]] for name, link in named.items()}
 
-    def _preparation(self, link: Link) -> tuple[Any, ...]:
+    def _preparation(self, link: AgentLink) -> tuple[Any, ...]:
         variables = passed_on(self._job, remote=not link.local) | self._output.variables()
         sent = {portable(name): portable(value) for name, value in variables.items()}
         return "prepare", self._secret.hex(), portable(os.getcwd()), sent
@@ -173,7 +173,9 @@ class Fleet:
         for link in self._links:
             link.send("patience", self._heartbeat if wanted and not link.local else 0)
 
-    def find_master(self, master: Link, others: Collection[Link]) -> dict[Link, dict[str, str]]:
+    def find_master(
+        self, master: AgentLink, others: Collection[AgentLink]
+    ) -> dict[AgentLink, dict[str, str]]:
         """For each host, the variables that plain torch.distributed needs."""
         named = self._job.variables.get("HOROVOD_GLOO_IFACE", "").replace(",", " ").split()
         named = named or settings.interfaces()
@@ -211,7 +213,7 @@ class Fleet:
             left[0].ended.wait(TICK_SECONDS)
 
 
-def _check_version(link: Link) -> None:
+def _check_version(link: AgentLink) -> None:
     if link.facts["version"] != rondel.__version__:
         raise LaunchError(
             f"{link.host} has rondel {link.facts['version']} and this host has {rondel.__version__}. "
@@ -219,12 +221,12 @@ def _check_version(link: Link) -> None:
         )
 
 
-def _check_directory(link: Link, problem: str | None) -> None:
+def _check_directory(link: AgentLink, problem: str | None) -> None:
     if problem:
         raise LaunchError(f"{link.host} {problem}. Every host needs the working directory there.")
 
 
-def _unreached(heading: str, reasons: Mapping[Link, str]) -> str:
+def _unreached(heading: str, reasons: Mapping[AgentLink, str]) -> str:
     """Hosts that fail in the same words share a paragraph."""
     groups = defaultdict(list)
     for link, reason in reasons.items():

@@ -10,10 +10,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from rondel.errors import name_ranks
-from rondel.launch.agent_link import Link
-from rondel.launch.agent_pool import TICK_SECONDS, Fleet
-from rondel.launch.blame import Exit, Verdict
-from rondel.launch.job_spec import Job, portable
+from rondel.launch.agent_link import AgentLink
+from rondel.launch.agent_pool import TICK_SECONDS, AgentPool
+from rondel.launch.blame import Blame, Exit
+from rondel.launch.job_spec import JobSpec, portable
 from rondel.launch.output import Output
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -22,12 +22,12 @@ SUSPECT_SECONDS = 2.5
 KILL_SECONDS = 3.0
 
 
-class Crew:
-    def __init__(self, job: Job, output: Output) -> None:
+class Attempt:
+    def __init__(self, job: JobSpec, output: Output) -> None:
         self.job, self.output = job, output
-        self.fleet = Fleet(job, output, self._handle)
+        self.fleet = AgentPool(job, output, self._handle)
         self.store = self.fleet.store
-        self.homes: dict[int, Link] = {}
+        self.homes: dict[int, AgentLink] = {}
         self.running: set[int] = set()
         self.exits: dict[int, Exit] = {}
         self.failed = False
@@ -35,7 +35,7 @@ class Crew:
         self._stopped: set[int] = set()
         self._impatient = False
 
-    def start(self, number: int, link: Link, variables: dict[str, str], cpus: list[int] | None) -> None:
+    def start(self, number: int, link: AgentLink, variables: dict[str, str], cpus: list[int] | None) -> None:
         link.send("start", number, [portable(word) for word in self.job.command], variables, cpus)
         self.homes[number] = link
         self.running.add(number)
@@ -83,15 +83,13 @@ class Crew:
     def await_end(self, seconds: float) -> None:
         self.fleet.until(lambda: self._impatient or len(self.running) == len(self.stranded()), seconds)
 
-    def interrupted(self) -> Verdict | None:
+    def interrupted(self) -> Blame | None:
         """Whether a signal is ending the job. Slurm sends its own to the ranks, which then say so."""
         if received := self._signalled or self.store.get(["stopping"]).get("stopping"):
-            return Verdict(
-                128 + received, f"the job was ended by {signal.Signals(received).name}.", final=True
-            )
-        return Verdict(128 + signal.SIGPIPE, final=True) if self.output.broken else None
+            return Blame(128 + received, f"the job was ended by {signal.Signals(received).name}.", final=True)
+        return Blame(128 + signal.SIGPIPE, final=True) if self.output.broken else None
 
-    def wind_down(self, interrupted: Verdict) -> Verdict:
+    def wind_down(self, interrupted: Blame) -> Blame:
         """Give the ranks their grace time."""
         if self._signalled or self.output.broken:
             sent = self._signalled or signal.SIGTERM
@@ -102,4 +100,4 @@ class Crew:
             return interrupted
         who, limit = name_ranks(map(self.output.rank_of, late)), self.job.grace_time
         text = f"{interrupted.text} {who} did not end within {limit:g} s (--grace-time allows more)."
-        return Verdict(interrupted.status, text.strip(), final=True)
+        return Blame(interrupted.status, text.strip(), final=True)

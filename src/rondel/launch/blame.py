@@ -17,7 +17,7 @@ class Exit:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Blame:
     status: int
     text: str = ""
     witness: int | None = None  # the rank whose last words to show
@@ -50,9 +50,9 @@ def describe(who: str, end: Exit) -> str:
     return f"{who} {_ending(end.code)}. {end.note}".strip()
 
 
-def of_exit(who: str, end: Exit, witness: int) -> Verdict:
+def of_exit(who: str, end: Exit, witness: int) -> Blame:
     unstartable = end.code in (126, 127) and bool(end.note)
-    return Verdict(shell_status(end.code), describe(who, end), witness, final=unstartable)
+    return Blame(shell_status(end.code), describe(who, end), witness, final=unstartable)
 
 
 def accusation(cause: Any) -> str:
@@ -60,12 +60,10 @@ def accusation(cause: Any) -> str:
     return f"rank {cause['rank']} {text}" if text and not text.startswith("rank") else text  # "has left. ..."
 
 
-def judge(
-    exits: Mapping[int, Exit], raised: Mapping[int, float], cause: Any, hosts: Sequence[str]
-) -> Verdict:
+def judge(exits: Mapping[int, Exit], raised: Mapping[int, float], cause: Any, hosts: Sequence[str]) -> Blame:
     failed = {rank: end for rank, end in exits.items() if end.code and not end.stopped}
     if not failed:
-        return Verdict(0)
+        return Blame(0)
     first = min(failed, key=lambda rank: min(failed[rank].time, raised.get(rank, failed[rank].time)))
     culprit = named(cause, len(hosts))
     rank = first if culprit is None else culprit
@@ -75,4 +73,4 @@ def judge(
     left = rank in exits and not exits[rank].stopped
     what = "raised an exception" if rank in raised else "held up the job"
     what = "exited with status 0 while other ranks needed it" if left else f"{what} and was stopped"
-    return Verdict(1, f"{who} {what}.\n{accusation(cause)}".strip(), rank if rank in raised else first)
+    return Blame(1, f"{who} {what}.\n{accusation(cause)}".strip(), rank if rank in raised else first)

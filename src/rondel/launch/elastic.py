@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 
 from rondel import settings
 from rondel.launch import blame, discovery, hosts
-from rondel.launch.agent_link import Link
+from rondel.launch.agent_link import AgentLink
 from rondel.launch.agent_pool import TICK_SECONDS
-from rondel.launch.attempt import KILL_SECONDS, Crew
-from rondel.launch.blame import Verdict
+from rondel.launch.attempt import KILL_SECONDS, Attempt
+from rondel.launch.blame import Blame
 from rondel.launch.discovery import Blacklist, Discovery, Place
 from rondel.launch.job_spec import Elastic, LaunchError, cores, identity, passed_on
 from rondel.system import machine
@@ -45,7 +45,7 @@ def in_rank_order(workers: Sequence[Worker]) -> list[Worker]:
     return [first, *(worker for worker in ordered if worker is not first)]
 
 
-def run(crew: Crew) -> Verdict:
+def run(crew: Attempt) -> Blame:
     assert crew.job.elastic
     found = Discovery(crew.job.elastic, crew.output.say)
     try:
@@ -62,18 +62,18 @@ def run(crew: Crew) -> Verdict:
 
 
 class _Rounds:
-    def __init__(self, crew: Crew, rules: Elastic, found: Discovery) -> None:
+    def __init__(self, crew: Attempt, rules: Elastic, found: Discovery) -> None:
         self._crew, self._rules, self._found, self._say = crew, rules, found, crew.output.say
         self._blacklist = Blacklist(rules.cooldown)
-        self._links: dict[str, Link] = {}
+        self._links: dict[str, AgentLink] = {}
         self._workers: list[Worker] = []  # those that count; not the failed, finished or dismissed
         self._members: list[Worker] = []  # of the last round, by rank, also those that have ended since
         self._round = 0
         self._finished = self._begun = False
-        self._loss: Verdict | None = None  # of a member of this round, where no exit tells of it
+        self._loss: Blame | None = None  # of a member of this round, where no exit tells of it
         self._since: dict[str, float] = {}
 
-    def advance(self, now: float) -> Verdict | None:
+    def advance(self, now: float) -> Blame | None:
         """Act on all that has happened. Returns a verdict once the job is over."""
         if self._found.problem:
             raise LaunchError(self._found.problem)
@@ -139,7 +139,7 @@ class _Rounds:
                 self._bar(name, None, now, news)
                 crew.fleet.release(self._links.pop(name))
                 for worker in there:
-                    self._loss = self._loss or (Verdict(1, news) if worker in self._members else None)
+                    self._loss = self._loss or (Blame(1, news) if worker in self._members else None)
                     self._remove(worker)
         for worker in [each for each in self._workers if each.number in crew.exits]:
             end = crew.exits[worker.number]
@@ -185,10 +185,10 @@ class _Rounds:
             self._crew.stop({worker.number}, signal.SIGKILL)
         self._workers.remove(worker)
 
-    def _finish(self) -> Verdict | None:
+    def _finish(self) -> Blame | None:
         """One worker has ended well, so there are no more rounds."""
         if not self._round and any(worker.asks for worker in self._workers):
-            return Verdict(1, "a worker exited with status 0 while others wait for it in init().")
+            return Blame(1, "a worker exited with status 0 while others wait for it in init().")
         for worker in [each for each in self._workers if each.asks or each not in self._members]:
             if worker in self._members:
                 self._say(
@@ -199,7 +199,7 @@ class _Rounds:
         ending = {worker.number for worker in self._members} & (self._crew.running - self._crew.stranded())
         return None if self._workers or ending else self._blame()
 
-    def _blame(self) -> Verdict:
+    def _blame(self) -> Blame:
         crew, numbers = self._crew, [worker.number for worker in self._members]
         exits = {rank: crew.exits[number] for rank, number in enumerate(numbers) if number in crew.exits}
         raised = {numbers.index(n): at for n, at in crew.output.raised().items() if n in numbers}
@@ -209,11 +209,11 @@ class _Rounds:
             result, witness=None if result.witness is None else numbers[result.witness]
         )
 
-    def _failure(self, why: str) -> Verdict:
+    def _failure(self, why: str) -> Blame:
         first = self._blame()
-        return Verdict(first.status or 1, f"the job cannot go on: {why}\n{first.text}".strip(), first.witness)
+        return Blame(first.status or 1, f"the job cannot go on: {why}\n{first.text}".strip(), first.witness)
 
-    def _shortage(self, count: int, least: int, now: float) -> Verdict | None:
+    def _shortage(self, count: int, least: int, now: float) -> Blame | None:
         lack = f"{count} of the {least} slots that it needs are there"
         if not (self._rules.script or self._rules.cooldown):
             return self._failure(f"{lack}.")
@@ -272,7 +272,7 @@ class _Rounds:
         if self._round and (added or any(worker.place not in wanted for worker in self._workers)):
             self._crew.store.set(f"{self._round}/notice", {"added": bool(new)})
 
-    def _next_round(self) -> Verdict | None:
+    def _next_round(self) -> Blame | None:
         limit = self._rules.reset_limit
         if limit is not None and self._round > limit:
             return self._failure(f"it needs another reset, but --reset-limit is {limit}.")

@@ -4,14 +4,14 @@ import time
 
 from rondel.errors import name_ranks
 from rondel.launch import blame, hosts, reaper
-from rondel.launch.agent_link import Link
-from rondel.launch.attempt import KILL_SECONDS, SUSPECT_SECONDS, Crew
-from rondel.launch.blame import Verdict
+from rondel.launch.agent_link import AgentLink
+from rondel.launch.attempt import KILL_SECONDS, SUSPECT_SECONDS, Attempt
+from rondel.launch.blame import Blame
 from rondel.launch.job_spec import cores, identity, passed_on
 from rondel.system import machine
 
 
-def run(crew: Crew) -> Verdict:
+def run(crew: Attempt) -> Blame:
     agents = crew.fleet.connect(crew.job.hosts)
     _start(crew, [agents[name] for name in crew.job.hosts])
     troubles = (crew.stranded, crew.interrupted, lambda: _deserters(crew), lambda: _hung(crew))
@@ -21,14 +21,14 @@ def run(crew: Crew) -> Verdict:
     return _conclude(crew)
 
 
-def _start(crew: Crew, homes: list[Link]) -> None:
+def _start(crew: Attempt, homes: list[AgentLink]) -> None:
     job, master = crew.job, homes[0]
     if job.mpi_ranks:
         crew.start(0, master, {}, None)
         return
     network = crew.fleet.find_master(master, set(homes) - {master})
     environment = passed_on(job, remote=False)
-    shares: dict[Link, list[machine.Share]] = {}
+    shares: dict[AgentLink, list[machine.Share]] = {}
     for link, slot in zip(homes, hosts.place([link.host for link in homes]), strict=True):
         if link not in shares:
             shares[link] = machine.share(link.facts["nodes"], slot.local_size, link.facts["quota"])
@@ -38,7 +38,7 @@ def _start(crew: Crew, homes: list[Link]) -> None:
         crew.start(slot.rank, link, identity(slot) | network[link] | threads, cpus)
 
 
-def _deserters(crew: Crew) -> list[int]:
+def _deserters(crew: Attempt) -> list[int]:
     """Ranks that have ended, though others have since called `init`, which waits for every rank."""
     if not crew.exits:
         return []
@@ -47,7 +47,7 @@ def _deserters(crew: Crew) -> list[int]:
     return [rank for rank in crew.exits if calls.get(f"meetings/{rank}", 0) < most]
 
 
-def _hung(crew: Crew) -> bool:
+def _hung(crew: Attempt) -> bool:
     """The stall check of ranks that do not use rondel, and so have none of their own."""
     return (
         not crew.job.mpi_ranks
@@ -57,7 +57,7 @@ def _hung(crew: Crew) -> bool:
     )
 
 
-def _conclude(crew: Crew) -> Verdict:
+def _conclude(crew: Attempt) -> Blame:
     deadline = time.monotonic() + KILL_SECONDS
     cause = crew.store.get(["cause"]).get("cause")  # now: stopping the ranks sets off more of them
     deserters = [] if crew.failed else _deserters(crew)
@@ -73,13 +73,13 @@ def _conclude(crew: Crew) -> Verdict:
     if stranded := crew.stranded():
         link = crew.homes[min(stranded)]
         there = name_ranks(rank for rank in stranded if crew.homes[rank] is link)
-        return Verdict(1, f"lost {link.host}, the host of {there}: {crew.fleet.lost[link]}")
+        return Blame(1, f"lost {link.host}, the host of {there}: {crew.fleet.lost[link]}")
     if deserters:
         who = f"rank {deserters[0]} on {crew.homes[deserters[0]].host}"
-        return Verdict(1, f"{who} exited with status 0 while other ranks wait for it in init().")
+        return Blame(1, f"{who} exited with status 0 while other ranks wait for it in init().")
     if hung:
-        return Verdict(1, f"the job hung: no rank has computed or printed for {crew.job.hang_time:g} s.")
+        return Blame(1, f"the job hung: no rank has computed or printed for {crew.job.hang_time:g} s.")
     if crew.job.mpi_ranks:
-        return Verdict(reaper.shell_status(crew.exits[0].code), crew.exits[0].note)
+        return Blame(reaper.shell_status(crew.exits[0].code), crew.exits[0].note)
     names = [link.host for link in crew.homes.values()]
     return blame.judge(crew.exits, crew.output.raised(), cause, names)

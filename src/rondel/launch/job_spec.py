@@ -36,7 +36,7 @@ class Elastic:
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSpec:
     command: Sequence[str]
     hosts: Sequence[str]  # by rank; an elastic job has none at the outset
     variables: Mapping[str, str] = field(default_factory=dict)  # beyond the launcher's own
@@ -71,7 +71,7 @@ def inherited() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not _NEVER_PASSED.fullmatch(name)}
 
 
-def passed_on(job: Job, remote: bool) -> dict[str, str]:
+def passed_on(job: JobSpec, remote: bool) -> dict[str, str]:
     """What all ranks of a host get, on top of what their agent was started with."""
     ours = {
         name: value for name, value in inherited().items() if not (remote and _OF_ONE_HOST.fullmatch(name))
@@ -87,7 +87,9 @@ def identity(slot: Slot) -> dict[str, str]:
     return {name: str(value) for name, value in values.items()}
 
 
-def cores(job: Job, share: Share, environment: Mapping[str, str]) -> tuple[list[int] | None, dict[str, str]]:
+def cores(
+    job: JobSpec, share: Share, environment: Mapping[str, str]
+) -> tuple[list[int] | None, dict[str, str]]:
     """The CPUs that a rank is bound to, and its thread setting. Whatever the user has chosen stands."""
     asked = environment.get("OMP_NUM_THREADS") or environment.get("MKL_NUM_THREADS")
     threads = re.match(r"\s*(\d+)", asked or "")

@@ -5,7 +5,7 @@ from typing import Any
 from rondel.net.store import StoreServer
 
 
-class Ledger(StoreServer):
+class LauncherStore(StoreServer):
     def __init__(self, secret: bytes) -> None:
         super().__init__("127.0.0.1", secret)
         self.stop_listening()  # agents bring the requests

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rondel.launch import agent_commands
-from rondel.launch.job_spec import Job, passed_on
+from rondel.launch.job_spec import JobSpec, passed_on
 
 
 def missing() -> str | None:
@@ -28,7 +28,7 @@ def exported(words: Sequence[str]) -> dict[str, str]:
     return {name: value for name, equals, value in pairs if name and equals}
 
 
-def under_mpirun(job: Job, words: list[str], binding: list[str]) -> Job:
+def under_mpirun(job: JobSpec, words: list[str], binding: list[str]) -> JobSpec:
     mpirun = shutil.which("mpirun") or "mpirun"  # by its full path, Open MPI finds itself on the other hosts
     version = subprocess.run([mpirun, "--version"], capture_output=True, stdin=subprocess.DEVNULL).stdout
     hosts = ",".join(f"{name}:{count}" for name, count in Counter(job.hosts).items())

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from rondel.launch import reaper
 from rondel.launch.agent import in_thread
-from rondel.launch.job_spec import Job, cores
+from rondel.launch.job_spec import JobSpec, cores
 from rondel.launch.output import Stream
 from rondel.system import machine
 
@@ -53,7 +53,7 @@ def _become_rank(mode: str, command: list[str]) -> None:
     size = int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or os.environ.get("MPI_LOCALNRANKS", "1"))
     nodes, quota = machine.numa_nodes(), machine.cpu_quota()
     share = machine.share(nodes, 1, quota)[0] if mode == "bound" else machine.share(nodes, size, quota)[rank]
-    cpus, threads = cores(Job(command, [], bind=mode == "bind"), share, os.environ)
+    cpus, threads = cores(JobSpec(command, [], bind=mode == "bind"), share, os.environ)
     if cpus:
         os.sched_setaffinity(0, cpus)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would keep that

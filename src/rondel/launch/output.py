@@ -12,7 +12,7 @@ from collections import defaultdict, deque
 from pathlib import Path
 from typing import TextIO
 
-from rondel.launch.job_spec import Job, LaunchError
+from rondel.launch.job_spec import JobSpec, LaunchError
 from rondel.launch.screen import MAX_LINE, Pane, Screen
 
 _STREAMS = ("stdout", "stderr")
@@ -72,7 +72,7 @@ class Stream:
 class Output:
     """Any thread may call. `broken` is set when nobody reads the launcher's output any more."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobSpec) -> None:
         self.broken = False
         self._job = job
         self._turn = threading.RLock()

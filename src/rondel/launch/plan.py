@@ -12,7 +12,7 @@ from rondel.bootstrap import placement
 from rondel.launch import hosts, mpi
 from rondel.launch.flags import UsageError
 from rondel.launch.hosts import Host
-from rondel.launch.job_spec import Elastic, Job
+from rondel.launch.job_spec import Elastic, JobSpec
 from rondel.text.messages import say
 
 
@@ -119,7 +119,7 @@ def _words(flag: str, text: str | None) -> list[str]:
         raise UsageError(f"{flag}={text!r}: {error}.") from None
 
 
-def plan(options: Namespace) -> Job:
+def plan(options: Namespace) -> JobSpec:
     """Raises UsageError, and says which flags will have no effect."""
     if not options.command:
         raise UsageError("there is no command to run. Try: -np 2 python train.py")
@@ -146,7 +146,7 @@ def plan(options: Namespace) -> Job:
     allocated = set(names) <= {host.name for host in slurm} and (spans_hosts or not hosts.is_local(names[0]))
     mpi_words = _words("--mpi-args", options.mpi_args)
     binding_words = _words("--binding-args", options.binding_args)
-    job = Job(
+    job = JobSpec(
         command,
         [] if elastic else names,
         _variables(options) | mpi.exported(mpi_words),

@@ -7,26 +7,26 @@ import threading
 from collections.abc import Iterator
 
 from rondel.launch import elastic, fixed, reaper
-from rondel.launch.attempt import ENDING, Crew
-from rondel.launch.blame import Verdict
-from rondel.launch.job_spec import Job, LaunchError
+from rondel.launch.attempt import ENDING, Attempt
+from rondel.launch.blame import Blame
+from rondel.launch.job_spec import JobSpec, LaunchError
 from rondel.launch.output import Output
 
 
 class Supervisor:
     """Each attempt has agents, a store, a secret and ports of its own, so it sees nothing of the last."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobSpec) -> None:
         self.signalled: int | None = None  # the signal that ended the job
         self._job = job
         self._output = Output(job)
         self.crew = self._new_crew(0)
 
-    def _new_crew(self, restarts: int) -> Crew:
+    def _new_crew(self, restarts: int) -> Attempt:
         variables = {**self._job.variables, "RONDEL_RESTART_COUNT": str(restarts)}
-        return Crew(dataclasses.replace(self._job, variables=variables), self._output)
+        return Attempt(dataclasses.replace(self._job, variables=variables), self._output)
 
-    def run(self) -> Verdict:
+    def run(self) -> Blame:
         """Returns when no process of the job is left, and the user has been told why."""
         restarts, limit = 0, self._job.max_restarts
         with self._taking_signals():
@@ -41,11 +41,11 @@ class Supervisor:
                 if self.signalled:  # it went to the last crew
                     self.crew.fleet.post("signal", self.signalled)
 
-    def _attempt(self, first: bool) -> Verdict:
+    def _attempt(self, first: bool) -> Blame:
         try:
             result = elastic.run(self.crew) if self._job.elastic else fixed.run(self.crew)
         except LaunchError as error:  # a host that has once been reached may come back
-            result = self.crew.interrupted() or Verdict(1, str(error), final=first)
+            result = self.crew.interrupted() or Blame(1, str(error), final=first)
         finally:
             self.crew.fleet.close()
         for number in self.crew.homes:

@@ -10,7 +10,7 @@ from types import FrameType
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from rondel.health.survey import Card, Pending
+from rondel.health.survey import PendingCall, RankStatus
 from rondel.runtime import reports
 from rondel.runtime.engine import Call, Engine
 from rondel.runtime.events import Key, Spec
@@ -58,8 +58,10 @@ def _call_in(frame: FrameType) -> tuple[Key, Spec] | None:
     return None
 
 
-def _pending(key: Key, spec: Spec, line: str, seconds: float) -> Pending:
-    return Pending(key=repr(key), call=reports.title(key, spec), line=line, members=key[0], seconds=seconds)
+def _pending(key: Key, spec: Spec, line: str, seconds: float) -> PendingCall:
+    return PendingCall(
+        key=repr(key), call=reports.title(key, spec), line=line, members=key[0], seconds=seconds
+    )
 
 
 class Activity:
@@ -90,7 +92,7 @@ class Activity:
         }
         return max([self._still, *self._ages.values()])
 
-    def card(self, with_stack: bool) -> Card:
+    def status(self, with_stack: bool) -> RankStatus:
         frame, inside = self._look()
         calls = [_pending(c.key, c.spec, c.line, self._ages.get(c, 0)) for c in self._engine.pending()]
         oldest = {call["key"]: call for call in sorted(calls, key=lambda call: call["seconds"])}
@@ -99,7 +101,7 @@ class Activity:
             calls.insert(0, _pending(*inside, reports.user_line(frame), self._still))
         stack = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_stack(frame)]
         total = sum(elapsed for elapsed, _ in self._samples)
-        return Card(
+        return RankStatus(
             state="waiting" if inside else "running",
             step=max([*_steps.values()], default=0),
             waiting_share=round(sum(waiting for _, waiting in self._samples) / total, 3) if total else None,

@@ -20,19 +20,19 @@ from rondel.transport.routes import Routes
 
 
 class Job:
-    def __init__(self, meeting: rendezvous.Meeting) -> None:
-        self.meeting, self.rank, self.size = meeting, meeting.rank, meeting.size
-        self.host_index = next(index for index, ranks in enumerate(meeting.hosts) if self.rank in ranks)
+    def __init__(self, info: rendezvous.JobInfo) -> None:
+        self.info, self.rank, self.size = info, info.rank, info.size
+        self.host_index = next(index for index, ranks in enumerate(info.hosts) if self.rank in ranks)
         self.doors: set[str] = set()
-        self.routes = Routes(meeting, lambda awaited: self.engine.tick(awaited))
+        self.routes = Routes(info, lambda awaited: self.engine.tick(awaited))
         host = self.routes.host if self.routes.local else None
-        log = host.log if host else SocketLog(self.rank, tree.connect(meeting, "log"))
-        watchdog = monitor_client.connect(meeting)
-        self.engine: Engine = Engine(self.rank, meeting.host_names, log, self._blame)
+        log = host.log if host else SocketLog(self.rank, tree.connect(info, "log"))
+        watchdog = monitor_client.connect(info)
+        self.engine: Engine = Engine(self.rank, info.host_names, log, self._blame)
         self.engine.stand_in = lambda key, spec, notes: collectives.stand_in(self.group(key[0]), spec, notes)
         self.health = monitor_client.Health(watchdog, self.engine)
         self.engine.inquire = self.health.inquire
-        banner.announce(meeting, self.routes.name, self.routes.rdma)
+        banner.announce(info, self.routes.name, self.routes.rdma)
         if path := settings.timeline():
             self.record(path)
 
@@ -51,10 +51,10 @@ class Job:
 
     def _blame(self, rank: int, text: str) -> None:
         self.health.blame(rank, text)
-        if self.meeting.launcher != "rondel":
+        if self.info.launcher != "rondel":
             return
         with contextlib.suppress(OSError):  # so that the launcher reports the cause, not its echoes
-            store = copy.copy(self.meeting.store)
+            store = copy.copy(self.info.store)
             store.prefix = ""
             store.set("cause", {"rank": rank, "text": text}, replace=False)
 
@@ -70,27 +70,27 @@ class Job:
         self.engine.close()
         self.health.close(sys.exc_info()[1])
         self.routes.close()
-        self.meeting.close()
+        self.info.close()
 
 
 current: Job | None = None
 
 
-def _narrow(meeting: rendezvous.Meeting, only: list[int]) -> None:
+def _narrow(info: rendezvous.JobInfo, only: list[int]) -> None:
     """Make a job of some of the launcher's ranks, numbered in the order given."""
-    if len(set(only)) < len(only) or not set(only) <= set(range(meeting.size)):
-        raise StartError(f"comm needs distinct ranks from 0 to {meeting.size - 1}, not {only}.")
-    wishes = meeting.exchange("comm", only)
-    if meeting.rank not in only:
-        say(f"rank {meeting.rank} is not in comm={only}, so it forms a job of its own.")
-        only = [meeting.rank]
+    if len(set(only)) < len(only) or not set(only) <= set(range(info.size)):
+        raise StartError(f"comm needs distinct ranks from 0 to {info.size - 1}, not {only}.")
+    wishes = info.exchange("comm", only)
+    if info.rank not in only:
+        say(f"rank {info.rank} is not in comm={only}, so it forms a job of its own.")
+        only = [info.rank]
     elif others := [rank for rank in only if wishes[rank] != only]:
-        raise StartError(f"rank {meeting.rank} passed comm={only}, but {name_ranks(others)} did not.")
-    hosts = [sorted(only.index(rank) for rank in host if rank in only) for host in meeting.hosts]
-    meeting.hosts = sorted(filter(None, hosts))
-    meeting.host_names = [meeting.host_names[rank] for rank in only]
-    meeting.rank, meeting.size = only.index(meeting.rank), len(only)
-    meeting.store.prefix += f"comm {only[0]}/"
+        raise StartError(f"rank {info.rank} passed comm={only}, but {name_ranks(others)} did not.")
+    hosts = [sorted(only.index(rank) for rank in host if rank in only) for host in info.hosts]
+    info.hosts = sorted(filter(None, hosts))
+    info.host_names = [info.host_names[rank] for rank in only]
+    info.rank, info.size = only.index(info.rank), len(only)
+    info.store.prefix += f"comm {only[0]}/"
 
 
 def enter(
@@ -103,15 +103,15 @@ def enter(
     """Collective for the first door; the second gets the same job."""
     global current
     if not current:
-        meeting = rendezvous.meet(torch_store, rank, size)
+        info = rendezvous.meet(torch_store, rank, size)
         try:
             if only is not None:
-                _narrow(meeting, only)
-            current = Job(meeting)
+                _narrow(info, only)
+            current = Job(info)
         except BaseException:
-            meeting.close()
+            info.close()
             raise
-        placement.joined = placement.Placement(meeting.launcher, meeting.rank, meeting.size)
+        placement.joined = placement.Placement(info.launcher, info.rank, info.size)
         placement.gather = _gather
         atexit.register(_close)
     current.doors.add(door)

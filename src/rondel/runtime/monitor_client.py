@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import rondel
 from rondel import settings
 from rondel.bootstrap import tree
-from rondel.bootstrap.rendezvous import Meeting
+from rondel.bootstrap.rendezvous import JobInfo
 from rondel.errors import PeerError, brief
 from rondel.health import monitor, process
 from rondel.net import wire
@@ -63,23 +63,23 @@ def _warning_time() -> float:
     return max(_LEAST_WARNING, settings.stall_warning_time())
 
 
-def connect(meeting: Meeting) -> wire.Channel:
+def connect(info: JobInfo) -> wire.Channel:
     """Collective. The first rank of each host hands its branch of the tree to a watchdog, and joins that."""
-    launcher_acts = meeting.launcher == "rondel" or settings.elastic() or meeting.size == 1
+    launcher_acts = info.launcher == "rondel" or settings.elastic() or info.size == 1
     times = _warning_time(), settings.stall_shutdown_time(), settings.heartbeat_timeout()
     me = process.introduce()
-    branch = tree.connect(meeting, "health")
-    processes = meeting.exchange("processes", me)  # nothing is sent before this, so nothing is half read
-    host = next(ranks for ranks in meeting.hosts if meeting.rank in ranks)
-    if meeting.rank != host[0]:
+    branch = tree.connect(info, "health")
+    processes = info.exchange("processes", me)  # nothing is sent before this, so nothing is half read
+    host = next(ranks for ranks in info.hosts if info.rank in ranks)
+    if info.rank != host[0]:
         return branch.links[host[0]]
     ours, theirs = socket.socketpair()
-    sockets = {peer: link.socket for peer, link in branch.links.items()} | {meeting.rank: theirs}
+    sockets = {peer: link.socket for peer, link in branch.links.items()} | {info.rank: theirs}
     plan = monitor.Plan(
-        {"command": " ".join(sys.argv)[:200], "launcher": meeting.launcher, "started": time.time()},
-        meeting.host_names,
-        meeting.hosts,
-        meeting.rank,
+        {"command": " ".join(sys.argv)[:200], "launcher": info.launcher, "started": time.time()},
+        info.host_names,
+        info.hosts,
+        info.rank,
         [(peer, sock.detach()) for peer, sock in sockets.items()],
         [(rank, *processes[rank][1:]) for rank in host if processes[rank][0] == me[0]],
         *times,
@@ -208,7 +208,7 @@ class Health:
     def _act(self, verb: str, *arguments: Any) -> None:
         if verb == "survey":
             number, with_stack = arguments
-            self._tell("cards", number, [(self._engine.rank, self._activity.card(with_stack))])
+            self._tell("cards", number, [(self._engine.rank, self._activity.status(with_stack))])
         elif verb == "failed":
             self._engine.fail(*arguments)
         elif verb == "gone":

@@ -56,11 +56,11 @@ def _job() -> job.Job:
 
 
 def _host() -> list[int]:
-    return _job().meeting.hosts[_job().host_index]
+    return _job().info.hosts[_job().host_index]
 
 
 def _cross() -> list[int]:
-    return [ranks[local_rank()] for ranks in _job().meeting.hosts if len(ranks) > local_rank()]
+    return [ranks[local_rank()] for ranks in _job().info.hosts if len(ranks) > local_rank()]
 
 
 def rank() -> int:
@@ -90,7 +90,7 @@ def cross_size() -> int:
 
 def is_homogeneous() -> bool:
     """Whether all hosts run equally many ranks."""
-    return len(set(map(len, _job().meeting.hosts))) == 1
+    return len(set(map(len, _job().info.hosts))) == 1
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
@@ -136,7 +136,7 @@ def ccl_built() -> bool:
 
 def mpi_enabled() -> bool:
     """Whether an MPI launcher started the job and mpi4py is there, so that a script can use it."""
-    return is_initialized() and _job().meeting.launcher in placement.MPI_LAUNCHERS and mpi_built()
+    return is_initialized() and _job().info.launcher in placement.MPI_LAUNCHERS and mpi_built()
 
 
 def gloo_enabled() -> bool:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rondel import settings
-from rondel.bootstrap.rendezvous import Meeting
+from rondel.bootstrap.rendezvous import JobInfo
 from rondel.transport.c10d import NEVER, TICK, JobStore, TorchLink
 from rondel.transport.interface import Finish, Tick
 from rondel.transport.packing import join
@@ -43,15 +43,15 @@ def _unhurried_threads() -> Iterator[None]:
 
 
 class Gloo(TorchLink):
-    def __init__(self, meeting: Meeting, members: tuple[int, ...], tick: Tick) -> None:
-        store = JobStore(meeting.store, f"gloo/{hash(members)}/", tick)
+    def __init__(self, info: JobInfo, members: tuple[int, ...], tick: Tick) -> None:
+        store = JobStore(info.store, f"gloo/{hash(members)}/", tick)
         engine: Any = dist.ProcessGroupGloo
         options = engine._Options()
         with _unhurried_threads():
-            options._devices = [engine.create_device(hostname=meeting.address)]
+            options._devices = [engine.create_device(hostname=info.address)]
         options._timeout = timedelta(seconds=settings.start_timeout())
         options._threads = 2
-        group = engine(store, members.index(meeting.rank), len(members), options)
+        group = engine(store, members.index(info.rank), len(members), options)
         group._set_default_timeout(NEVER)
         super().__init__(group, store, tick)
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from rondel import settings
 from rondel.bootstrap import placement
-from rondel.bootstrap.rendezvous import Meeting
+from rondel.bootstrap.rendezvous import JobInfo
 from rondel.system import network
 from rondel.transport import mpi, mpi_exit, polling
 
@@ -32,22 +32,22 @@ class World(NamedTuple):
     rdma: bool
 
 
-def start(meeting: Meeting) -> tuple[World | None, list[str | None]]:
+def start(info: JobInfo) -> tuple[World | None, list[str | None]]:
     """Collective. Returns MPI if every rank can use it, and what stood in each rank's way."""
-    if any(obstacles := meeting.exchange("mpi/suits", _misfit(meeting))):
+    if any(obstacles := info.exchange("mpi/suits", _misfit(info))):
         return None, obstacles
     with _limited("MPI_Init"):
-        MPI = _initialize(meeting)
+        MPI = _initialize(info)
     world, obstacle = MPI.COMM_WORLD, None
-    if world.size < meeting.size:
-        obstacle = f"its MPI sees {world.size} of the {meeting.size} ranks, so it does not suit the launcher"
+    if world.size < info.size:
+        obstacle = f"its MPI sees {world.size} of the {info.size} ranks, so it does not suit the launcher"
     elif MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         obstacle = "its MPI was started without MPI_THREAD_MULTIPLE"
-    places, obstacles = map(list, zip(*meeting.exchange("mpi/started", [world.rank, obstacle]), strict=True))
+    places, obstacles = map(list, zip(*info.exchange("mpi/started", [world.rank, obstacle]), strict=True))
     if any(obstacles):
         return None, obstacles
-    obstacle = _try_out(world, places, meeting)
-    rdma, obstacles = map(list, zip(*meeting.exchange("mpi/tried", [_has_rdma(), obstacle]), strict=True))
+    obstacle = _try_out(world, places, info)
+    rdma, obstacles = map(list, zip(*info.exchange("mpi/tried", [_has_rdma(), obstacle]), strict=True))
     if any(obstacles):
         mpi_exit.connected = False
         return None, obstacles
@@ -55,14 +55,14 @@ def start(meeting: Meeting) -> tuple[World | None, list[str | None]]:
         return World(mpi.communicator(world, places), all(rdma)), obstacles
 
 
-def _misfit(meeting: Meeting) -> str | None:
+def _misfit(info: JobInfo) -> str | None:
     if (loaded := sys.modules.get("mpi4py.MPI")) and loaded.Is_initialized():
         return "the script has finalized MPI" if loaded.Is_finalized() else None
-    if meeting.launcher not in (*placement.MPI_LAUNCHERS, "srun"):
+    if info.launcher not in (*placement.MPI_LAUNCHERS, "srun"):
         return "it was not started by mpirun or srun. Use one of them, or `rondel run --mpi`"
     if loaded:
         return "the script has loaded mpi4py without starting MPI"
-    if meeting.size != placement.launched().size:
+    if info.size != placement.launched().size:
         return "MPI has to be started by all ranks of the launcher. Import mpi4py.MPI before init()"
     if not find_spec("mpi4py"):
         return "mpi4py is not installed (pip install mpi4py)"
@@ -76,15 +76,15 @@ def _misfit(meeting: Meeting) -> str | None:
         return f"mpi4py does not load ({probe.stderr.strip().splitlines()[-1:] or probe.returncode})"
     library = " ".join(probe.stdout.strip("\0 \n").partition("\n")[0].partition(",")[0].split())
     open_mpi = "Open MPI" in library or "Spectrum" in library
-    if meeting.launcher != "srun" and open_mpi != (meeting.launcher == "Open MPI"):
+    if info.launcher != "srun" and open_mpi != (info.launcher == "Open MPI"):
         return (
-            f"mpi4py uses {library}, but the launcher is {meeting.launcher}'s. Put the launcher's libmpi on "
+            f"mpi4py uses {library}, but the launcher is {info.launcher}'s. Put the launcher's libmpi on "
             "LD_LIBRARY_PATH, or build mpi4py with its mpicc (pip install --no-binary mpi4py mpi4py)"
         )
     return None
 
 
-def _initialize(meeting: Meeting) -> Any:
+def _initialize(info: JobInfo) -> Any:
     import mpi4py
 
     ours = "mpi4py.MPI" not in sys.modules
@@ -95,7 +95,7 @@ def _initialize(meeting: Meeting) -> Any:
     from mpi4py import MPI
 
     if ours:
-        _name_interface(meeting.interface)
+        _name_interface(info.interface)
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
     mpi_exit.arm(ours)
     return MPI
@@ -138,9 +138,9 @@ def _limited(call: str) -> contextlib.AbstractContextManager[None]:
     return mpi_exit.or_die(call, settings.start_timeout(), advice)
 
 
-def _try_out(world: Any, places: list[int], meeting: Meeting) -> str | None:
+def _try_out(world: Any, places: list[int], info: JobInfo) -> str | None:
     """MPI picks its own network, and on the wrong one it waits without a word."""
-    leaders = [places[rank] for rank in meeting.leaders]
+    leaders = [places[rank] for rank in info.leaders]
     if world.rank not in leaders:
         return None
     deadline, at = time.monotonic() + _TRIAL_SECONDS, leaders.index(world.rank)

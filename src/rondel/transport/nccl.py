@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rondel.bootstrap.rendezvous import Meeting
+from rondel.bootstrap.rendezvous import JobInfo
 from rondel.transport import polling
 from rondel.transport.c10d import NEVER, JobStore, TorchLink
 from rondel.transport.interface import Tick
@@ -27,11 +27,11 @@ _SETTINGS = {
 }
 
 
-def obstacle(meeting: Meeting, members: tuple[int, ...], device: torch.device, tick: Tick) -> str | None:
+def obstacle(info: JobInfo, members: tuple[int, ...], device: torch.device, tick: Tick) -> str | None:
     """Collective among `members`: why they cannot use NCCL, if so."""
     gpu = identity(device) if dist.is_nccl_available() else None
     topic = f"gpus/{hash(members)}"
-    while len(gpus := meeting.store.gather(topic, meeting.rank, len(members), gpu, 0.1)) < len(members):
+    while len(gpus := info.store.gather(topic, info.rank, len(members), gpu, 0.1)) < len(members):
         tick(None)
     owners: dict[str, int] = {}
     for rank, gpu in sorted(gpus.items()):
@@ -63,14 +63,14 @@ def _variables(values: dict[str, str]) -> Iterator[None]:
 
 
 class Nccl(TorchLink):
-    def __init__(self, meeting: Meeting, members: tuple[int, ...], tick: Tick) -> None:
-        if len(meeting.hosts) > 1:  # NCCL would guess by name; this one is known to reach the other hosts
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={meeting.interface}")
-        store = JobStore(meeting.store, f"nccl/{hash(members)}/", tick)
+    def __init__(self, info: JobInfo, members: tuple[int, ...], tick: Tick) -> None:
+        if len(info.hosts) > 1:  # NCCL would guess by name; this one is known to reach the other hosts
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={info.interface}")
+        store = JobStore(info.store, f"nccl/{hash(members)}/", tick)
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         options._timeout = NEVER
         with _variables(_SETTINGS):
-            group = dist.ProcessGroupNCCL(store, members.index(meeting.rank), len(members), options)
+            group = dist.ProcessGroupNCCL(store, members.index(info.rank), len(members), options)
         super().__init__(group, store, tick)
 
     def _await(self, work: Any) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from rondel import settings
 from rondel.bootstrap import placement
-from rondel.bootstrap.rendezvous import Meeting
+from rondel.bootstrap.rendezvous import JobInfo
 from rondel.errors import StartError, name_ranks
 from rondel.text.messages import say_once
 from rondel.transport import mpi, mpi_start, nccl
@@ -18,7 +18,7 @@ from rondel.transport.staged import Staged
 from rondel.transport.tiers import ROUND_BYTES, Tiers
 
 if TYPE_CHECKING:
-    from rondel.transport.shm import Host
+    from rondel.transport.shm import HostMemory
 
 _CPU = torch.device("cpu")
 NATIVE = find_spec("rondel._core") is not None
@@ -37,38 +37,38 @@ def _cause(obstacles: list[str | None]) -> str:
 class Routes:
     """Collective to construct."""
 
-    def __init__(self, meeting: Meeting, tick: Tick) -> None:
-        self._meeting, self._tick = meeting, tick
+    def __init__(self, info: JobInfo, tick: Tick) -> None:
+        self._info, self._tick = info, tick
         self._transports: dict[tuple[int, ...], Transport] = {}
         self._on_gpus: dict[tuple[int, ...], tuple[Transport, torch.device]] = {}
         self._links: dict[tuple[str, tuple[int, ...]], Link] = {}
-        self._host_of = {rank: host[0] for host in meeting.hosts for rank in host}
-        mpi_launcher = meeting.launcher in placement.MPI_LAUNCHERS
-        cards = meeting.exchange("transport", [settings.transport(), None if NATIVE else _NO_CORE])
+        self._host_of = {rank: host[0] for host in info.hosts for rank in host}
+        mpi_launcher = info.launcher in placement.MPI_LAUNCHERS
+        cards = info.exchange("transport", [settings.transport(), None if NATIVE else _NO_CORE])
         self._wishes = {wish for wish, _ in cards}
         self.host = None if "gloo" in self._wishes else self._share_memory([lack for _, lack in cards])
-        self.local = self.host is not None and len(meeting.hosts) == 1
+        self.local = self.host is not None and len(info.hosts) == 1
         wanted = "mpi" in self._wishes or (mpi_launcher and self._wishes == {"auto"})
         self._mpi = self._start_mpi() if wanted and not self.local and "gloo" not in self._wishes else None
         self.rdma = bool(self._mpi and self._mpi.rdma)
         self.name = "shared memory" if self.local else "MPI" if self._mpi else "Gloo"
-        if self.host and 1 < len(meeting.hosts) < meeting.size:
+        if self.host and 1 < len(info.hosts) < info.size:
             self.name = f"shared memory + {self.name}"
 
-    def _share_memory(self, obstacles: list[str | None]) -> "Host | None":
+    def _share_memory(self, obstacles: list[str | None]) -> "HostMemory | None":
         if not any(obstacles):
             from rondel.transport import shm
 
-            host, obstacles = shm.share(self._meeting, self._tick)
+            host, obstacles = shm.share(self._info, self._tick)
             if host:
                 return host
         self._do_without("shm", "using Gloo, which is slower than shared memory.", obstacles)
         return None
 
     def _start_mpi(self) -> mpi_start.World | None:
-        if len(self._meeting.hosts) == 1:
+        if len(self._info.hosts) == 1:
             return None
-        world, obstacles = mpi_start.start(self._meeting)
+        world, obstacles = mpi_start.start(self._info)
         if not world:
             self._do_without("mpi", "using Gloo between hosts, not MPI.", obstacles)
         return world
@@ -76,7 +76,7 @@ class Routes:
     def _do_without(self, wish: str, news: str, obstacles: list[str | None]) -> None:
         if wish in self._wishes:
             raise StartError(f"RONDEL_TRANSPORT={wish} cannot be met. {_cause(obstacles)}")
-        if self._meeting.rank == 0:
+        if self._info.rank == 0:
             say_once(f"{news} {_cause(obstacles)}")
 
     def share_memory(self, members: tuple[int, ...]) -> bool:
@@ -101,7 +101,7 @@ class Routes:
             hosts: dict[int, list[int]] = {}
             for index, rank in enumerate(members):
                 hosts.setdefault(self._host_of[rank] if self.host else rank, []).append(index)
-            me = members.index(self._meeting.rank)
+            me = members.index(self._info.rank)
             near = next(tuple(members[index] for index in host) for host in hosts.values() if me in host)
             inner = self.host.transport(near) if self.host and len(near) > 1 else None
             connect = self._connector("MPI" if self._mpi else "Gloo", members)
@@ -109,11 +109,11 @@ class Routes:
         return self._transports[members]
 
     def _between_gpus(self, members: tuple[int, ...], device: torch.device) -> tuple[Transport, torch.device]:
-        meeting, me = self._meeting, members.index(self._meeting.rank)
+        info, me = self._info, members.index(self._info.rank)
         obstacle = (
             "RONDEL_TRANSPORT is gloo."
             if "gloo" in self._wishes
-            else nccl.obstacle(meeting, members, device, self._tick)
+            else nccl.obstacle(info, members, device, self._tick)
         )
         if me == 0 and len(members) > 1:
             say_once("CUDA tensors go " + (f"through host memory: {obstacle}" if obstacle else "over NCCL."))
@@ -134,7 +134,7 @@ class Routes:
     def _open(self, engine: str, ranks: tuple[int, ...]) -> Link:
         if engine == "MPI" and self._mpi:
             return mpi.Mpi(mpi.communicator(self._mpi.comm, list(ranks)), self._tick)
-        return (nccl.Nccl if engine == "NCCL" else Gloo)(self._meeting, ranks, self._tick)
+        return (nccl.Nccl if engine == "NCCL" else Gloo)(self._info, ranks, self._tick)
 
     def close(self) -> None:
         for link in self._links.values():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rondel import _core, settings
-from rondel.bootstrap.rendezvous import Meeting
+from rondel.bootstrap.rendezvous import JobInfo
 from rondel.net import wire
 from rondel.system.machine import memory_file
 from rondel.transport.interface import Reduction, Tick
@@ -59,7 +59,7 @@ class SharedMemory:
         self.native.exchange(_spans(sources), _spans(targets), longest)
 
 
-class Host:
+class HostMemory:
     """This rank's view of its host's segment."""
 
     def __init__(self, segment: _core.Segment, ranks: list[int], rank: int, tick: Tick) -> None:
@@ -111,27 +111,27 @@ def _fetch(name: str, cleanup: contextlib.ExitStack) -> int:
     return fd
 
 
-def share(meeting: Meeting, tick: Tick) -> tuple[Host | None, list[str | None]]:
+def share(info: JobInfo, tick: Tick) -> tuple[HostMemory | None, list[str | None]]:
     """Collective. Ranks prove that they share memory by mapping it, then vote.
 
     Returns the segment if every rank has its own, and what stood in each rank's way.
     """
-    ranks = next(host for host in meeting.hosts if meeting.rank in host)
+    ranks = next(host for host in info.hosts if info.rank in host)
     host = name = obstacle = None
     with contextlib.ExitStack() as cleanup:
         try:
-            if meeting.rank == ranks[0]:
+            if info.rank == ranks[0]:
                 name = _create(len(ranks), cleanup)
         except (OSError, ValueError) as error:
             obstacle = f"could not create shared memory ({error})"
-        cards = meeting.exchange("segment", [name, sorted(os.sched_getaffinity(0))])
+        cards = info.exchange("segment", [name, sorted(os.sched_getaffinity(0))])
         cores = {core for rank in ranks for core in cards[rank][1]}
         spin = _SPIN_SECONDS if len(cores) >= len(ranks) else 0
         try:
             if name := cards[ranks[0]][0]:
-                segment = _core.Segment(_fetch(name, cleanup), ranks.index(meeting.rank), len(ranks), spin)
-                host = Host(segment, ranks, meeting.rank, tick)
+                segment = _core.Segment(_fetch(name, cleanup), ranks.index(info.rank), len(ranks), spin)
+                host = HostMemory(segment, ranks, info.rank, tick)
         except (OSError, RuntimeError) as error:
             obstacle = f"could not map shared memory ({error})"
-        obstacles = meeting.exchange("mapped", obstacle)
+        obstacles = info.exchange("mapped", obstacle)
     return None if any(obstacles) else host, obstacles
