@@ -1,8 +1,11 @@
-"""Authenticated TCP connections that carry whole messages.
+"""Connections that carry whole messages, each after its length: over TCP, a Unix socket or two pipes.
 
-Both ends prove that they know the job's secret before either reads a message. Nothing is encrypted.
+Over TCP, both ends prove that they know the job's secret before either reads a message. Nothing is encrypted.
+Over a Unix socket, each end asks the kernel whether the other belongs to the same user.
 """
 
+import abc
+import array
 import contextlib
 import hmac
 import os
@@ -13,9 +16,12 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 
 MAX_MESSAGE = 1 << 30
+MAX_DESCRIPTORS = 253  # with one message: Linux's SCM_MAX_FD
+_READ_BYTES = 1 << 16
 _HANDSHAKE_SECONDS = 20
 _LENGTH = struct.Struct("!I")
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -30,24 +36,23 @@ def _close_inherited() -> None:
 os.register_at_fork(after_in_child=_close_inherited)
 
 
-class Channel:
-    """One connection. Any thread may send; one at a time may receive. A closed peer is a ConnectionError."""
+def frame(message: bytes) -> bytes:
+    return _LENGTH.pack(len(message)) + message
 
-    def __init__(self, sock: socket.socket) -> None:
-        self.socket = sock
+
+class _Framed(abc.ABC):
+    """Any thread may send; one at a time may receive. A closed peer is a ConnectionError."""
+
+    def __init__(self) -> None:
         self._buffer = bytearray()
         self._sending = threading.Lock()
-        sock.settimeout(None)
-        _sockets.add(sock)
-        if sock.family != socket.AF_UNIX:
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
+    @abc.abstractmethod
     def fileno(self) -> int:
-        return self.socket.fileno()
+        """The descriptor to wait on for messages."""
 
-    def send(self, message: bytes) -> None:
-        with self._sending:
-            self.socket.sendall(frame(message))
+    @abc.abstractmethod
+    def _read(self) -> bytes: ...
 
     def receive(self, timeout: float | None = None) -> bytes | None:
         """The next message, or None if it is not whole after `timeout`. Call with 0 until None after a
@@ -62,20 +67,92 @@ class Channel:
                     message = bytes(self._buffer[_LENGTH.size : end])
                     del self._buffer[:end]
                     return message
-            if self.fileno() < 0:
+            if (descriptor := self.fileno()) < 0:
                 raise ConnectionError("the connection is closed")
             if deadline is not None:
                 poll = select.poll()
-                poll.register(self.socket, select.POLLIN)
+                poll.register(descriptor, select.POLLIN)
                 if not poll.poll(max(0, deadline - time.monotonic()) * 1000):
                     return None
-            data = self.socket.recv(1 << 16)
-            if not data:
+            if not (data := self._read()):
                 raise ConnectionError("the peer closed the connection")
             self._buffer += data
 
+
+class Channel(_Framed):
+    """Over a connected socket, which it owns."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        super().__init__()
+        self.socket = sock
+        # Those that the peer has passed, in order. Each is here once its message has been received.
+        self.descriptors: deque[int] = deque()
+        self._unix = sock.family == socket.AF_UNIX
+        sock.settimeout(None)
+        _sockets.add(sock)
+        if not self._unix:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def send(self, message: bytes, descriptors: Sequence[int] = ()) -> None:
+        """A Unix socket can also pass copies of up to MAX_DESCRIPTORS open `descriptors`."""
+        data = frame(message)
+        with self._sending:
+            if descriptors:
+                data = data[socket.send_fds(self.socket, [data], descriptors) :]
+            if data:
+                self.socket.sendall(data)
+
+    def _read(self) -> bytes:
+        if not self._unix:
+            return self.socket.recv(_READ_BYTES)
+        room = socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)  # socket.recv_fds would drop MSG_CMSG_CLOEXEC
+        data, ancillary, flags, _ = self.socket.recvmsg(_READ_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+        for _, _, numbers in ancillary:
+            self.descriptors += array.array("i", numbers)
+        if flags & socket.MSG_CTRUNC:
+            raise ConnectionError("too many open files to take those that were passed. Raise `ulimit -n`")
+        return data
+
     def close(self) -> None:
+        """Also closes the descriptors that nobody has taken out."""
         _close(self.socket)
+        while self.descriptors:
+            os.close(self.descriptors.pop())
+
+
+class PipeChannel(_Framed):
+    """Over a process's stdin and stdout, directly or through ssh or srun. The caller closes the pipes."""
+
+    def __init__(self, reading: int, writing: int) -> None:
+        super().__init__()
+        self._reading, self._writing = reading, writing
+
+    def fileno(self) -> int:
+        return self._reading
+
+    def send(self, message: bytes) -> None:
+        data = memoryview(frame(message + b"\n"))  # srun holds output back until a line ends
+        with self._sending:
+            while data:
+                data = data[os.write(self._writing, data) :]
+
+    def receive(self, timeout: float | None = None) -> bytes | None:
+        message = super().receive(timeout)
+        return message and message[:-1]
+
+    def skip_past(self, greeting: bytes) -> bytes:
+        """Wait for the message `greeting`, and return what came before it, such as a login script's output.
+        If the pipe ends first, that is all of it, and the next `receive` raises."""
+        while (sought := frame(greeting + b"\n")) not in self._buffer and (data := self._read()):
+            self._buffer += data
+        before, _, self._buffer = self._buffer.partition(sought)
+        return bytes(before)
+
+    def _read(self) -> bytes:
+        return os.read(self._reading, _READ_BYTES)
 
 
 def peer(sock: socket.socket) -> tuple[int, int]:
@@ -94,8 +171,9 @@ def allow_connections(count: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard), hard))
 
 
-def frame(message: bytes) -> bytes:
-    return _LENGTH.pack(len(message)) + message
+def derive(secret: bytes, purpose: str) -> bytes:
+    """A secret of its own, so that a peer that dials for one purpose is not admitted to another."""
+    return hmac.digest(secret, b"derive " + purpose.encode(), "sha256")
 
 
 def _close(sock: socket.socket) -> None:
@@ -125,6 +203,13 @@ def _handshake(sock: socket.socket, secret: bytes, me: bytes, other: bytes, time
     return Channel(sock)
 
 
+def _check_user(sock: socket.socket) -> Channel:
+    if not same_user(sock):
+        sock.close()
+        raise PermissionError("the socket belongs to another user")
+    return Channel(sock)
+
+
 def dial(
     address: str, port: int, secret: bytes, timeout: float = _HANDSHAKE_SECONDS, reach: float | None = None
 ) -> Channel:
@@ -133,31 +218,54 @@ def dial(
     return _handshake(sock, secret, b"dial", b"listen", timeout)
 
 
-def derive(secret: bytes, purpose: str) -> bytes:
-    """A secret of its own, so that a peer that dials for one purpose is not admitted to another."""
-    return hmac.digest(secret, b"derive " + purpose.encode(), "sha256")
+def dial_unix(name: str) -> Channel:
+    """Connect to a `UnixListener`: ConnectionRefusedError if none, PermissionError if another user's."""
+    sock = socket.socket(socket.AF_UNIX)
+    sock.settimeout(_HANDSHAKE_SECONDS)
+    if code := sock.connect_ex(f"\0{name}"):
+        sock.close()
+        raise OSError(code, os.strerror(code))
+    return _check_user(sock)
 
 
-class Listener:
-    """Accepts on one address, and calls `serve` in a new thread for each peer that knows the secret."""
+class _Server:
+    """Calls `serve` in a new thread with the channel of each peer that passes `admit`. `serve` closes it."""
 
-    def __init__(self, address: str, secret: bytes, serve: Callable[[Channel], None], port: int = 0) -> None:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self._socket = socket.create_server((address, port), family=family, backlog=4096)
-        _sockets.add(self._socket)
-        self.port: int = self._socket.getsockname()[1]
-        threading.Thread(target=self._accept, args=(secret, serve), name="rondel-listen", daemon=True).start()
+    def __init__(
+        self, sock: socket.socket, admit: Callable[[socket.socket], Channel], serve: Callable[[Channel], None]
+    ) -> None:
+        def attend(client: socket.socket) -> None:
+            with contextlib.suppress(OSError):  # not admitted, or gone
+                serve(admit(client))
 
-    def _accept(self, secret: bytes, serve: Callable[[Channel], None]) -> None:
-        def admit(sock: socket.socket) -> None:
-            with contextlib.suppress(OSError):  # a stranger, or a peer that has gone
-                serve(_handshake(sock, secret, b"listen", b"dial", _HANDSHAKE_SECONDS))
+        def accept() -> None:
+            while sock.fileno() >= 0:
+                try:
+                    threading.Thread(target=attend, args=(sock.accept()[0],), daemon=True).start()
+                except OSError:  # closed; or out of descriptors until an unfinished handshake times out
+                    time.sleep(0.05)
 
-        while self._socket.fileno() >= 0:
-            try:
-                threading.Thread(target=admit, args=(self._socket.accept()[0],), daemon=True).start()
-            except OSError:  # closed; or out of descriptors until a silent stranger's time is up
-                time.sleep(0.05)
+        self._socket = sock
+        _sockets.add(sock)
+        threading.Thread(target=accept, name="rondel-listen", daemon=True).start()
 
     def close(self) -> None:
         _close(self._socket)
+
+
+class Listener(_Server):
+    """On one TCP address, for peers that know the secret."""
+
+    def __init__(self, address: str, secret: bytes, serve: Callable[[Channel], None], port: int = 0) -> None:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        sock = socket.create_server((address, port), family=family, backlog=4096)
+        self.port: int = sock.getsockname()[1]
+        super().__init__(sock, lambda s: _handshake(s, secret, b"listen", b"dial", _HANDSHAKE_SECONDS), serve)
+
+
+class UnixListener(_Server):
+    """On an abstract Unix socket, for this user's processes. It has no file, so a kill leaves nothing."""
+
+    def __init__(self, name: str, serve: Callable[[Channel], None]) -> None:
+        sock = socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=4096)
+        super().__init__(sock, _check_user, serve)
