@@ -18,7 +18,7 @@ import operator
 import threading
 from typing import Any
 
-from rondel.data.members import LONG, members
+from rondel.data.generators import LONG, members
 
 _TYPE_FIELD = object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)  # the last of an object's header
 _own_threads = 0

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rondel.data.members import members
+from rondel.data.generators import members
 
 Read = Callable[[np.ndarray], Iterable[Any]]
 

@@ -22,10 +22,10 @@ from typing import Any
 import torch
 
 from rondel import settings
+from rondel.data.batch_buffers import Slot
 from rondel.data.lists import share_lists
 from rondel.data.order import Step
 from rondel.data.reader import Collate, Reader
-from rondel.data.slots import Slot
 from rondel.text.messages import say
 
 _AHEAD = 2  # batches asked of each worker
