@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rondel.cpu.ab_timing import contest
+from rondel.cpu.ab_timing import compare
 
 
 def share_of_wins(speed, noise, seconds):
@@ -15,7 +15,7 @@ def share_of_wins(speed, noise, seconds):
             drift[0] = min(2, max(1, drift[0] * draw.uniform(0.95, 1.05)))
             return [seconds * drift[0] / last[-1] * (1 + draw.expovariate(1 / noise))]
 
-        wins += contest(lambda: last.append(1), lambda: last.append(speed), gather).won
+        wins += compare(lambda: last.append(1), lambda: last.append(speed), gather).won
     return wins / 300
 
 

@@ -69,6 +69,15 @@ def test_autograd_still_notices_weights_that_a_step_has_changed():
         loss.backward()
 
 
+def test_an_empty_choice_undoes_fusing_and_a_copy_is_plain(fused_calls):
+    model, optimizer = pair(optim.Adam)[1]
+    twins = copy.deepcopy((model, optimizer))
+    for each in twins, rondel.cpu.optimize(model, optimizer, choice=[]):
+        backward(*each)
+        each[1].step()
+    assert not fused_calls
+
+
 def test_the_users_own_setting_and_own_class_are_left_alone(fused_calls):
     class Own(optim.Adam):
         pass

@@ -20,7 +20,7 @@ ALL = ["onednn_linear", "vector_pooling", "narrow_convolution", "channels_last"]
 
 @pytest.fixture(autouse=True)
 def small_layers_count(monkeypatch):
-    monkeypatch.setattr(kernels, "_LEAST_PRODUCTS", 1)
+    monkeypatch.setattr(kernels, "_MIN_PRODUCTS", 1)
     monkeypatch.setattr(kernels, "_INPUT_PER_WEIGHT", 0)
     torch.manual_seed(0)
 

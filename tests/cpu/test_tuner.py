@@ -25,8 +25,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture(autouse=True)
-def short_contests(monkeypatch):
-    monkeypatch.setattr(ab_timing, "_CONTEST_SECONDS", 0)
+def short_comparisons(monkeypatch):
+    monkeypatch.setattr(ab_timing, "_BUDGET_SECONDS", 0)
 
 
 def optimize(model, optimizer=None, example=None, **options):
@@ -162,6 +162,16 @@ def test_weight_norm_sparse_gradients_and_a_dict_argument_can_be_tuned():
     assert "onednn_linear" not in rondel.cpu.chosen(model) and model.words.weight.grad is None
 
 
+@pytest.mark.parametrize("setting", [torch.inference_mode, lambda: torch.device("meta")])
+def test_tuning_does_not_depend_on_torchs_global_settings(setting):
+    model, x = nn.Sequential(nn.Conv2d(2, 16, 3), nn.MaxPool2d(2)), images()
+    optimizer = torch.optim.SGD(model.parameters())
+    with setting():
+        optimize(model, optimizer, x)
+    model(x).sum().backward()
+    optimizer.step()
+
+
 def test_a_saved_choice_is_followed_without_a_trial(tmp_path):
     first, _ = optimize(Slow(), None, images(), choice=tmp_path / "run/cpu.json")
     second, _ = optimize(Slow(when_contiguous=False), choice=str(tmp_path / "run/cpu.json"))
@@ -209,7 +219,7 @@ def on_ranks(door, folder):
     from rondel.bootstrap import placement
 
     rank, size, joined = hvd.rank(), hvd.size(), placement.joined
-    ab_timing._CONTEST_SECONDS, usual = 0, ab_timing._CONTEST_SECONDS
+    ab_timing._BUDGET_SECONDS, usual = 0, ab_timing._BUDGET_SECONDS
     if door != "horovod":
         dist.init_process_group(door, f"file://{folder}/store", rank=rank, world_size=size)
         placement.joined = joined if door == "rondel" else None  # as in a script that never starts rondel
@@ -237,7 +247,7 @@ def on_ranks(door, folder):
             weights.append(train(model, optimizer, batch(rank)))
         return rondel.cpu.chosen(slow), weights
     finally:
-        placement.joined, ab_timing._CONTEST_SECONDS = joined, usual
+        placement.joined, ab_timing._BUDGET_SECONDS = joined, usual
         if door != "horovod":
             model = None  # were DDP the group's last owner, it would await Gloo's threads holding the GIL
             gc.collect()

@@ -1,4 +1,4 @@
-"""Decides whether a challenger is faster than the holder, on a machine whose speed drifts."""
+"""A/B timing: decides whether a candidate is faster than the baseline, on a machine whose speed drifts."""
 
 import math
 import statistics
@@ -6,42 +6,42 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-_LOOKS = (3, 6, 12, 24, 48)  # numbers of pairs after which the evidence is weighed
-_CHANCE = 0.02  # that equals would show so many wins
-_T = 4.85  # which Student's t exceeds by that chance, with three pairs
-_LEAST_GAIN, _LARGE_GAIN = 1.02, 1.1
-_SAMPLE_SECONDS, _CONTEST_SECONDS = 0.002, 2.0
+_PAIRS = (3, 6, 12, 24, 48)  # the numbers of timed pairs after which a test is run
+_ALPHA = 0.02  # the significance level, one-sided
+_T = 4.85  # Student's critical t at that level, with three pairs
+_MIN_GAIN, _LARGE_GAIN = 1.02, 1.1
+_SAMPLE_SECONDS, _BUDGET_SECONDS = 0.002, 2.0
 
 
-class Outcome(NamedTuple):
+class Comparison(NamedTuple):
     won: bool
-    speed: float  # the challenger's over the holder's
-    seconds: float  # that the holder takes
+    speedup: float  # of the candidate over the baseline
+    seconds: float  # that the baseline takes
 
 
-def _first_verdict(ratios: Sequence[float]) -> bool | None:
-    """A t-test on the first three pairs. Only a large gain is worth more long turns."""
+def _t_test(ratios: Sequence[float]) -> bool | None:
+    """For the first three pairs, if they took long. Only a large gain is worth timing more of them."""
     gains, speed = [math.log(ratio) for ratio in ratios], statistics.median(ratios)
-    if speed >= _LEAST_GAIN and statistics.fmean(gains) > _T * statistics.stdev(gains) / len(gains) ** 0.5:
+    if speed >= _MIN_GAIN and statistics.fmean(gains) > _T * statistics.stdev(gains) / len(gains) ** 0.5:
         return True
     return None if speed >= _LARGE_GAIN else False
 
 
-def _verdict(ratios: Sequence[float], has_time: bool) -> bool | None:
-    """A sign test on pairs of turns. None asks for more pairs."""
+def _sign_test(ratios: Sequence[float], has_time: bool) -> bool | None:
+    """Whether the candidate is faster. None asks for more pairs."""
     pairs, wins = len(ratios), sum(ratio > 1 for ratio in ratios)
-    if pairs == _LOOKS[0]:  # too few for it
-        return None if has_time else _first_verdict(ratios)
-    if statistics.median(ratios) < _LEAST_GAIN:
-        return None if has_time and pairs == _LOOKS[1] else False
-    if sum(math.comb(pairs, more) for more in range(wins, pairs + 1)) <= _CHANCE * 2**pairs:
+    if pairs == _PAIRS[0]:  # too few for a sign test
+        return None if has_time else _t_test(ratios)
+    if statistics.median(ratios) < _MIN_GAIN:
+        return None if has_time and pairs == _PAIRS[1] else False
+    if sum(math.comb(pairs, more) for more in range(wins, pairs + 1)) <= _ALPHA * 2**pairs:
         return True
     return None if has_time or wins == pairs - 1 else False
 
 
-def contest(
-    holder: Callable[[], Any], challenger: Callable[[], Any], gather: Callable[[Any], Any]
-) -> Outcome:
+def compare(
+    baseline: Callable[[], Any], candidate: Callable[[], Any], gather: Callable[[Any], Any]
+) -> Comparison:
     """Collective. All ranks compute at once, as in training, and a turn takes as long as its slowest rank."""
 
     def turn(work: Callable[[], Any], repeats: int) -> float:
@@ -50,17 +50,17 @@ def contest(
             work()
         return max(gather((time.perf_counter() - start) / repeats))
 
-    held: list[float] = []
+    seconds: list[float] = []
     ratios: list[float] = []
     spent, repeats = 0.0, 1
-    for pairs in _LOOKS:
+    for pairs in _PAIRS:
         while len(ratios) < pairs:
             order = 1 if len(ratios) % 2 else -1
-            old, new = [turn(work, repeats) for work in (holder, challenger)[::order]][::order]
-            held.append(old)
+            old, new = [turn(work, repeats) for work in (baseline, candidate)[::order]][::order]
+            seconds.append(old)
             ratios.append(old / new)
             spent += (old + new) * repeats
             repeats = math.ceil(_SAMPLE_SECONDS / new)
-        if (won := _verdict(ratios, 2 * spent < _CONTEST_SECONDS)) is not None:
+        if (won := _sign_test(ratios, 2 * spent < _BUDGET_SECONDS)) is not None:
             break
-    return Outcome(bool(won), statistics.median(ratios), statistics.median(held))
+    return Comparison(bool(won), statistics.median(ratios), statistics.median(seconds))

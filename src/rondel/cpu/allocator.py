@@ -1,4 +1,4 @@
-"""Has glibc keep the memory that a step frees, so that the next step need not fault it in again."""
+"""Makes glibc keep the memory that a step frees, so that the next step need not fault it in again."""
 
 import ctypes
 import os
@@ -13,7 +13,7 @@ def available() -> bool:
 
 
 def users_setting() -> str | None:
-    """The variable with which the user has set the same thresholds, or has fixed them by another setting."""
+    """The variable with which the user has tuned malloc's thresholds, if there is one."""
     for setting in ("trim_threshold", "mmap_threshold", "top_pad", "mmap_max"):
         if (name := f"MALLOC_{setting.upper()}_") in os.environ:
             return name
@@ -25,7 +25,7 @@ def users_setting() -> str | None:
 def keep_memory() -> None:
     """For the whole process, and for good: glibc has no way back to its self-adjusting thresholds."""
     mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
+    mallopt(_MMAP_THRESHOLD, 32 << 20)  # glibc's maximum
     mallopt(_TRIM_THRESHOLD, 1 << 30)
 
 

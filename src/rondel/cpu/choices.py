@@ -1,4 +1,4 @@
-"""A choice is a tuple of names. Its file holds {"format": 1, "use": [...], "machine": "..."}."""
+"""Checks, loads and saves a choice of candidates: {"format": 1, "use": [names], "machine": "..."}."""
 
 import json
 import os
@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from rondel.compat.cpu import onednn_has_bfloat16
 from rondel.cpu import allocator, forward, native
 
 NAMES = ("keep_memory", *forward.NAMES, "fused_optimizer")
 _FORMAT = 1
-_MOST_BYTES = 1 << 16
+_MAX_BYTES = 1 << 16
 
 
 def machine() -> str:
@@ -21,7 +22,7 @@ def machine() -> str:
     return f"torch {torch.__version__}, {vectors}, {torch.get_num_threads()} thread(s)"
 
 
-def lack(name: str) -> str | None:
+def missing_requirement(name: str) -> str | None:
     """What the candidate needs and this process does not have."""
     if name == "keep_memory" and not allocator.available():
         return "glibc"
@@ -29,7 +30,7 @@ def lack(name: str) -> str | None:
         return "a rondel that was installed with a C++ compiler"
     if name in ("onednn_linear", "bfloat16") and not torch.backends.mkldnn.is_available():
         return "a torch with oneDNN"
-    if name == "bfloat16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if name == "bfloat16" and not onednn_has_bfloat16():
         return "a CPU with bfloat16"
     return None
 
@@ -44,7 +45,7 @@ def checked(names: Iterable[Any]) -> tuple[str, ...]:
 def load(path: Path) -> tuple[tuple[str, ...], str]:
     """The choice, and the machine on which it was made."""
     try:
-        if path.stat().st_size > _MOST_BYTES:
+        if path.stat().st_size > _MAX_BYTES:
             raise ValueError("It is too large.")
         saved = json.loads(path.read_bytes())
         if not isinstance(saved, dict) or not isinstance(saved.get("use"), list):

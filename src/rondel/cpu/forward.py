@@ -9,34 +9,32 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_any_only, tree_map_only
 
-from rondel.cpu.kernels import KERNELS, LAST
+from rondel.compat.cpu import autograd_is_intercepted, tree_any_only, tree_map_only
+from rondel.cpu.kernels import CHANNELS_LAST, KERNELS
 
 NAMES = (*KERNELS, "bfloat16", "compile")
 _redispatch = getattr(torch.overrides, "redispatch_function", None)  # older releases lack it
 
 
 def _training() -> bool:
-    """False also where a pass is recorded or will be repeated without us, as in checkpointing."""
+    """Whether this is an eager training pass: not one that is traced, or that checkpointing will repeat."""
     return (
         torch.is_grad_enabled()
         and not torch.compiler.is_compiling()
-        and not torch._C._autograd._top_saved_tensors_default_hooks(True)
-        and not torch._C._are_functorch_transforms_active()
-        and torch.autograd.forward_ad._current_level < 0
+        and not autograd_is_intercepted()
         and not torch.jit.is_tracing()
     )
 
 
 def _channels_last(tensor: Any) -> bool:
-    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.dim() not in LAST:
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.dim() not in CHANNELS_LAST:
         return False
     return not tensor.is_nested and not tensor.is_contiguous() and tensor.stride(1) == 1
 
 
 class _Kernels(TorchFunctionMode):
-    """Sees layers and direct calls alike, such as F.max_pool2d in the model's own code."""
+    """Replaces torch's functions, whether a layer calls them or the model's own code does."""
 
     def __init__(self, names: Collection[str], used: set[str]) -> None:
         super().__init__()
@@ -62,14 +60,14 @@ class _Kernels(TorchFunctionMode):
                     return func(*args, **kwargs)
                 return func(args[0].contiguous(), *args[1:], **kwargs)
             if func is functional.dropout and _channels_last(args[0]) and _training():
-                # The mask is drawn in memory order, and a seed should drop the same values as ever.
+                # The mask is drawn in memory order, and a seed must drop the same values as untuned.
                 result = func(args[0].contiguous(), *args[1:], **kwargs)
                 return args[0].copy_(result) if kwargs.get("inplace") else result
         return func(*args, **kwargs)
 
 
 class Forward:
-    """Takes the place of `model.forward`, on that one object. Copies and pickles follow their own model."""
+    """Takes the place of `model.forward`, on that one object. Pickles hold its path and attribute names."""
 
     def __init__(self, model: nn.Module, names: Collection[str]) -> None:
         self.model, self.names, self.used = model, tuple(names), set[str]()

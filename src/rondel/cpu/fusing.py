@@ -21,8 +21,8 @@ def stock_class(optimizer: Optimizer | None) -> type[Optimizer] | None:
     return found if (found := next(own)) in (SGD, Adagrad, Adam, AdamW) else None
 
 
-def undecided(group: dict[str, Any]) -> bool:
-    """The user's own setting wins."""
+def left_to_default(group: dict[str, Any]) -> bool:
+    """False if the user has chosen an implementation for this parameter group."""
     chosen = group.get("fused") is not None or group.get("foreach") is not None
     return not (chosen or group.get("differentiable") or group.get("capturable"))
 
@@ -45,7 +45,7 @@ def _fusable(group: dict[str, Any], states: dict[Tensor, dict[str, Any]]) -> boo
     return len(started) < 2  # fused SGD needs momentum for all parameters or for none
 
 
-class _Switch:
+class _FusedSteps:
     def __init__(self, optimizer: Optimizer) -> None:
         self._groups: list[dict[str, Any]] = []
         self.handles = (
@@ -59,16 +59,16 @@ class _Switch:
         if closure is None:
             return self._on(optimizer)
 
-        def then_switch() -> Any:
+        def closure_then_fuse() -> Any:
             loss = closure()
             self._on(optimizer)
             return loss
 
-        return args[:1], {"closure": then_switch}
+        return args[:1], {"closure": closure_then_fuse}
 
     def _on(self, optimizer: Optimizer) -> None:
         self._off()
-        for group in filter(undecided, optimizer.param_groups):
+        for group in filter(left_to_default, optimizer.param_groups):
             if _fusable(group, optimizer.state):
                 group["fused"] = True
                 self._groups.append(group)
@@ -87,8 +87,7 @@ class _Switch:
 
 def install(optimizer: Optimizer, fused: bool) -> None:
     """Replaces an earlier choice."""
-    for hook in list(optimizer._optimizer_step_pre_hooks.values()):
-        for handle in hook.handles if isinstance(hook, _Switch) else ():
-            handle.remove()
+    for handle in vars(optimizer).pop("_rondel_fusing", ()):  # a copy or a pickle leaves this out
+        handle.remove()
     if fused:
-        _Switch(optimizer)
+        vars(optimizer)["_rondel_fusing"] = _FusedSteps(optimizer).handles

@@ -1,4 +1,4 @@
-"""Stand-ins for some of torch's functions. Each returns None for arguments that it cannot speed up."""
+"""Faster replacements for torch functions. Each returns None for arguments that it cannot speed up."""
 
 import math
 from collections.abc import Callable
@@ -8,19 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rondel.compat.cpu import onednn_linear
 from rondel.cpu import native
 from rondel.cpu.operands import ordinary, ordinary_floats
 
-_LEAST_PRODUCTS = 4_000_000  # in a smaller layer, the detour through Python costs more than it can save
+_MIN_PRODUCTS = 4_000_000  # in a smaller layer, the detour through Python costs more than it can save
 _INPUT_PER_WEIGHT = 1  # with less input, transposing the weight and its gradient costs more than it saves
 _LANES = 16  # float32 values in the widest vector
 _PLANES = 32  # pooled side by side; more would leave the cache while they are transposed
-LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
-def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """left @ right.T + bias"""
-    return torch.ops.mkldnn._linear_pointwise.default(left, right, bias, "none", [], "")
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class _Linear(torch.autograd.Function):
@@ -28,12 +24,12 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         needs_rows, needs_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(rows if needs_weight else None, weight if needs_rows else None)
-        return _product(rows, weight, bias)
+        return onednn_linear(rows, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         rows, weight = ctx.saved_tensors
-        product = functional.linear if torch.is_grad_enabled() else _product  # which has no derivative
+        product = functional.linear if torch.is_grad_enabled() else onednn_linear  # for a second derivative
         grad = grad.contiguous()
         return (
             None if weight is None else product(grad, weight.t()),
@@ -45,7 +41,7 @@ class _Linear(torch.autograd.Function):
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     if not ordinary_floats(input, weight, bias) or weight.dim() != 2:
         return None
-    if input.numel() * len(weight) < _LEAST_PRODUCTS:
+    if input.numel() * len(weight) < _MIN_PRODUCTS:
         return None
     if input.shape[-1] != weight.shape[1] or (bias is not None and bias.shape != weight.shape[:1]):
         return None
@@ -59,7 +55,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 def _pool_folded(input: Tensor, *window: Any) -> tuple[Tensor, Tensor]:
     """torch pools with vectors only across the channels of a channels-last tensor.
 
-    Pooling treats all planes alike, so those of several samples can pose as the channels of one.
+    Pooling treats all planes alike, so those of several samples can be viewed as the channels of one.
     """
     samples, channels, height, width = input.shape
     planes = math.gcd(samples * channels, _PLANES)
@@ -73,7 +69,7 @@ def _pool_folded(input: Tensor, *window: Any) -> tuple[Tensor, Tensor]:
 
 
 class _Pool(torch.autograd.Function):
-    """The backward pass is quick as it is."""
+    """Replaces the forward pass only: torch's backward is already fast."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, window: tuple[Any, ...]) -> Tensor:
@@ -106,14 +102,14 @@ def _convolution(function: Callable[..., Tensor], outputs: int) -> Callable[...,
     """`outputs` is the dimension of the weight that counts output channels."""
 
     def convolve(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        if not ordinary(input, weight) or input.dim() != weight.dim() or input.dim() not in LAST:
+        if not ordinary(input, weight) or input.dim() != weight.dim() or input.dim() not in CHANNELS_LAST:
             return None
         if weight.shape[outputs] < _LANES:  # the layers that follow could not fill a vector
             return None
         if weight.is_contiguous() and input.numel() < _INPUT_PER_WEIGHT * weight.numel():
             return None if input.is_contiguous() else function(input.contiguous(), weight, *args, **kwargs)
         # The parameter keeps its layout: optimizer state, DDP's buckets and users' code rely on that.
-        last = LAST[input.dim()]
+        last = CHANNELS_LAST[input.dim()]
         if weight.is_contiguous():  # so that the gradient has its strides even in dimensions of size 1
             weight = weight.view(-1).view(weight.shape)
         return function(input.to(memory_format=last), weight.to(memory_format=last), *args, **kwargs)
@@ -121,7 +117,7 @@ def _convolution(function: Callable[..., Tensor], outputs: int) -> Callable[...,
     return convolve
 
 
-# Where two candidates stand in for one function, the earlier is asked first.
+# Where two candidates replace one function, the earlier is tried first.
 KERNELS: dict[str, dict[Any, Any]] = {
     "onednn_linear": {functional.linear: _linear},
     "vector_pooling": {functional.max_pool2d: _pool},

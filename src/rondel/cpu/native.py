@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rondel.compat.cpu import has_storage
 from rondel.cpu.operands import ordinary_floats
 
 BUILT = find_spec("rondel.cpu._layers") is not None
@@ -17,9 +18,9 @@ if BUILT:
 
 # The width decides the order of sums. It follows torch's, which a saved choice records.
 _LANES = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
-_LEAST_SAMPLES = 16  # a lane takes a sample
-_MOST_CHANNELS = 31  # in and out; with more, oneDNN is as fast
-_MOST_PIXELS = 2**31  # of a plane, since pooling's indices are int32
+_MIN_SAMPLES = 16  # each vector lane takes one sample
+_MAX_CHANNELS = 31  # in and out; with more, oneDNN is as fast
+_MAX_PIXELS = 2**31  # of a plane, since pooling's indices are int32
 
 
 class _Window(NamedTuple):
@@ -36,7 +37,7 @@ class _Window(NamedTuple):
 
 
 def _pair(value: Any, least: int) -> tuple[int, ...]:
-    """Empty if it is none."""
+    """An int or two ints as a pair. Empty if `value` is anything else, or out of range."""
     pair = tuple(value) if isinstance(value, tuple | list) else (value, value)
     fits = len(pair) == 2 and all(type(each) is int and least <= each < 2**15 for each in pair)
     return pair if fits else ()
@@ -49,12 +50,11 @@ def _window(input: Tensor, size: Any, stride: Any, padding: Any, dilation: Any) 
     return window if min(window.over(input)) > 0 else None
 
 
-def _flat(*tensors: Tensor | None) -> bool:
-    """Whether the values are what lies at the address."""
+def _addressable(*tensors: Tensor | None) -> bool:
+    """Whether each tensor's values can be read straight from its `data_ptr()`."""
     given = (each for each in tensors if each is not None)
     return all(
-        torch._C._has_storage(each) and each.data_ptr() and each.is_contiguous() and not each.is_neg()
-        for each in given
+        has_storage(each) and each.data_ptr() and each.is_contiguous() and not each.is_neg() for each in given
     )
 
 
@@ -78,7 +78,7 @@ class _Convolution(torch.autograd.Function):
         window, needs = ctx.window, ctx.needs_input_grad[:3]
         # Assigning to `.data` can change a saved tensor, and a batched gradient has no address.
         usual = ordinary_floats(*tensors) and tuple(each.shape for each in tensors) == ctx.shapes
-        if torch.is_grad_enabled() or not (usual and _flat(*tensors)):
+        if torch.is_grad_enabled() or not (usual and _addressable(*tensors)):
             rest = [len(weight)], window.stride, window.padding, (1, 1), False, (0, 0), 1, needs
             return *torch.ops.aten.convolution_backward.default(grad, input, weight, *rest), None
         grads = [torch.empty_like(each) if needs[at] else None for at, each in enumerate((input, weight))]
@@ -98,7 +98,7 @@ def convolve(
 ) -> Tensor | None:
     if not BUILT:  # which `optimize` refuses, but a pickled model can come from elsewhere
         raise RuntimeError("narrow_convolution needs a rondel that was installed with a C++ compiler.")
-    if not ordinary_floats(input, weight, bias) or not _flat(input, weight, bias):
+    if not ordinary_floats(input, weight, bias) or not _addressable(input, weight, bias):
         return None
     if padding in ("same", "valid") and stride in (1, (1, 1)) and all(size % 2 for size in weight.shape[2:]):
         padding = [size // 2 * (padding == "same") for size in weight.shape[2:]]
@@ -107,7 +107,7 @@ def convolve(
     outputs, inputs = weight.shape[:2]
     if input.shape[1] != inputs or (bias is not None and bias.shape != (outputs,)):
         return None
-    if len(input) < _LEAST_SAMPLES or max(inputs, outputs) > _MOST_CHANNELS:
+    if len(input) < _MIN_SAMPLES or max(inputs, outputs) > _MAX_CHANNELS:
         return None
     return _Convolution.apply(input, weight, bias, window)
 
@@ -118,10 +118,10 @@ def pool(
     """The maxima of an ordinary tensor and their indices, with torch's bits. Autograd does not see it."""
     if not BUILT or torch.get_num_threads() > 1:  # torch's pooling uses every thread
         return None
-    if input.dtype != torch.float32 or not _flat(input) or ceil_mode:
+    if input.dtype != torch.float32 or not _addressable(input) or ceil_mode:
         return None
     window = _window(input, size, stride, padding, dilation)
-    if not window or input.shape[2:].numel() >= _MOST_PIXELS:
+    if not window or input.shape[2:].numel() >= _MAX_PIXELS:
         return None
     if any(2 * padding > size for size, padding in zip(window.size, window.padding, strict=True)):
         return None

@@ -1,4 +1,4 @@
-"""Tells the tensors that a stand-in for one of torch's functions may take."""
+"""Checks that a kernel's operands are dense CPU tensors, and no subclasses."""
 
 from typing import Any
 

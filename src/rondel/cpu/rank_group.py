@@ -19,7 +19,7 @@ def _gather_on_torch(value: Any) -> list[Any]:
     return values
 
 
-class Team:
+class RankGroup:
     """`gather` takes small, plain values, and gives every rank's in rank order."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Team:
                 "hvd.init() or init_process_group()."
             )
 
-    def together(self, work: Callable[[], _Result]) -> _Result:
+    def run_on_all(self, work: Callable[[], _Result]) -> _Result:
         """If the work raises on any rank, this raises on all."""
         try:
             result = work()

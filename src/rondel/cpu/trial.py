@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from rondel.compat.cpu import tree_leaves, tree_map_only
 from rondel.cpu import forward, fusing
 from rondel.cpu.kernels import KERNELS
 
@@ -37,7 +37,7 @@ def same_random_state() -> Iterator[None]:
 
 @contextlib.contextmanager
 def untouched(model: nn.Module) -> Iterator[None]:
-    """A copy can still reach the original's layers, through a lambda that closes over them."""
+    """Restores gradients and buffers: a copy can still reach the original's layers through a closure."""
     grads = [(param, param.grad) for param in model.parameters()]
     buffers = [(each, each.clone()) for each in model.buffers() if each.layout == torch.strided]
     try:
@@ -54,7 +54,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
 
 
 def _arguments(model: nn.Module, example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A tuple or a dict is spread out, if `forward` takes it so."""
+    """A tuple or a dict is unpacked, if that fits the signature of `forward`."""
     args, kwargs = (tuple(example), {}) if isinstance(example, tuple | list) else ((example,), {})
     if isinstance(example, Mapping):
         args, kwargs = (), dict(example)
@@ -83,14 +83,14 @@ def _copy(model: nn.Module) -> nn.Module:
 
 
 def _tensors(output: Any) -> list[Tensor]:
-    """Also those in the attributes of a dataclass or a distribution."""
+    """The tensors that need a gradient, also in the attributes of a dataclass or a distribution."""
     leaves = [vars(each) if not isinstance(each, Tensor) and hasattr(each, "__dict__") else each
               for each in tree_leaves(output)]  # fmt: skip
     return [each for each in tree_leaves(leaves) if isinstance(each, Tensor) and each.requires_grad]
 
 
 class _Stopwatch(TorchFunctionMode):
-    """Counts CPU time, which other processes do not add to."""
+    """Adds up each torch function's CPU time, which other processes do not add to."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -107,14 +107,14 @@ class _Stopwatch(TorchFunctionMode):
 
 
 class Trial:
-    """A copy of the model under a choice, whose last name is on trial.
+    """A copy of the model under a choice, whose last name is the candidate under test.
 
-    Making it runs a first pass, with the random state as it is. That ends early unless the name `applies`.
+    The constructor runs a first pass and restores the random state. It skips backward unless that `applies`.
     """
 
     def __init__(self, model: nn.Module, example: Any, names: Sequence[str]) -> None:
         self.model, self.names, self._arguments = _copy(model), names, _arguments(model, example)
-        self._seeds: dict[torch.Size, Tensor] = {}
+        self._output_grads: dict[torch.Size, Tensor] = {}
         forward.install(self.model, names)
         with same_random_state():
             outputs = self.run_forward()
@@ -149,10 +149,11 @@ class Trial:
     def _backward(self, outputs: list[Tensor]) -> None:
         """Fixed random numbers stand for the gradient of the loss."""
         self.model.zero_grad()
-        for shape in {each.shape for each in outputs} - set(self._seeds):
-            self._seeds[shape] = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        for shape in {each.shape for each in outputs} - set(self._output_grads):
+            generator = torch.Generator().manual_seed(0)
+            self._output_grads[shape] = torch.randn(shape, generator=generator, device="cpu")
         start = time.perf_counter()
-        torch.autograd.backward(outputs, [self._seeds[each.shape].to(each.dtype) for each in outputs])
+        torch.autograd.backward(outputs, [self._output_grads[each.shape].to(each.dtype) for each in outputs])
         self.backward_seconds = time.perf_counter() - start
 
     def agrees_with(self, plain: "Trial") -> bool:
@@ -166,7 +167,7 @@ def _close(got: list[Tensor], want: list[Tensor], tolerance: float) -> bool:
     error = size = 0.0
     for ours, theirs in zip(got, want, strict=True):
         ours, theirs = ours.to_dense(), theirs.to_dense()
-        error += (ours - theirs).masked_fill_(ours == theirs, 0).norm().item() ** 2  # masks hold infinities
+        error += (ours - theirs).masked_fill_(ours == theirs, 0).norm().item() ** 2  # inf - inf would be NaN
         size += theirs.nan_to_num(0, 0, 0).norm().item() ** 2
     return error <= tolerance**2 * size
 
@@ -177,7 +178,7 @@ def updates(optimizer: Optimizer, model: nn.Module, trial: Trial) -> list[Callab
     groups = [
         {**group, "lr": 0.0, "params": [twins[id(own)] for own in group["params"] if id(own) in twins]}
         for group in optimizer.param_groups
-        if fusing.undecided(group)
+        if fusing.left_to_default(group)
     ]
     kind: Any = fusing.stock_class(optimizer)
     if not kind or not any(param.grad is not None for group in groups for param in group["params"]):

@@ -1,4 +1,4 @@
-"""Checks what the user passed, finds or loads a choice, and applies it."""
+"""`optimize`: checks its arguments, searches for or loads a choice, and applies it."""
 
 import os
 import time
@@ -13,8 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from rondel import settings
+from rondel.compat.cpu import compiled_module
 from rondel.cpu import allocator, choices, forward, fusing
-from rondel.cpu.rank_group import Team
+from rondel.cpu.rank_group import RankGroup
 from rondel.cpu.search import Search
 from rondel.cpu.trial import untouched
 from rondel.errors import MismatchError
@@ -25,10 +26,10 @@ _Optimizer = TypeVar("_Optimizer", bound=Optimizer | None)
 
 
 def _inner(model: nn.Module) -> nn.Module:
-    """Beneath DDP and torch.compile."""
+    """The module inside the wrappers of DDP and torch.compile."""
     if isinstance(model, DistributedDataParallel):
         return _inner(model.module)
-    return _inner(model._modules["_orig_mod"] or model) if "_orig_mod" in model._modules else model
+    return model if (inner := compiled_module(model)) is None else _inner(inner)
 
 
 def _check(model: nn.Module, optimizer: Optimizer | None) -> None:
@@ -62,10 +63,9 @@ def _pinned(choice: Any, path: Path | None, rank: int) -> tuple[str, ...] | None
 
 
 def _apply(model: nn.Module, optimizer: Optimizer | None, names: tuple[str, ...]) -> None:
-    if absent := [name for name in names if choices.lack(name)]:
-        raise ValueError(
-            f"{absent[0]} needs {choices.lack(absent[0])}. Take it out of the choice, or tune again."
-        )
+    for name in names:
+        if need := choices.missing_requirement(name):
+            raise ValueError(f"{name} needs {need}. Take it out of the choice, or tune again.")
     if "keep_memory" in names:
         if variable := allocator.users_setting():
             say(f"keep_memory is not applied: {variable} is set.")
@@ -95,22 +95,22 @@ def optimize(
     `choice` is a file, which is written by the first run and followed by later ones, or a list of names.
     `bfloat16` and `compile` admit those candidates. `keep_memory=False` leaves the allocator alone.
     """
-    team, start = Team(), time.monotonic()
+    ranks, start = RankGroup(), time.monotonic()
     path = Path(choice) if isinstance(choice, str | os.PathLike) else None
-    team.together(lambda: _check(model, optimizer))
+    ranks.run_on_all(lambda: _check(model, optimizer))
     inner = _inner(model)
     admitted = {"bfloat16": bfloat16, "compile": compile, "keep_memory": keep_memory}
     if isinstance(inner, torch.jit.ScriptModule) or any(
-        each._modules.get("_orig_mod") is inner for each in model.modules()
+        compiled_module(each) is inner for each in model.modules()
     ):
         admitted |= dict.fromkeys(forward.NAMES, False)  # a compiler picks the kernels
     wanted = [name for name in choices.NAMES if admitted.get(name, True)]
-    own = team.together(lambda: _pinned(choice, path, team.rank))
-    wishes = team.gather(repr((wanted, path is None and own)))
-    if other := next((rank for rank, wish in enumerate(wishes) if wish != wishes[0]), None):
+    own = ranks.run_on_all(lambda: _pinned(choice, path, ranks.rank))
+    options = ranks.gather(repr((wanted, path is None and own)))
+    if other := next((rank for rank, each in enumerate(options) if each != options[0]), None):
         raise MismatchError(f"ranks 0 and {other} gave rondel.cpu.optimize different options. Pass the same.")
 
-    if (names := team.gather(own)[0]) is not None:
+    if (names := ranks.gather(own)[0]) is not None:
         report = f"CPU choice pinned: {', '.join(names) or 'plain PyTorch'}"
     elif settings.elastic():
         raise ValueError(
@@ -118,19 +118,20 @@ def optimize(
             "in a run of fixed size, and pass its file or its names as choice=."
         )
     else:
-        lacking = dict(chain(*team.gather([(name, lack) for name in wanted if (lack := choices.lack(name))])))
-        if any(team.gather(example_input is None)):
+        needs = [(name, need) for name in wanted if (need := choices.missing_requirement(name))]
+        lacking = dict(chain(*ranks.gather(needs)))
+        if any(ranks.gather(example_input is None)):
             raise ValueError("pass example_input=, a batch of the size that each rank trains on.")
-        with untouched(inner), torch.enable_grad():
-            search = Search(inner, optimizer, example_input, [n for n in wanted if n not in lacking], team)
+        with torch.inference_mode(False), untouched(inner), torch.enable_grad():
+            search = Search(inner, optimizer, example_input, [n for n in wanted if n not in lacking], ranks)
         names = choices.checked(search.winners)
         report = f"tuned for this CPU in {time.monotonic() - start:.1f} s: {search.report()}"
         report += "".join(
-            f"\n  {name} was not tried: every rank needs {lack}" for name, lack in lacking.items()
+            f"\n  {name} was not tried: every rank needs {need}" for name, need in lacking.items()
         )
-        team.together(lambda: choices.save(path, names) if path and team.rank == 0 else None)
-    team.together(lambda: _apply(inner, optimizer, tuple(names)))
-    if team.rank == 0:
+        ranks.run_on_all(lambda: choices.save(path, names) if path and ranks.rank == 0 else None)
+    ranks.run_on_all(lambda: _apply(inner, optimizer, tuple(names)))
+    if ranks.rank == 0:
         say(report)
     return model, optimizer
 
