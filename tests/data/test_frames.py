@@ -64,11 +64,28 @@ def test_pictures_decode_as_pillow_decodes_them(kind, mode):
     np.testing.assert_allclose(decode_image(data).permute(1, 2, 0).int(), want, atol=2 * (mode == "CMYK"))
 
 
-def test_a_harmless_flaw_is_accepted_but_hides_no_missing_end():
-    padded = (clean := encoded(progressive=True)).replace(b"\xff\xdb", b"\0\0\xff\xdb", 1)
-    assert decode_image(padded).equal(decode_image(clean))
+@pytest.mark.parametrize(
+    ("options", "old", "new"),
+    [
+        ({"progressive": True}, b"\xff\xdb", b"\0\0\xff\xdb"),
+        ({"mode": "CMYK"}, b"\xff\xdb", b"\0\0\xff\xdb"),
+        ({}, b"\xff\xd9", b"\1" * 40 + b"\xff\xd9"),
+        ({}, b"JFIF\0\1", b"JFIF\0\2"),
+        ({}, b"\x11\0\x3f\0", b"\x11\0\0\0"),
+        ({}, b"\xff\xe0\0\x10JFIF\0\1\1\0\0\1\0\1", b"\xff\xee\0\x10Adobe\0\x64\0\0\0\0\7"),
+    ],
+    ids=["padding", "padding in CMYK", "padding at the end", "JFIF version", "scan parameters", "Adobe code"],
+)
+def test_a_harmless_flaw_is_accepted_but_hides_no_missing_end(options, old, new):
+    flawed = (clean := encoded(**options)).replace(old, new, 1)
+    assert flawed != clean and decode_image(flawed).equal(decode_image(clean))
     with pytest.raises(DataError):
-        decode_image(padded[:-40])
+        decode_image(flawed[:-60])
+
+
+def test_a_jpeg_with_a_hole_in_its_data_is_refused():
+    with pytest.raises(DataError, match="Corrupt JPEG data"):
+        decode_image((data := encoded())[:-80] + data[-20:])
 
 
 def test_a_picture_that_claims_a_huge_size_is_refused():

@@ -2,12 +2,14 @@ import copy
 import json
 import random
 import types
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from random import randint
 
 import numpy as np
+import pydantic
 import pytest
 import torch
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader
@@ -247,6 +249,91 @@ def test_a_generator_that_a_transform_only_names_is_seeded_too(write, transform)
     alone, forked = Loader(dataset, 2), Loader(dataset, 2, num_workers=2)
     draws = flat(epoch(alone), epoch(alone))
     assert len(set(draws)) == 16 and flat(epoch(forked), epoch(forked)) == draws
+
+
+class Settings(pydantic.BaseModel, arbitrary_types_allowed=True):
+    field: np.random.Generator
+    _private: random.Random = pydantic.PrivateAttr(default_factory=random.Random)
+
+    def __call__(self, _):
+        return self.field.random() + self._private.random()
+
+
+@dataclass(slots=True)
+class Slotted:
+    rng: torch.Generator
+
+    def __call__(self, _):
+        return torch.rand((), generator=self.rng, dtype=torch.float64)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [Settings(field=np.random.default_rng()), Slotted(torch.Generator())],
+    ids=["pydantic", "slots"],
+)
+def test_any_kind_of_attribute_is_seeded(write, transform):
+    dataset = NpyDataset(write.npy("a.npy", np.arange(8)), transform)
+    alone, one, two = (flat(epoch(Loader(dataset, 2, num_workers=workers))) for workers in range(3))
+    assert len(set(alone)) == 8 and alone == one == two
+
+
+def test_looking_for_generators_runs_none_of_the_users_code():
+    calls = []
+
+    def spy(*_):
+        calls.append(1)
+
+    hooks = dict.fromkeys(
+        ["__getattribute__", "__getattr__", "__eq__", "__hash__", "__len__", "__iter__"], spy
+    )
+    meta = type("Meta", (type,), hooks | {"__mro__": property(spy), "__module__": property(spy)})
+    members = hooks | {"__dict__": property(spy), "__class__": property(spy), "lazy": property(spy)}
+    dataset = Noisy()
+    dataset.spies = [meta("Spy", bases, members)() for bases in [(), (list,), (dict,)]]
+    calls.clear()
+    assert len(list(Loader(dataset, 4, collate_fn=list))) == 6 and not calls
+
+
+class Compose:
+    def __init__(self, *steps):
+        self.steps = list(steps)
+
+    def __call__(self, item):
+        return sum(step(item) for step in self.steps)
+
+
+SECOND_RNG = random.Random(0)
+
+
+def first_draws(path):
+    rows = partial(NpyDataset, path)
+    held = Compose(Shared().draw, partial(lambda rng, _: rng.rand(), np.random.RandomState()))
+    for dataset in (
+        rows(lambda _: random.random() + np.random.rand() + torch.rand(()).item()),
+        rows(lambda _: SECOND_RNG.random() - jitter()),
+        rows(closure(np.random.default_rng())),
+        split(rows(held), 0.5)[0],
+        ConcatDataset([rows(lambda _: HELPERS.rng.rand()), rows(held)]),
+    ):
+        yield next(iter(Loader(dataset, 2))).tolist()
+
+
+def test_draws_are_those_of_the_first_release(write):
+    want = json.loads(Path(__file__).with_name("draws_v1.json").read_text())
+    assert list(first_draws(write.npy("a.npy", np.arange(8)))) == want
+
+
+def test_a_closures_generator_leaves_the_loop_its_numbers_and_a_second_one_is_named(capsys):
+    first, second = np.random.default_rng(0), random.Random(0)
+    dataset = Noisy()
+    dataset.noise = lambda index: first.random() if index > 20 else 0.0
+    alone, forked = (flat(epoch(Loader(dataset, 4, num_workers=workers))) for workers in (0, 2))
+    assert alone == forked and len(set(alone)) == 4
+    assert first.random() == np.random.default_rng(0).random() and not capsys.readouterr().err
+    dataset.noise = lambda _: first.random() + second.random()
+    assert len(set(flat(epoch(Loader(dataset, 4)), epoch(Loader(dataset, 4, seed=1, num_workers=2))))) == 48
+    assert "only closures hold" in capsys.readouterr().err
 
 
 def test_a_sample_is_read_once():

@@ -110,6 +110,12 @@ def test_there_may_be_more_shards_than_open_files(write, tmp_path):
         (ROWS, lambda data: b"version https://git-lfs", "is not an .npy file"),
         (ROWS, lambda data: data[:6] + b"\2\0\xff\xff\xff\xff" + data[10:], "is cut short"),
         (ROWS, lambda data: data.replace(b"(20,", b"(-2,"), "has a damaged header at byte 10"),
+        (
+            np.ones(9000),
+            lambda data: data[:6] + b"\2\0\1\0\1\0" + data[12:],
+            "claims a header of 65537 bytes",
+        ),
+        (ROWS, lambda data: data[:6] + b"\4" + data[7:], r"has the unknown .npy version 4\.0"),
         (ROWS.astype("f8"), bytes, r"has float64 rows of shape \(2, 3\)"),
         (ROWS[:, 0], bytes, r"has float32 rows of shape \(3,\)"),
         (np.array([None]), bytes, "holds pickled Python objects"),

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from rondel.data.order import Plan, keys, permute
+from rondel.data.order import EpochPlan, keys, permute
 
 
 def epoch_of(plan, position=0):
@@ -14,7 +14,8 @@ def epoch_of(plan, position=0):
 def joined(length, total, size, shuffle, drop_last=False, position=0):
     """Each rank's batches, and each step's samples in rank order."""
     ranks = [
-        epoch_of(Plan(length, total // size, shuffle, 5, drop_last, r, size), position) for r in range(size)
+        epoch_of(EpochPlan(length, total // size, shuffle, 5, drop_last, r, size), position)
+        for r in range(size)
     ]
     return ranks, [[i for rank in ranks if k < len(rank) for i in rank[k]] for k in range(len(ranks[0]))]
 

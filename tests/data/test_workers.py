@@ -1,12 +1,9 @@
-import copy
 import gc
-import json
 import multiprocessing
 import os
 import signal
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
@@ -153,66 +150,49 @@ def test_workers_outlast_the_signals_that_ask_a_job_to_save():
 
 
 class Listing:
-    def __init__(self, count):
-        self.paths = [f"/data/é/{number:040}.jpg" for number in range(count)]
-        self.samples = [(f"/data/{number:040}.jpg", 1000 + number, number / 2) for number in range(count)]
+    """As docs/data.md advises."""
+
+    def __init__(self, paths):
+        self.paths = np.array([os.fsencode(path) for path in paths])
 
     def __len__(self):
         return len(self.paths)
 
     def __getitem__(self, index):
-        return self.paths[index], self.samples[index]
+        return os.fsdecode(self.paths[index])
 
 
-def test_a_million_paths_are_not_copied_into_the_workers():
+def test_a_million_paths_in_an_array_are_not_copied_into_the_workers():
     def private(worker):
         return sum(each.private_dirty for each in psutil.Process(worker).memory_maps())
 
-    dataset = Listing(10**6)
+    paths = [f"/data/é/{number:040}.jpg" for number in range(10**6)]
     loader = Loader(
-        torch.utils.data.Subset(dataset, range(10**6)),
+        torch.utils.data.Subset(Listing(paths), range(10**6)),
         500,
         num_workers=2,
         collate_fn=lambda items: (os.getpid(), items),
     )
     batches, order = iter(loader), iter(Loader(range(10**6), 500))
     before = {worker: private(worker) for worker, _ in islice(batches, 4)}
-    for (_, items), indices in zip(islice(batches, 40), islice(order, 4, 44), strict=True):
-        assert items == [dataset[index] for index in indices.tolist()]
-    # Touching 10,000 of each list's objects would copy over 80 MB of pages.
+    names = [items for _, items in islice(batches, 40)]
+    # Touching 10,000 strings of a list would copy over 30 MB of pages.
     assert max(private(worker) - size for worker, size in before.items()) < 15e6
+    assert names == [[paths[index] for index in indices.tolist()] for indices in islice(order, 4, 44)]
 
 
-def test_a_long_list_still_acts_as_a_list_in_a_worker():
-    def use(_):
-        paths = dataset.paths
-        paths[3] = None
-        with pytest.raises(IndexError, match="list index"):
-            paths[2000]
-        return (
-            isinstance(paths, list),
-            paths[-1],
-            paths[np.int64(1)],
-            paths[2:4],
-            paths[:1] + paths,
-            [*paths],
-            copy.copy(paths),
-            json.dumps(paths),
-            paths,
-        )
+def test_a_worker_has_the_datasets_own_objects():
+    def untouched(_):
+        return type(paths) is list and paths[0] is paths[0]
 
-    dataset = Listing(2000)
-    assert next(iter(Loader(dataset, collate_fn=use, num_workers=1))) == use(None)
+    paths = [f"/data/{number}.jpg" for number in range(2000)]
+    assert next(iter(Loader(paths, collate_fn=untouched, num_workers=1)))
 
 
-def test_no_item_is_read_by_its_address_while_another_thread_could_free_it():
-    def copied(_):
-        with ThreadPoolExecutor(1) as pool:
-            alone = dataset.paths[0] is not dataset.paths[0]
-            return alone, pool.submit(lambda: dataset.paths[0] is not dataset.paths[0]).result()
-
-    dataset = Listing(2000)
-    assert next(iter(Loader(dataset, collate_fn=copied, num_workers=1))) == (True, False)
+def test_batches_do_not_depend_on_the_default_device():
+    with torch.device("meta"):
+        (batch,) = Loader([0], collate_fn=lambda _: torch.ones(0, 3, device="cpu"), num_workers=1)
+    assert batch.is_cpu
 
 
 SPAWNED = """

@@ -35,18 +35,18 @@ def main(argv: list[str]) -> int:
 
 
 def _index(sources: list[str], output: str | None) -> int:
-    # These bring torch with them, which `--help` should not wait for.
+    # These import torch, which `--help` should not wait for.
     from tqdm import tqdm
 
     from rondel.data import records
     from rondel.data.files import DataError, find
     from rondel.data.indexes import format_index
-    from rondel.data.mapped_files import Region
+    from rondel.data.mapped_files import MappedFiles
 
-    # The shell may have expanded `train/*` already, strays and all, so only a lone file is taken on trust.
+    # The shell may have expanded `train/*` to other files too, so only a lone file must be a shard.
     found = [find(source) for source in sources]
     paths = list(dict.fromkeys(path for paths, _ in found for path in paths))
-    shards, compressed = records.sort_out(paths, named=len(found) == 1 and found[0][1])
+    shards, compressed = records.select_shards(paths, named=len(found) == 1 and found[0][1])
     targets: dict[Path, str] = {}
     for shard in shards:
         target = Path(output or os.path.dirname(shard), os.path.basename(shard) + ".idx")
@@ -58,7 +58,7 @@ def _index(sources: list[str], output: str | None) -> int:
     with tqdm(total=sum(map(os.path.getsize, shards)), desc="indexing", unit="B", unit_scale=True) as bar:
         for target, shard in targets.items():
             try:
-                bounds = records.scan(Region([shard], compressed & {shard}), 0)
+                bounds = records.scan(MappedFiles([shard], compressed & {shard}), 0)
             except DataError as error:
                 faults.append(str(error))
             else:
@@ -72,7 +72,7 @@ def _index(sources: list[str], output: str | None) -> int:
 
 
 def _write(target: Path, text: str) -> None:
-    """A job that is reading the index sees the old one or the new one, never a part."""
+    """Write atomically: a job that is reading the index sees the old one or the new one, never a part."""
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{os.getpid()}.idx")
     try:

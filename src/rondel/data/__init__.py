@@ -1,4 +1,4 @@
-"""Datasets and a loader for data-parallel training. They work with either door, or alone."""
+"""Datasets and a loader for data-parallel training. They work under Horovod's API, DDP, or alone."""
 
 from rondel.data.files import DataError
 from rondel.data.frames import FrameDataset

@@ -1,10 +1,10 @@
-"""Carrying a batch from a worker to its rank, in a memory file that both have open.
+"""Carries a batch from a worker to its rank, in shared memory (a memfd that both have open).
 
-    | large buffer | pad to 64 | large buffer | ... | pickle |
+    | large tensor | pad to 64 | large tensor | ... | pickle |
 
-The rank names a free slot in its request. The worker fills it and answers with the sizes over a socket,
-which orders the two sides' accesses. Large tensors are then lent to the user as views of the slot, which is
-free again once the last view is gone. A memory file has no name, so nothing is left after `kill -9`, and
+The rank names a free buffer in its request. The worker fills it and answers with the sizes over a socket,
+which orders the two sides' accesses. Large tensors are then lent to the user as views of the buffer, which is
+free again once the last view is gone. A memfd has no name, so nothing is left after `kill -9`, and
 the size of /dev/shm does not matter.
 """
 
@@ -22,7 +22,7 @@ import torch
 
 from rondel.system.machine import memory_file
 
-# A smaller buffer is copied, so that keeping every batch's labels does not hold on to slots.
+# A smaller tensor is copied, so that keeping every batch's labels does not hold on to buffers.
 _LARGE = 1 << 16
 
 
@@ -37,7 +37,7 @@ class _Pickler(pickle.Pickler):
         if value.requires_grad or value.is_quantized or value.is_nested:
             return NotImplemented
         if not value.numel():
-            return partial(torch.empty, dtype=value.dtype), (tuple(value.shape),)
+            return partial(torch.empty, dtype=value.dtype, device="cpu"), (tuple(value.shape),)
         dims = range(value.dim())
         order = list(dims) if value.is_contiguous() else sorted(dims, key=value.stride, reverse=True)
         dense = value.resolve_conj().resolve_neg().permute(order).contiguous()  # keeps channels-last
@@ -54,7 +54,7 @@ def _offsets(sizes: list[int]) -> list[int]:
     return [0, *accumulate(-(-size // 64) * 64 for size in sizes)]
 
 
-class Slot:
+class BatchBuffer:
     def __init__(self) -> None:
         self._fd = memory_file("rondel-batch")
         weakref.finalize(self, os.close, self._fd)
@@ -79,7 +79,7 @@ class Slot:
         sizes = [len(part) for part in parts]
         offsets = _offsets(sizes)
         if offsets[-1] > len(self._memory):
-            try:  # reserving the space turns a later bus error into this one
+            try:  # reserving the space turns a later SIGBUS into this error
                 os.posix_fallocate(self._fd, 0, offsets[-1] + offsets[-1] // 8)
             except OSError as error:
                 raise OSError(

@@ -1,4 +1,4 @@
-"""What the three datasets share, and what the loader asks of them."""
+"""The base class of rondel's datasets, through which the loader reads whole batches."""
 
 import operator
 from abc import ABC, abstractmethod
@@ -33,7 +33,7 @@ class FileDataset(Dataset[Any], ABC):
     def _collate(self, items: list[Any]) -> Any:
         return default_collate(items)
 
-    def _finish(self, item: Any) -> Any:
+    def _transform_item(self, item: Any) -> Any:
         return item if self.transform is None else self.transform(item)
 
     def __getitem__(self, index: int) -> Any:
@@ -41,7 +41,7 @@ class FileDataset(Dataset[Any], ABC):
         if not -length <= index < length:
             raise IndexError(f"Index {index} is outside a dataset of {length} items.")
         (item,) = self._items(np.array([index % length]))
-        return self._finish(item)
+        return self._transform_item(item)
 
 
 def whole_number(name: str, value: Any, least: int) -> int:

@@ -96,7 +96,7 @@ def _entry(data: Buffer, at: int, end: int) -> tuple[str, list[tuple[int, int]]]
         raise Malformed(f"the name {name[:50]!r} is not UTF-8") from None
 
 
-def _usual(data: Buffer, at: int, end: int) -> tuple[str, int, int] | None:
+def _simple_entry(data: Buffer, at: int, end: int) -> tuple[str, int, int] | None:
     """For an entry that is an ASCII name and then one run of values: the name, kind and start of the run."""
     if at + 2 > end or data[at] != 0x0A or data[at + 1] > 127:
         return None
@@ -130,7 +130,7 @@ def parse(data: Buffer, at: int, end: int) -> dict[str, Raw]:
                 features[name] = kind, [data[value:at]] if kind == BYTES else data[value:at]
                 continue
             inner, start, after = _field(data, at, stop)
-            if inner == 0x0A and (usual := _usual(data, start, after)):
+            if inner == 0x0A and (usual := _simple_entry(data, start, after)):
                 name, kind, run = usual
                 features[name] = kind, [data[run:after]] if kind == BYTES else data[run:after]
                 if run == value and after - at < 130:

@@ -1,4 +1,4 @@
-"""Finding the files that a user means, in the order a person would give them."""
+"""Expands a source (a file, folder, pattern or list) into paths, in natural sort order."""
 
 import glob
 import os
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 Path = str | os.PathLike[str]
 Source = Path | Sequence[Path]
 
-_LITTER = (
+_IGNORED_PREFIXES = (
     ".",
     "__MACOSX",
     "__pycache__",
@@ -38,11 +38,11 @@ def visible(folder: str, *, folders: bool) -> list[str]:
     """Names of the folders in `folder`, or of all else, without what operating systems leave there."""
     with os.scandir(folder) as entries:
         names = [entry.name for entry in entries if entry.is_dir() == folders]
-    return natural(name for name in names if not name.startswith(_LITTER))
+    return natural(name for name in names if not name.startswith(_IGNORED_PREFIXES))
 
 
 def find(source: Source) -> tuple[list[str], bool]:
-    """Return absolute paths, and whether the user named each one, so that none of them is a stray."""
+    """Return absolute paths, and whether the user named each one, so that none may be skipped."""
     if not isinstance(source, str | os.PathLike):
         # A set or Path.glob() has another order on each host, and for each key of a dict of sources.
         if not isinstance(source, Sequence):

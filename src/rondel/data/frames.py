@@ -14,7 +14,7 @@ from rondel.text.messages import say_once
 
 
 class _Names:
-    """Many file names in two objects, which a forked worker can read without copying their pages."""
+    """File names packed into two objects, which a forked worker reads without copy-on-write."""
 
     def __init__(self, joined: bytearray) -> None:
         self.joined = bytes(joined)
@@ -103,5 +103,5 @@ class FrameDataset(FileDataset):
             clips, labels = self._batch(alone)
             yield clips[0], int(labels)
 
-    def _finish(self, item: Any) -> tuple[Any, int]:
-        return super()._finish(item[0]), item[1]
+    def _transform_item(self, item: Any) -> tuple[Any, int]:
+        return super()._transform_item(item[0]), item[1]

@@ -1,4 +1,4 @@
-"""Decoding pictures: JPEG through simplejpeg (libjpeg-turbo), the other formats through imagecodecs."""
+"""Decodes pictures: JPEG through simplejpeg (libjpeg-turbo), the other formats through imagecodecs."""
 
 import re
 import struct
@@ -12,8 +12,9 @@ from rondel.data.files import DataError
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 _MAX_PIXELS = 1 << 28
-# What libjpeg remarks on in files that real cameras and encoders write, and that every viewer shows.
+# libjpeg's warnings about files that real cameras and encoders write, and that every viewer shows.
 _HARMLESS = re.compile("extraneous bytes|unknown JFIF revision|Invalid SOS parameters|Unknown Adobe")
+_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")  # the start of a JPEG segment that has a length
 
 
 @cache
@@ -34,15 +35,30 @@ def _limit(height: int, width: int) -> None:
 
 
 def _jpeg(data: bytes) -> np.ndarray:
-    simplejpeg, imagecodecs = codecs()
-    _limit(*simplejpeg.decode_jpeg_header(data, strict=False)[:2])
+    simplejpeg = codecs()[0]
+    height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data, strict=False)
+    _limit(height, width)
     try:
         return simplejpeg.decode_jpeg(data)
-    except ValueError as error:
-        # Only the first complaint is heard, so a harmless one could hide that the end is missing.
-        if not _HARMLESS.search(str(error)) or data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda"):
+    except ValueError as warning:
+        # libjpeg reports only its first warning, so a harmless one could hide that the end marker is missing.
+        if not _HARMLESS.search(str(warning)) or data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda"):
             raise
-        return imagecodecs.jpeg8_decode(data, outcolorspace="RGB")
+        return simplejpeg.decode_jpeg(_clean_header(data, colorspace), strict=False)
+
+
+def _clean_header(data: bytes, colorspace: str) -> bytes:
+    """Remove the harmless flaws before the first scan, which even `strict=False` refuses."""
+    header, at = bytearray(data[:2]), 2
+    while (marker := _MARKER.search(data, at)) and marker[0] != b"\xff\xda":
+        at = marker.end() + max(2, int.from_bytes(data[marker.end() : marker.end() + 2], "big"))
+        segment = bytearray(data[marker.start() : at])
+        if re.match(rb"(?s)\xff\xe0..JFIF\0.", segment):
+            segment[9] = 1  # the major version
+        elif re.match(rb"(?s)\xff\xee..Adobe.{6}[^\0]", segment):
+            segment[15] = 2 if colorspace == "YCCK" else 1  # the colour transform that libjpeg assumes
+        header += segment
+    return bytes(header) + data[marker.start() if marker else at :]
 
 
 def _other(data: bytes) -> np.ndarray:
@@ -64,7 +80,7 @@ def _other(data: bytes) -> np.ndarray:
 
 
 def decode(data: bytes, name: str) -> np.ndarray:
-    """Return 3 x H x W RGB pixels, as a view of another layout. The contents decide the format."""
+    """Return 3 x H x W RGB pixels, as a view of H x W x 3. The contents decide the format."""
     try:
         return (_jpeg(data) if data.startswith(b"\xff\xd8") else _other(data)).transpose(2, 0, 1)
     except (ValueError, RuntimeError, LookupError, struct.error) as error:

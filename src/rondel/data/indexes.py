@@ -1,6 +1,5 @@
 """DALI's index of a TFRecord file: one line of `offset size` for each record."""
 
-import codecs
 import io
 import os
 import re
@@ -10,6 +9,7 @@ import numpy as np
 
 from rondel.data.files import DataError, Source, find, natural, some
 from rondel.data.records import FOOTER, HEADER, INDEX_SUFFIXES
+from rondel.text.decoding import decode
 
 
 def format_index(bounds: np.ndarray) -> str:
@@ -20,9 +20,8 @@ def read_index(path: str) -> np.ndarray:
     """Return the bounds that an index states."""
     with open(path, "rb") as file:
         raw = file.read()
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's `>` writes these
-    text = raw.decode("utf-16" if wide else "utf-8-sig", "replace")
-    # What tools write is read at once. Anything else, and any fault, goes line by line.
+    text = decode(raw)
+    # Fast path for a file of digits alone. Anything else, and any fault, is parsed line by line.
     if re.match("[0-9]", text) and not raw.translate(None, b"0123456789 \r\n"):
         with suppress(ValueError):
             offsets, sizes = np.loadtxt(io.StringIO(text, None), np.int64, ndmin=2).T

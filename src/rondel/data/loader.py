@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
-from torch.utils.data._utils.pin_memory import pin_memory as pin
 
 from rondel.bootstrap import placement
+from rondel.compat.dataloader import pin_batch
 from rondel.data.dataset import whole_number
-from rondel.data.order import Plan, Step
+from rondel.data.order import EpochPlan, Step
 from rondel.data.reader import Collate, Reader
 from rondel.data.workers import Workers
 from rondel.text.messages import say_once
@@ -55,9 +55,9 @@ class Loader:
         if pin_memory and not self._pin:
             say_once("pin_memory has no effect, as there is no accelerator")
         self._epoch = self._position = 0
-        self._begun = False  # whether an iteration has left the position where it is
+        self._begun = False  # whether a loop, not set_epoch or load_state_dict, last set the position
         self._iterations = 0
-        self._look: tuple[int, int] | None = None  # where to go back to, if the first batch was only a look
+        self._look: tuple[int, int] | None = None  # the epoch and position before a first next(iter(loader))
         self._source: Reader | Workers | None = None
         self._source_of = (0, 0)  # the identity and the length of the dataset that the source reads
         if rank is not None and world_size is not None:
@@ -65,10 +65,10 @@ class Loader:
 
     @cached_property
     def _launched(self) -> placement.Placement:
-        """Kept, as reading the launchers' variables takes as long as a batch, and they do not change."""
+        """Cached: reading the launchers' variables takes as long as a batch, and they do not change."""
         return placement.launched()
 
-    def _plan(self) -> Plan:
+    def _plan(self) -> EpochPlan:
         rank, size = self._rank, self._size
         if size == 1 and rank is None:
             rank = 0
@@ -84,7 +84,7 @@ class Loader:
             rank, size = found[0] if rank is None else rank, found[1] if size is None else size
         if rank >= size:
             raise ValueError(f"rank {rank} is outside a world_size of {size}. Ranks count from 0.")
-        return Plan(
+        return EpochPlan(
             len(self.dataset), self.batch_size, self._shuffle, self._seed, self._drop_last, rank, size
         )
 
@@ -104,14 +104,14 @@ class Loader:
         self._begun = False
 
     def forget_first_look(self) -> None:
-        """Give back a first batch that was only looked at. `hvd.elastic.run` calls this."""
+        """Undo a first `next(iter(loader))`. `hvd.elastic.run` calls this."""
         if self._begun and self._look:
             (self._epoch, self._position), self._begun = self._look, False
 
     def __iter__(self) -> Iterator[Any]:
         return self._iterate(self._plan())
 
-    def _iterate(self, plan: Plan) -> Iterator[Any]:
+    def _iterate(self, plan: EpochPlan) -> Iterator[Any]:
         if self._begun:
             self._epoch, self._position = self._look or (self._epoch + 1, 0)
         self._iterations += 1
@@ -120,12 +120,12 @@ class Loader:
             say_once(f"drop_last leaves no batch: {plan.length} samples, {steps.step} a step over all ranks")
         if (id(self.dataset), plan.length) != self._source_of:
             self.close()
-        # One look at a first batch, which often only rank 0 takes, must not put that rank an epoch ahead.
+        # A first next(iter(loader)), which often only rank 0 calls, must not put that rank an epoch ahead.
         self._look = (epoch, self._position) if iteration == 1 and len(steps) > 1 else None
         for position in steps:
             batch = self._open(plan).read(Step(plan, epoch, position))
             if self._pin:
-                batch = pin(batch)
+                batch = pin_batch(batch)
             self._position = reached = min(position + steps.step, plan.length)
             self._begun = True
             yield batch
@@ -138,13 +138,11 @@ class Loader:
             self._look = None
         self._epoch, self._position, self._begun = epoch + 1, 0, False
 
-    def _open(self, plan: Plan) -> Reader | Workers:
+    def _open(self, plan: EpochPlan) -> Reader | Workers:
         source = self._source
         if source is None or (isinstance(source, Workers) and not source.close.still_active()):
-            if self._num_workers:
-                source = Workers(self._num_workers, self.dataset, self._collate_fn)
-            else:
-                source = Reader(self.dataset, self._collate_fn, in_worker=False)
+            reader = Reader(self.dataset, self._collate_fn, in_worker=self._num_workers > 0)
+            source = Workers(self._num_workers, reader) if self._num_workers else reader
             self._source, self._source_of = source, (id(self.dataset), plan.length)
         return source
 

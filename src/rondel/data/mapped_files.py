@@ -2,7 +2,7 @@
 
     | file 0 ... pad | file 1 ... pad | ...        each starts on 2 MiB, so that huge pages can back it
 
-One NumPy call can so gather a batch from any number of files, no descriptor stays open, and all processes
+So one NumPy call can gather a batch from any number of files, no descriptor stays open, and all processes
 of a host share the page cache's copy. Compressed files are unpacked into one unnamed temporary file, which
 is mapped in their place.
 """
@@ -68,7 +68,7 @@ def _padded(size: int) -> int:
     return -(-size // _HUGE_PAGE) * _HUGE_PAGE
 
 
-class Region:
+class MappedFiles:
     """File `i` is `data[starts[i] : starts[i] + sizes[i]]`. A pickle holds the paths and maps them again."""
 
     def __init__(self, paths: list[str], compressed: Collection[str] = ()) -> None:
@@ -106,15 +106,15 @@ class Region:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         paths, compressed, sizes = state
-        Region.__init__(self, paths, compressed)
+        MappedFiles.__init__(self, paths, compressed)
         for path, was, now in zip(paths, sizes, self.sizes, strict=True):
             if was != now:
                 raise DataError(f"{path} has changed from {was} to {now} bytes. Build the dataset again.")
 
-    def expect(self, starts: np.ndarray, sizes: np.ndarray | int) -> None:
-        """While reads go to the disk, ask for all of a batch at once, and for no more than that.
+    def prefetch(self, starts: np.ndarray, sizes: np.ndarray | int) -> None:
+        """While reads miss the page cache, ask the kernel for a whole batch at once (MADV_WILLNEED).
 
-        Page faults alone would fetch one piece at a time, each with a wide margin around it.
+        Page faults alone would fetch one piece at a time, each with read-ahead that is not needed.
         """
         usage = resource.getrusage(resource.RUSAGE_THREAD)
         before, self._disk_reads = self._disk_reads, usage.ru_inblock + usage.ru_majflt

@@ -1,21 +1,27 @@
 """Rows of many .npy files as one dataset."""
 
-import ast
 import math
-import re
 import warnings
 from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.lib import format as npy
 
 from rondel.data.dataset import FileDataset, Transform
 from rondel.data.files import DataError, Source, find, some
-from rondel.data.mapped_files import Region
+from rondel.data.mapped_files import MappedFiles
 
 _MAX_HEADER = 1 << 16
-# Past this a row is copied by itself. NumPy also limits the size of one element, and of a view of many.
+# Version 3 differs from 2 only in the encoding of field names, and arrays with fields are refused.
+_HEADER_READERS = {
+    (1, 0): npy.read_array_header_1_0,
+    (2, 0): npy.read_array_header_2_0,
+    (3, 0): npy.read_array_header_2_0,
+}
+# Wider rows are copied one by one. NumPy also limits the size of one element, and of a view of many.
 _WIDE_ROW = 1 << 16
 
 
@@ -30,40 +36,39 @@ class _Shard(NamedTuple):
         return f"{self.path} has {self.dtype.name} rows of shape {self.shape[1:]}"
 
 
-def _read_header(region: Region, number: int) -> _Shard:
-    path, start, size = region.paths[number], region.starts[number], region.sizes[number]
-    with open(path, "rb") as file:  # not through the mapping, whose first touch would read far ahead
-        head = file.read(8)
-        if head.startswith(b"PK"):
-            raise DataError(f"{path} is an .npz archive. Unzip it, and pass the .npy files inside.")
-        if not b"\x93NUMPY".startswith(head[:6]):
-            raise DataError(f"{path} is not an .npy file: it starts with {head!r} at byte 0.")
-        if len(head) == 8 and head[6:] not in (b"\1\0", b"\2\0", b"\3\0"):
-            raise DataError(f"{path} has the unknown .npy version {head[6]}.{head[7]} at byte 6.")
-        width = 2 if head[6:7] == b"\x01" else 4
-        length = int.from_bytes(file.read(width), "little")
-        offset = 8 + width + length
-        if offset > size:
+def _read_header(files: MappedFiles, number: int) -> _Shard:
+    path, start, size = files.paths[number], files.starts[number], files.sizes[number]
+
+    def read(count: int) -> bytes:
+        """NumPy checks the length that a header claims only after it has read that much."""
+        if file.tell() + count > size:
             raise DataError(f"{path} is cut short: it ends at byte {size}, inside its header.")
-        if length > _MAX_HEADER:
-            raise DataError(
-                f"{path} claims a header of {length} bytes at byte 8; the limit is {_MAX_HEADER}."
-            )
-        text = file.read(length).decode("latin-1")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # a damaged header makes both parsers warn
-            header = ast.literal_eval(re.sub(r"(?<=\d)L\b", "", text).strip())  # Python 2 wrote (2L,)
-            dtype = np.lib.format.descr_to_dtype(header["descr"])
-        shape, fortran = header["shape"], header["fortran_order"]
-        if (
-            type(shape) is not tuple
-            or type(fortran) is not bool
-            or any(type(n) is not int or n < 0 for n in shape)
-        ):
-            raise ValueError
-    except (SyntaxError, ValueError, TypeError, LookupError, MemoryError, RecursionError):
-        raise DataError(f"{path} has a damaged header at byte {8 + width}: {text.strip()[:100]!r}") from None
+        if count > _MAX_HEADER:
+            raise DataError(f"{path} claims a header of {count} bytes at byte 8; the limit is {_MAX_HEADER}.")
+        return file.read(count)
+
+    header: Any = SimpleNamespace(read=read)
+    with open(path, "rb") as file:  # not through the mapping, whose first page fault would read far ahead
+        magic = file.peek()[:6]
+        if magic.startswith(b"PK"):
+            raise DataError(f"{path} is an .npz archive. Unzip it, and pass the .npy files inside.")
+        if not npy.MAGIC_PREFIX.startswith(magic):
+            raise DataError(f"{path} is not an .npy file: it starts with {magic!r} at byte 0.")
+        version = npy.read_magic(header)
+        if version not in _HEADER_READERS:
+            raise DataError(f"{path} has the unknown .npy version {version[0]}.{version[1]} at byte 6.")
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about a header from Python 2, or a damaged one
+                shape, fortran, dtype = _HEADER_READERS[version](header, _MAX_HEADER)
+            if any(type(length) is not int or length < 0 for length in shape):
+                raise ValueError(f"shape is not valid: {shape}")
+        except (DataError, OSError):
+            raise
+        except Exception as error:  # NumPy lets the errors of Python's parser and tokenizer through
+            at = 10 if version == (1, 0) else 12
+            raise DataError(f"{path} has a damaged header at byte {at}: {str(error)[:150]}") from None
+        offset = file.tell()
     if dtype.hasobject:
         raise DataError(f"{path} holds pickled Python objects, which are never loaded. Save plain numbers.")
     if dtype.kind not in "biufc" or dtype.char in "gG":
@@ -89,9 +94,9 @@ class _Rows:
         paths = found if named else [path for path in found if path.lower().endswith(".npy")]
         if not paths:
             raise FileNotFoundError(f"No .npy files among {some(found)}. Pass a list to use other names.")
-        self.region = Region(paths)
-        shards = [_read_header(self.region, number) for number in range(len(paths))]
-        # An empty shard has no say: np.save of an empty list writes float64, whatever the others hold.
+        self.files = MappedFiles(paths)
+        shards = [_read_header(self.files, number) for number in range(len(paths))]
+        # Empty shards are ignored: np.save of an empty list writes float64, whatever the others hold.
         self.shards = [shard for shard in shards if shard.shape[0]] or shards[:1]
         first = self.shards[0]
         for shard in self.shards:
@@ -111,14 +116,17 @@ class _Rows:
         self.plain = self.contiguous and native and 0 < self.row_bytes <= _WIDE_ROW and self.length > 0
         self.row = np.dtype((np.void, self.row_bytes)) if self.plain else None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"files" if key == "region" else key: value for key, value in state.items()})
+
     def read(self, indices: np.ndarray) -> torch.Tensor:
-        data = self.region.data
+        data = self.files.data
         numbers = self.ends.searchsorted(indices, "right")
         starts = self.origins[numbers] + indices * self.row_bytes
         if self.contiguous and len(indices) > 1:
-            self.region.expect(starts, self.row_bytes)
+            self.files.prefetch(starts, self.row_bytes)
         if self.plain:
-            if self.row_bytes > 256:  # a byte of each row first: these cache and TLB misses overlap
+            if self.row_bytes > 256:  # prefetch a byte of each row, so that the cache and TLB misses overlap
                 np.frombuffer(data, np.uint8).take(starts)
             # A view in which a row starts at every byte, so that one look-up serves all shards.
             rows: np.ndarray = np.ndarray(len(data) - self.row_bytes + 1, self.row, data, 0, 1)
@@ -155,7 +163,7 @@ class NpyDataset(FileDataset):
             raise ValueError("The dict of sources is empty.")
         if len({array.length for array in self._arrays}) > 1:
             counts = (
-                f"{key!r} has {array.length} rows in {some(array.region.paths)}"
+                f"{key!r} has {array.length} rows in {some(array.files.paths)}"
                 for key, array in zip(source, self._arrays, strict=True)  # type: ignore[arg-type]
             )
             raise DataError(f"Arrays disagree in length: {'; '.join(counts)}.")

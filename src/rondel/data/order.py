@@ -57,12 +57,12 @@ def permute(positions: Any, length: int, rounds: tuple[int, ...]) -> Any:
     high, low = _scramble(high.astype(np.uint32), low.astype(np.uint32), rows, bits, rounds)
     indices = high.astype(np.int64) << bits | low
     outside = np.flatnonzero(indices >= length)
-    if len(outside):  # going on along the cycle keeps it a permutation
+    if len(outside):  # cycle walking keeps it a permutation
         indices[outside] = permute(indices[outside], length, rounds)
     return indices
 
 
-class Plan(NamedTuple):
+class EpochPlan(NamedTuple):
     """How one rank walks through epochs. A position counts the samples that all ranks have taken."""
 
     length: int
@@ -98,7 +98,7 @@ class Plan(NamedTuple):
 class Step(NamedTuple):
     """All that it takes to read one batch."""
 
-    plan: Plan
+    plan: EpochPlan
     epoch: int
     position: int
 

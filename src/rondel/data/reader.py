@@ -1,7 +1,6 @@
-"""From a step to its batch. The same code runs in a worker, or in the rank when there are none."""
+"""Reads the batch of a step, in a worker or in the rank itself."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from torch.utils.data import default_collate
 
 from rondel.data.dataset import FileDataset
 from rondel.data.order import Step, keys
-from rondel.data.seeding import Draws
+from rondel.data.seeding import Seeder
 from rondel.data.subsets import resolve, unwrap
 
 Collate = Callable[[list[Any]], Any]
@@ -22,12 +21,12 @@ class Reader:
         self._dataset, self._subsets = unwrap(dataset)
         self._collate_fn = collate_fn
         # A subclass with its own __getitem__ must be read through it.
-        self._ours = type(self._dataset).__getitem__ is FileDataset.__getitem__
-        self._draws = Draws([self._dataset, collate_fn])
-        self._guard = nullcontext if in_worker else self._draws.set_aside
+        self._batched = type(self._dataset).__getitem__ is FileDataset.__getitem__
+        self._seeder = Seeder([self._dataset, collate_fn], restore=not in_worker)
+        # For each coming step: its indices in the outermost Subset, and in the dataset under all Subsets.
         self._ready: dict[tuple[Any, ...], tuple[np.ndarray, np.ndarray]] = {}
 
-    def _plan_block(self, step: Step) -> None:
+    def _compute_indices(self, step: Step) -> None:
         plan, epoch, position = step
         steps = plan.steps(position)[: max(2, _BLOCK // plan.batch_size)]
         outer = inner = plan.batches(epoch, steps)
@@ -38,25 +37,27 @@ class Reader:
 
     def read(self, step: Step) -> Any:
         if step not in self._ready:
-            self._plan_block(step)
+            self._compute_indices(step)
         outer, indices = self._ready.pop(step)
         if not self._ready and (following := step.following()):
-            self._plan_block(following)  # now, so that it never falls on the first batch of an epoch
-        dataset = self._dataset
-        if self._ours and dataset.transform is None and self._collate_fn is None:
-            return dataset._batch(indices)
+            self._compute_indices(following)  # now, so that it never falls on the first batch of an epoch
+        if self._batched and self._dataset.transform is None and self._collate_fn is None:
+            return self._dataset._batch(indices)
         # Multiplying by an odd number gives distinct seeds to the first 2**32 samples of a run.
         first = (keys(step.plan.seed, "draws")[0] + step.epoch * step.plan.length) & 0xFFFFFFFF
         seeds = ((outer + first) * 0x9E3779B1 & 0xFFFFFFFF).tolist()
-        with self._guard():
-            if self._ours:
-                items = self._draws.map(dataset._finish, dataset._items, indices, seeds)
-            elif getattr(dataset, "__getitems__", None):
-                self._draws.seed(seeds[0])
-                items = dataset.__getitems__(indices.tolist())
-            else:
-                items = self._draws.map(dataset.__getitem__, np.ndarray.tolist, indices, seeds)
-            if self._collate_fn is None:
-                return dataset._collate(items) if isinstance(dataset, FileDataset) else default_collate(items)
-            self._draws.seed(seeds[0] ^ 0x5BD1E995)
-            return self._collate_fn(items)
+        return self._seeder.run(lambda: self._run_user_code(indices, seeds))
+
+    def _run_user_code(self, indices: np.ndarray, seeds: list[int]) -> Any:
+        dataset, seeder = self._dataset, self._seeder
+        if self._batched:
+            items = seeder.map(dataset._transform_item, dataset._items, indices, seeds)
+        elif getattr(dataset, "__getitems__", None):
+            seeder.seed(seeds[0])
+            items = dataset.__getitems__(indices.tolist())
+        else:
+            items = seeder.map(dataset.__getitem__, np.ndarray.tolist, indices, seeds)
+        if self._collate_fn is None:
+            return dataset._collate(items) if isinstance(dataset, FileDataset) else default_collate(items)
+        seeder.seed(seeds[0] ^ 0x5BD1E995)
+        return self._collate_fn(items)

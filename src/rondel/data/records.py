@@ -16,7 +16,7 @@ import numpy as np
 from google_crc32c import value as crc32c
 
 from rondel.data.files import DataError, some
-from rondel.data.mapped_files import Region, inflate
+from rondel.data.mapped_files import MappedFiles, inflate
 from rondel.text.messages import say_once
 
 HEADER, FOOTER = 12, 4
@@ -37,7 +37,7 @@ def _is_header(head: bytes) -> bool:
     return head == header(int.from_bytes(head[:8], "little"))
 
 
-def sort_out(paths: list[str], named: bool) -> tuple[list[str], set[str]]:
+def select_shards(paths: list[str], named: bool) -> tuple[list[str], set[str]]:
     """Return the TFRecord files among `paths`, and those of them that are compressed."""
     compressed, odd = set(), set()
     for path in paths:
@@ -46,14 +46,14 @@ def sort_out(paths: list[str], named: bool) -> tuple[list[str], set[str]]:
         # The checksum comes first: a plain file may start with the same two bytes as a compressed one.
         if not _is_header(head) and _is_compressed(head):
             compressed.add(path)
-            # If a damaged file turns out to be a shard, reading it raises the error again.
+            # The error is raised again when the file is read, if it turns out to be a shard.
             with suppress(DataError), closing(inflate(path)) as pieces:
                 head = next(filter(None, pieces), b"")[:HEADER]
         if not _is_header(head):
             odd.add(path)
     if named:
         return paths, compressed
-    # A file that is named like a shard is a shard, however it starts: damage must not pass for a stray.
+    # A file that is named like a shard is a shard, however it starts: a damaged one must not be skipped.
     families = {_family(path) for path in paths if path not in odd}
     strays = {path for path in odd if _family(path) not in families and not _SHARD_NAME.search(path)}
     shards = [path for path in paths if path not in strays]
@@ -74,9 +74,9 @@ def _family(path: str) -> str:
     return re.sub(r"\d+", "0", os.path.basename(path).casefold())
 
 
-def scan(region: Region, number: int) -> np.ndarray:
+def scan(files: MappedFiles, number: int) -> np.ndarray:
     """Find the bounds of a file by stepping from header to header."""
-    data, base, size = region.data, region.starts[number], region.sizes[number]
+    data, base, size = files.data, files.starts[number], files.sizes[number]
     # With long records, reading ahead would fetch the whole file for the sake of its headers.
     sparse = size > HEADER and int.from_bytes(data[base : base + 8], "little") > 4 * mmap.PAGESIZE
     if sparse:
@@ -89,7 +89,7 @@ def scan(region: Region, number: int) -> np.ndarray:
         if end > size or head != header(length):
             cut = at + HEADER > size or head == header(length)
             fault = f"is cut short: the file ends at byte {size}" if cut else "has a damaged header"
-            raise DataError(f"{region.paths[number]}: record {len(bounds) - 1} at byte {at} {fault}.")
+            raise DataError(f"{files.paths[number]}: record {len(bounds) - 1} at byte {at} {fault}.")
         bounds.append(at := end)
     if sparse:
         data.madvise(mmap.MADV_NORMAL, base, size)

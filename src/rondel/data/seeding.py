@@ -1,87 +1,114 @@
-"""Random draws in a user's code: a function of seed, epoch and sample, whichever process makes them."""
+"""Seeds a user's code, so that its random numbers depend only on the seed, the epoch and the sample."""
 
+import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from rondel.data.generators import members
-
-Read = Callable[[np.ndarray], Iterable[Any]]
+from rondel.data.generators import find_generators
+from rondel.text.messages import say_once
 
 
 class _Generator(NamedTuple):
     seed: Callable[[int], Any]
     draw: Callable[[], Any]
-    get: Callable[[], Any]
-    set: Callable[[Any], Any]
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], Any]
 
 
-def _adapt(source: Any) -> _Generator | None:
-    kind = type(source)
-    if source is random or kind is random.Random:
+def _adapt(source: Any) -> _Generator:
+    if source is random or type(source) is random.Random:
         return _Generator(source.seed, source.random, source.getstate, source.setstate)
-    if source is np.random or kind is np.random.RandomState:
-        return _Generator(
-            source.seed, source.random, partial(source.get_state, legacy=False), source.set_state
-        )
-    if kind is torch.Generator and source.device.type == "cpu":
+    if type(source) is torch.Generator:
         draw = partial(torch.randint, 1 << 62, (), generator=source, device="cpu")
         return _Generator(source.manual_seed, lambda: draw().item(), source.get_state, source.set_state)
-    if kind is np.random.Generator:
+    if type(source) is np.random.Generator:
         bits = source.bit_generator
         put = partial(setattr, bits, "state")
         return _Generator(lambda seed: put(type(bits)(seed).state), source.random, lambda: bits.state, put)
-    return None
+    return _Generator(source.seed, source.random, partial(source.get_state, legacy=False), source.set_state)
 
 
-class Draws:
-    """Seeds the global generators of Python, NumPy and torch, and those that the dataset holds or names.
+def _salt(number: int) -> int:
+    """Each generator gets its own seed: NumPy and torch share an algorithm, and would draw the same bits."""
+    return number * 0x85EBCA6B & 0xFFFFFFFF
+
+
+class Seeder:
+    """Seeds the global generators of Python, NumPy and torch, and those of the objects in `roots`.
 
     Seeding them all takes longer than reading a small sample. So a generator is seeded for each sample only
     once it has been seen in use. If that happens late, the batch that revealed it is read again.
     """
 
-    def __init__(self, owner: Any) -> None:
-        held = members(owner, through_code=True)
-        sources = {id(each): each for each in (random, np.random, torch.default_generator, *held)}
-        # Each gets its own salt: NumPy and torch share an algorithm, and would draw the same bits.
-        generators = enumerate(filter(None, map(_adapt, sources.values())))
-        self._all = {number * 0x85EBCA6B & 0xFFFFFFFF: generator for number, generator in generators}
+    def __init__(self, roots: list[Any], *, restore: bool) -> None:
+        found, others = find_generators(roots)
+        sources = {id(each): each for each in (random, np.random, torch.default_generator, *found)}
+        self._all = {_salt(number): _adapt(each) for number, each in enumerate(sources.values())}
         self._used: dict[int, _Generator] = {}
-        self._probed = False
-        with self.set_aside():
-            self._idle = self._first_draws(0)
+        self._watched = list(map(_adapt, others))  # left alone, unless reading a batch changes their state
+        self._adopted = 0
+        self._restore, self._probed = restore, False
+        with self._restoring_states():
+            self._idle = self._first_numbers(0)
 
     @contextmanager
-    def set_aside(self) -> Iterator[None]:
-        """Leave the generators as they were, so that the model's own draws do not depend on the loader."""
-        states = [(generator, generator.get()) for generator in self._all.values()]
+    def _restoring_states(self) -> Iterator[None]:
+        """Keeps the training loop's own random numbers independent of the loader."""
+        states = [(generator, generator.get_state()) for generator in self._all.values()]
         try:
             yield
         finally:
             for generator, state in states:
-                generator.set(state)
+                generator.set_state(state)
+
+    def run(self, read_batch: Callable[[], Any]) -> Any:
+        """Call `read_batch`, which uses `seed` and `map`. Repeat it if it drew from an unseeded generator."""
+        while True:
+            states = [(generator, generator.get_state()) for generator in self._watched]
+            with self._restoring_states() if self._restore else nullcontext():
+                batch = read_batch()
+            changed = [
+                (g, state) for g, state in states if pickle.dumps(g.get_state()) != pickle.dumps(state)
+            ]
+            if not changed:
+                return batch
+            for generator, state in changed:
+                generator.set_state(state)
+                self._watched.remove(generator)
+                salt = _salt(len(self._all))
+                self._all[salt] = self._used[salt] = generator
+                self._adopted += 1
+            if self._adopted > 1:  # their order, and so their seeds, can differ between processes
+                say_once(
+                    "the dataset draws from several generators that only closures hold, so its random "
+                    "numbers may differ between runs. Make them attributes of the dataset or its transform."
+                )
 
     def seed(self, seed: int) -> None:
         for salt, generator in self._all.items():
             generator.seed(seed ^ salt)
 
     def map(
-        self, finish: Callable[[Any], Any], read: Read, indices: np.ndarray, seeds: list[int]
+        self,
+        transform: Callable[[Any], Any],
+        read: Callable[[np.ndarray], Iterable[Any]],
+        indices: np.ndarray,
+        seeds: list[int],
     ) -> list[Any]:
-        """Apply `finish` to each item of `read(indices)`, under the item's own 32-bit seed."""
-        if not self._probed:  # most generators show at the very first sample, which has them all seeded
+        """Apply `transform` to each item of `read(indices)`, under the item's own 32-bit seed."""
+        if not self._probed:  # seed all for the very first sample, which reveals most of those in use
             self._probed = True
-            untouched = self._first_draws(seeds[0])
+            expected = self._first_numbers(seeds[0])
             self.seed(seeds[0])
-            first = [finish(item) for item in read(indices[:1])]
-            self._wake(untouched)
-            return first + (self.map(finish, read, indices[1:], seeds[1:]) if seeds[1:] else [])
+            first = [transform(item) for item in read(indices[:1])]
+            self._mark_used(expected)
+            return first + (self.map(transform, read, indices[1:], seeds[1:]) if seeds[1:] else [])
         while True:
             for salt in self._idle:
                 self._all[salt].seed(salt)
@@ -89,18 +116,18 @@ class Draws:
             for item, seed in zip(read(indices), seeds, strict=True):
                 for salt, generator in self._used.items():
                     generator.seed(seed ^ salt)
-                items.append(finish(item))
-            if not self._wake(self._idle):
+                items.append(transform(item))
+            if not self._mark_used(self._idle):
                 return items
 
-    def _first_draws(self, seed: int) -> dict[int, Any]:
+    def _first_numbers(self, seed: int) -> dict[int, Any]:
         self.seed(seed)
         return {salt: generator.draw() for salt, generator in self._all.items()}
 
-    def _wake(self, untouched: dict[int, Any]) -> bool:
-        """Note the generators whose next draw shows that they were used. Return whether there were any."""
-        woken = [salt for salt, first in untouched.items() if self._all[salt].draw() != first]
-        for salt in woken:
+    def _mark_used(self, expected: dict[int, Any]) -> bool:
+        """A generator was used if its next number is not the first of its seed. Return whether any was."""
+        used = [salt for salt, first in expected.items() if self._all[salt].draw() != first]
+        for salt in used:
             del self._idle[salt]
             self._used[salt] = self._all[salt]
-        return bool(woken)
+        return bool(used)

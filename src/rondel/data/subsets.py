@@ -1,4 +1,4 @@
-"""Splitting a dataset, and seeing through torch's Subset to the dataset under it."""
+"""Splits a dataset, and maps the indices of torch's Subset to the dataset under it."""
 
 import operator
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from rondel.data.order import keys, permute
 
 
 class _Part(Sequence[int]):
-    """A stretch of a shuffled `range(length)`, worked out when asked for."""
+    """A slice of a shuffled `range(length)`, computed on demand."""
 
     def __init__(self, stretch: range, length: int, seed: int) -> None:
         self.stretch, self.length, self.keys = stretch, length, keys(seed, "split")

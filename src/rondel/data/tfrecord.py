@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from google_crc32c import value as crc32c
 from torch.utils.data import default_collate
-from torch.utils.data._utils.collate import default_collate_fn_map
 
+from rondel.compat.dataloader import default_collate_fn_map
 from rondel.data import example, records
 from rondel.data.dataset import FileDataset, Transform
 from rondel.data.files import DataError, Source, find
 from rondel.data.indexes import match_indexes, read_index
-from rondel.data.mapped_files import Region
+from rondel.data.mapped_files import MappedFiles
 from rondel.data.records import FOOTER, HEADER
 
 
@@ -50,28 +50,31 @@ class TFRecordDataset(FileDataset):
         self, source: Source, index: Source | None = None, transform: Transform | None = None
     ) -> None:
         super().__init__(transform)
-        paths, compressed = records.sort_out(*find(source))
-        self._region = region = Region(paths, compressed)
+        paths, compressed = records.select_shards(*find(source))
+        self._files = files = MappedFiles(paths, compressed)
         self._indexes = None if index is None else match_indexes(paths, index)
-        bounds = [self._find_bounds(number) + region.starts[number] for number in range(len(paths))]
+        bounds = [self._find_bounds(number) + files.starts[number] for number in range(len(paths))]
         self._ends = np.cumsum([len(each) - 1 for each in bounds])
         # Each file has one bound more than it has records, so record i starts at _bounds[i + its file].
         self._bounds = np.concatenate(bounds)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_files" if key == "_region" else key: value for key, value in state.items()})
+
     def _find_bounds(self, number: int) -> np.ndarray:
         if self._indexes is None:
-            return records.scan(self._region, number)
-        bounds, size = read_index(self._indexes[number]), self._region.sizes[number]
+            return records.scan(self._files, number)
+        bounds, size = read_index(self._indexes[number]), self._files.sizes[number]
         if bounds[-1] != size:
-            raise self._misfit(
+            raise self._bounds_error(
                 number, f"its last record ends at byte {bounds[-1]}, but the file at byte {size}"
             )
         return bounds
 
-    def _misfit(self, number: int, how: str) -> DataError:
-        """A shard is not as its bounds say. If the shard itself is damaged, the scan raises that."""
-        records.scan(self._region, number)
-        path = self._region.paths[number]
+    def _bounds_error(self, number: int, how: str) -> DataError:
+        """The error for a shard that does not match its bounds. If the shard is damaged, the scan raises."""
+        records.scan(self._files, number)
+        path = self._files.paths[number]
         if self._indexes is None:
             return DataError(f"{path} has changed since the dataset was built: {how}.")
         return DataError(
@@ -84,29 +87,31 @@ class TFRecordDataset(FileDataset):
     def _place(self, index: int) -> tuple[int, str]:
         number = int(self._ends.searchsorted(index, "right"))
         record = index - (self._ends[number - 1] if number else 0)
-        return number, f"record {record} at byte {self._bounds[index + number] - self._region.starts[number]}"
+        return number, f"record {record} at byte {self._bounds[index + number] - self._files.starts[number]}"
 
-    def _fault(self, index: int, what: str) -> DataError:
+    def _record_error(self, index: int, what: str) -> DataError:
         number, place = self._place(index)
-        return DataError(f"{self._region.paths[number]}: {place} {what}.")
+        return DataError(f"{self._files.paths[number]}: {place} {what}.")
 
     def _read(self, indices: np.ndarray) -> list[dict[str, example.Raw]]:
         places = indices + self._ends.searchsorted(indices, "right")
         starts, ends = self._bounds[places], self._bounds[places + 1]
-        self._region.expect(starts, ends - starts)
-        data, header, parse = self._region.data, records.header, example.parse
+        self._files.prefetch(starts, ends - starts)
+        data, header, parse = self._files.data, records.header, example.parse
         view = memoryview(data)
         parsed: list[dict[str, example.Raw]] = []
         for start, end in zip((starts + HEADER).tolist(), (ends - FOOTER).tolist(), strict=True):
             if data[start - HEADER : start] != header(end - start):
                 number, place = self._place(indices[len(parsed)])
-                raise self._misfit(number, f"{place} should have {end - start + HEADER + FOOTER} bytes")
-            try:  # first, since its copies fetch a long record into the cache faster than the checksum does
+                raise self._bounds_error(number, f"{place} should have {end - start + HEADER + FOOTER} bytes")
+            try:  # parse first: its copies load a long record into the cache faster than the checksum does
                 features = parse(data, start, end)
             finally:
                 stored = int.from_bytes(data[end : end + FOOTER], "little")
                 if records.masked(crc32c(view[start:end])) != stored:
-                    raise self._fault(indices[len(parsed)], "is damaged: its checksum is wrong") from None
+                    raise self._record_error(
+                        indices[len(parsed)], "is damaged: its checksum is wrong"
+                    ) from None
             parsed.append(features)
         return parsed
 
@@ -117,7 +122,7 @@ class TFRecordDataset(FileDataset):
             return parsed, {name: example.column([each.get(name) for each in parsed]) for name in names}
         except example.Malformed as error:
             if len(indices) == 1:
-                raise self._fault(indices[0], f"is not a tf.train.Example: {error}") from None
+                raise self._record_error(indices[0], f"is not a tf.train.Example: {error}") from None
         for alone in indices.reshape(-1, 1):  # one of them raises
             self._columns(alone)
         raise AssertionError("a batch is malformed, but none of its records")

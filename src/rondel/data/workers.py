@@ -22,14 +22,13 @@ from typing import Any
 import torch
 
 from rondel import settings
-from rondel.data.batch_buffers import Slot
-from rondel.data.lists import share_lists
+from rondel.data.batch_buffers import BatchBuffer
 from rondel.data.order import Step
-from rondel.data.reader import Collate, Reader
+from rondel.data.reader import Reader
 from rondel.text.messages import say
 
-_AHEAD = 2  # batches asked of each worker
-_LOANS = 3  # batches that the user can hold without a copy
+_PREFETCH = 2  # batches in flight for each worker
+_MAX_LENT = 3  # batches that the user can hold without a copy
 _CHECK_SECONDS = 0.25
 
 
@@ -37,7 +36,7 @@ class _WorkerTraceback(Exception):
     """Shows where in the worker an error was raised."""
 
 
-def _follow(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     # Not PR_SET_PDEATHSIG, which fires when the forking thread ends, nor the end of the socket, which
     # any later fork of the rank holds open.
     while os.getppid() == parent:
@@ -45,28 +44,24 @@ def _follow(parent: int) -> None:
     os._exit(1)
 
 
-def _serve(
-    dataset: Any, collate_fn: Collate | None, link: Connection, slots: list[Slot], parent: int
-) -> None:
-    gc.freeze()  # a collection would write to every inherited object, and so copy its page
+def _serve(reader: Reader, pipe: Connection, buffers: list[BatchBuffer], parent: int) -> None:
+    gc.freeze()  # a collection would write to every inherited object, and trigger copy-on-write
     # Terminals and Slurm signal every process of a job. The rank decides, and may need batches to finish.
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
-    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
     torch.set_num_threads(1)
-    reader = Reader(dataset, collate_fn, in_worker=True)
-    share_lists(dataset)
     while True:
-        step, slot = link.recv()
+        step, buffer = pipe.recv()
         try:
-            answer: Any = slots[slot].write(reader.read(step))
+            answer: Any = buffers[buffer].write(reader.read(step))
         except Exception as error:
-            answer = _portable(error), traceback.format_exc()
-        link.send(answer)
+            answer = _picklable(error), traceback.format_exc()
+        pipe.send(answer)
 
 
-def _portable(error: Exception) -> Exception:
+def _picklable(error: Exception) -> Exception:
     """The error itself if it survives a pickle, and its text otherwise."""
     with suppress(Exception):
         return pickle.loads(pickle.dumps(error))
@@ -83,38 +78,38 @@ def _stop(processes: list[Any]) -> None:
 class Workers:
     """Steps go to the workers in turn, and their batches come back in the same order."""
 
-    def __init__(self, count: int, dataset: Any, collate_fn: Collate | None) -> None:
+    def __init__(self, count: int, reader: Reader) -> None:
         context = multiprocessing.get_context("fork")
-        self._slots = [Slot() for _ in range(count * _AHEAD + _LOANS + 1)]
-        self._free = list(range(len(self._slots)))
-        self._asked: deque[tuple[Step, int, int]] = deque()  # with its worker and its slot
+        self._buffers = [BatchBuffer() for _ in range(count * _PREFETCH + _MAX_LENT + 1)]
+        self._free = list(range(len(self._buffers)))
+        self._pending: deque[tuple[Step, int, int]] = deque()  # with its worker and its buffer
         self._turn = 0
-        self._links: list[Connection] = []
+        self._pipes: list[Connection] = []
         self._processes: list[Any] = []
         # Runs when this object goes, and at exit before multiprocessing waits for its children.
         self.close = Finalize(self, _stop, (self._processes,), exitpriority=10)
         for _ in range(count):
             ours, theirs = context.Pipe()
-            arguments = dataset, collate_fn, theirs, self._slots, os.getpid()
+            arguments = reader, theirs, self._buffers, os.getpid()
             process = context.Process(target=_serve, args=arguments, name="rondel-loader", daemon=True)
             with theirs:
                 process.start()
             self._processes.append(process)
-            self._links.append(ours)
+            self._pipes.append(ours)
 
     def read(self, step: Step) -> Any:
         try:
-            if self._asked and self._asked[0][0] != step:
-                while self._asked:  # read ahead on a guess that has turned out wrong
+            if self._pending and self._pending[0][0] != step:
+                while self._pending:  # drop what was prefetched for other steps
                     self._free.append(self._receive()[0])
-            if not self._asked:
-                self._ask(step)
-            slot, answer = self._receive()
+            if not self._pending:
+                self._request(step)
+            buffer, answer = self._receive()
             if isinstance(answer, list):
-                lend = sum(each.lent for each in self._slots) < _LOANS
-                batch = self._slots[slot].read(answer, lend=lend)
-            self._ask((self._asked[-1][0] if self._asked else step).following())
-            self._free.append(slot)
+                lend = sum(each.lent for each in self._buffers) < _MAX_LENT
+                batch = self._buffers[buffer].read(answer, lend=lend)
+            self._request((self._pending[-1][0] if self._pending else step).following())
+            self._free.append(buffer)
         except BaseException:  # Ctrl-C included: a message may be half read
             self.close()
             raise
@@ -122,22 +117,22 @@ class Workers:
             return batch
         raise answer[0] from _WorkerTraceback(f"in a loader worker\n{answer[1]}")
 
-    def _ask(self, step: Step | None) -> None:
-        """Ask for `step` and those after it, until every worker has its share."""
-        while step and len(self._asked) < _AHEAD * len(self._links):
-            slot = next(slot for slot in reversed(self._free) if not self._slots[slot].lent)
-            self._free.remove(slot)
-            worker = self._turn = (self._turn + 1) % len(self._links)
+    def _request(self, step: Step | None) -> None:
+        """Request `step` and those after it, until every worker has `_PREFETCH` of them."""
+        while step and len(self._pending) < _PREFETCH * len(self._pipes):
+            buffer = next(buffer for buffer in reversed(self._free) if not self._buffers[buffer].lent)
+            self._free.remove(buffer)
+            worker = self._turn = (self._turn + 1) % len(self._pipes)
             with suppress(ConnectionError):  # the wait for the answer reports a dead worker
-                self._links[worker].send((step, slot))
-            self._asked.append((step, worker, slot))
+                self._pipes[worker].send((step, buffer))
+            self._pending.append((step, worker, buffer))
             step = step.following()
 
     def _receive(self) -> tuple[int, Any]:
-        step, worker, slot = self._asked.popleft()
-        link, process = self._links[worker], self._processes[worker]
+        step, worker, buffer = self._pending.popleft()
+        pipe, process = self._pipes[worker], self._processes[worker]
         poller = select.poll()
-        poller.register(link, select.POLLIN)
+        poller.register(pipe, select.POLLIN)
         waited, warned = 0.0, False
         while not (ready := poller.poll(_CHECK_SECONDS * 1000)) and process.is_alive():
             waited += _CHECK_SECONDS  # not the clock, which goes on while the job is suspended
@@ -149,7 +144,7 @@ class Workers:
                 say(f"{stall}; still waiting")
         if ready:
             with suppress(EOFError, OSError):
-                return slot, link.recv()
+                return buffer, pipe.recv()
         process.join(10)
         code = process.exitcode or 0
         how = (
