@@ -1,14 +1,16 @@
-"""Picks for each host the fastest address at which the other hosts really reach it.
+"""Tests which addresses other hosts really reach, and picks the fastest of them for each host.
 
-One rank a host takes part. In each round a host listens on its best address, and dials the hosts 1, 2, 4, ...
-places after it. A subnet in which any dial fails is dropped by all, and the next round begins. As the dials
-include a ring, a network that is split into islands fails too.
+In `find`, one rank a host takes part. In each round a host listens on its best address, and dials the hosts
+1, 2, 4, ... places after it. A subnet in which any dial fails is dropped by all, and the next round begins.
+As the dials include a ring, a network that is split into islands fails too.
 """
 
+import contextlib
+import queue
 import socket
+import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import astuple
 from typing import Any
 
@@ -22,6 +24,34 @@ _REACH_SECONDS = 4  # enough for TCP to send its first packet three times
 _SHOWN = 12
 
 
+def listen(address: str, secret: bytes) -> wire.Listener:
+    """Answers `dial` at `address`."""
+    return wire.Listener(address, secret, wire.Channel.close)
+
+
+def dial(targets: Mapping[str, tuple[int, bytes]], linger: float | None = None) -> dict[str, str | OSError]:
+    """Dial each address, with its port and secret, at once. Gives for each the local address that reached it,
+    or the error. With `linger`, those that take so much longer than a success are left out."""
+    arrivals: queue.SimpleQueue[tuple[str, str | OSError]] = queue.SimpleQueue()
+
+    def attempt(address: str) -> None:
+        try:
+            with wire.dial(address, *targets[address], reach=_REACH_SECONDS).socket as sock:
+                arrivals.put((address, sock.getsockname()[0]))
+        except OSError as error:
+            arrivals.put((address, error))
+
+    for address in targets:
+        threading.Thread(target=attempt, args=(address,), daemon=True).start()
+    results, timeout = {}, None
+    with contextlib.suppress(queue.Empty):
+        for _ in targets:
+            address, results[address] = arrivals.get(timeout=timeout)
+            if isinstance(results[address], str):
+                timeout = linger
+    return results
+
+
 def choose(offers: Sequence[Sequence[Interface]], dropped: Collection[str] = ()) -> list[Interface] | None:
     """One of each host's `offers`, in no `dropped` subnet; None if some host has none."""
     owners = Counter(address for offer in offers for address in {each.address for each in offer})
@@ -30,22 +60,22 @@ def choose(offers: Sequence[Sequence[Interface]], dropped: Collection[str] = ())
     for each in (each for offer in offers for each in offer):
         speed[each.subnet] = min(each.mbits, speed.get(each.subnet, each.mbits))
 
-    def cost(each: Interface, fabric: bool) -> tuple[bool, bool, int, int]:
+    def cost(each: Interface, ipoib: bool) -> tuple[bool, bool, int, int]:
         # A subnet that no other host is in may be routed, but is more often a private bridge or a tunnel.
         alone = members[each.subnet] == 1
-        return (each.kind == "ipoib") != fabric, alone, -speed[each.subnet], -members[each.subnet]
+        return (each.kind == "ipoib") != ipoib, alone, -speed[each.subnet], -members[each.subnet]
 
-    open_to_all = [
+    candidates = [
         [each for each in offer if owners[each.address] == 1 and each.subnet not in dropped]
         for offer in offers
     ]
-    fabric = all(any(each.kind == "ipoib" for each in offer) for offer in open_to_all)
+    ipoib = all(any(each.kind == "ipoib" for each in offer) for offer in candidates)
     plans = []
     for ipv6 in (False, True):  # Gloo cannot mix the two
-        left = [[each for each in offer if each.ipv6 == ipv6] for offer in open_to_all]
+        left = [[each for each in offer if each.ipv6 == ipv6] for offer in candidates]
         if all(left):
-            plans.append([min(offer, key=lambda each: (cost(each, fabric), each.subnet)) for offer in left])
-    return min(plans, key=lambda plan: max(cost(each, fabric) for each in plan), default=None)
+            plans.append([min(offer, key=lambda each: (cost(each, ipoib), each.subnet)) for offer in left])
+    return min(plans, key=lambda plan: max(cost(each, ipoib) for each in plan), default=None)
 
 
 def find(
@@ -87,28 +117,22 @@ def _probe(
     def fault(target: int, who: str, error: OSError) -> tuple[int, str]:
         return target, f"{who} {plan[target].name} ({plan[target].address}): {error.strerror or error}"
 
-    def dial(target: int) -> tuple[int, str] | None:
-        key = wire.derive(secret, f"probe {target}")  # another host of the job at that address is no success
-        try:
-            wire.dial(plan[target].address, ports[target], key, reach=_REACH_SECONDS).close()
-        except OSError as error:
-            return fault(target, f"{names[host]} cannot reach {names[target]} at", error)
-        return None
+    def key(target: int) -> bytes:  # its own, so that another host of the job cannot answer for it
+        return wire.derive(secret, f"probe {target}")
 
-    listener, failed = None, []
-    try:
-        listener = wire.Listener(plan[host].address, wire.derive(secret, f"probe {host}"), wire.Channel.close)
-    except OSError as error:
-        failed.append(fault(host, f"{names[host]} cannot listen on", error))
-    try:
-        ports = gather(f"{topic}/ports", listener and listener.port)
+    with contextlib.ExitStack() as listening:
+        port, failed = None, []
+        try:
+            port = listening.enter_context(contextlib.closing(listen(plan[host].address, key(host)))).port
+        except OSError as error:
+            failed.append(fault(host, f"{names[host]} cannot listen on", error))
+        ports = gather(f"{topic}/ports", port)
         targets = [(host + 2**step) % len(plan) for step in range((len(plan) - 1).bit_length())]
-        with ThreadPoolExecutor(len(targets)) as pool:
-            failed += filter(None, pool.map(dial, [target for target in targets if ports[target]]))
+        results = dial({plan[each].address: (ports[each], key(each)) for each in targets if ports[each]})
+        for target in targets:
+            if isinstance(result := results.get(plan[target].address), OSError):
+                failed.append(fault(target, f"{names[host]} cannot reach {names[target]} at", result))
         return [each for found in gather(f"{topic}/failed", failed) for each in found]
-    finally:
-        if listener:
-            listener.close()
 
 
 def _report(lines: list[str]) -> str:
