@@ -10,6 +10,7 @@ import psutil
 
 from rondel.bootstrap import banner, placement, pmi, rendezvous
 from rondel.errors import StartError
+from rondel.net.store import Store
 
 
 def show(**facts):
@@ -56,6 +57,19 @@ def through_store(rank, path):
     meet(store, rank, 2)
 
 
+def tell():
+    """Print the pid now, and a line once the store has this rank."""
+
+    def gather(store, *arguments):
+        Store.gather = plain
+        plain(store, *arguments[:-1], 0)
+        print("connected", flush=True)
+        return plain(store, *arguments)
+
+    print(os.getpid(), flush=True)
+    plain, Store.gather = Store.gather, gather
+
+
 def main():
     for step in sys.argv[1:]:
         verb, _, argument = step.partition("=")
@@ -65,13 +79,13 @@ def main():
             time.sleep(0.5)
         if verb == "crash" and int(os.environ["TORCHELASTIC_RESTART_COUNT"]) < int(argument):
             os.environ["RONDEL_SECRET"] = "so that no rank slips in before the crash"
-            rendezvous._call_roll = lambda *_: os._exit(1)  # its address stays in the store
+            rendezvous._gather_hosts = lambda *_: os._exit(1)  # its address stays in the store
             meet()
         if verb == "spawn":
             import torch.multiprocessing
 
             torch.multiprocessing.start_processes(through_store, (argument,), 2, start_method="fork")
-        if verb in ("meet", "mpi"):
+        if verb in ("meet", "mpi", "tell"):
             globals()[verb]()
 
 

@@ -1,4 +1,4 @@
-"""Each way to start a job gives, through both doors, the weights of one process."""
+"""Each way to start a job gives, through both APIs, the weights of one process."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +10,7 @@ import torch
 from bootstrap import train
 
 EXAMPLE = Path(__file__).parents[2] / "examples/train.sbatch"
-DOORS = ["horovod", "backend"]
+APIS = ["horovod", "backend"]
 # `sbatch --wait` sleeps up to 32 s.
 AWAIT = " >id && while squeue -h -j $(cat id) | grep -q .; do sleep 0.2; done"
 LINES = {
@@ -46,10 +46,10 @@ LINES = {
 
 def train_with(cluster, warm, name, folder):
     line = LINES[name][1]
-    doors = DOORS[:: (-1) ** list(LINES).index(name)]  # each door is sometimes the first
+    apis = APIS[:: (-1) ** list(LINES).index(name)]  # each API is sometimes the first
     script = [*warm, train.__file__]
     (folder / "train.py").write_text(f"import os, sys; os.execv({script[0]!r}, {script} + sys.argv[1:])")
-    env = {"ARGUMENTS": f". {' '.join(doors)}", "EXAMPLE": str(EXAMPLE), "WARM": " ".join(warm)}
+    env = {"ARGUMENTS": f". {' '.join(apis)}", "EXAMPLE": str(EXAMPLE), "WARM": " ".join(warm)}
     done = cluster.run("node1", "sh", "-c", line, cwd=folder, env=env)
     logs = "".join(path.read_text() for path in folder.glob("*.out"))
     return done.returncode, done.stdout + done.stderr + logs, folder
@@ -79,7 +79,7 @@ def test_the_line_gives_the_weights_of_one_process(jobs, name):
     status, output, folder = ended[name].result()
     assert status == 0 and "srun: error" not in output, output
     assert f"rondel: {size} ranks on {3 if name == 'addresses' else 2} hosts" in output
-    check(folder, DOORS, size)
+    check(folder, APIS, size)
     assert leftovers == []
 
 
@@ -92,9 +92,9 @@ def test_ranks_from_torch_multiprocessing_give_the_weights_of_one_process(cluste
     check(tmp_path, ["backend"], 2)
 
 
-def check(folder, doors, size):
+def check(folder, apis, size):
     names = sorted(path.stem for path in folder.glob("*.pt"))
-    assert names == sorted(f"{door}-{rank}" for door in doors for rank in range(size))
+    assert names == sorted(f"{api}-{rank}" for api in apis for rank in range(size))
     want = train.one_process()
     for name in names:
         torch.testing.assert_close(torch.load(folder / f"{name}.pt"), want)

@@ -6,6 +6,7 @@ import pytest
 from rondel.bootstrap import placement, slurm
 from rondel.bootstrap.placement import Placement
 from rondel.errors import StartError
+from rondel.text import tables
 
 STEP = "SLURM_STEP_NUM_TASKS=7 SLURM_PROCID=6 SLURM_NODEID=3 SLURM_STEP_TASKS_PER_NODE=2(x3),1 SLURM_NTASKS=9"
 TORCHRUN = "TORCHELASTIC_RUN_ID=none RANK=1 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2"
@@ -117,5 +118,5 @@ def test_host_lists_expand_as_slurm_expands_them(cluster):
     "names", [["n1", "n2", "n3"], ["fd77::2"], ["a,b", "odd[name"], ["@group", "x!y"], [""]]
 )
 def test_any_host_name_can_go_into_a_message(names):
-    folded = slurm.fold_hosts(names)
+    folded = tables.fold_hosts(names)
     assert folded == "n[1-3]" or all(name in folded for name in names)

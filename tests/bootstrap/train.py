@@ -1,4 +1,4 @@
-"""`train.py FOLDER DOOR...` trains through each door, and saves the weights in the folder."""
+"""`train.py FOLDER API...` trains through each API, and saves the weights in the folder."""
 
 import gc
 import os
@@ -61,11 +61,11 @@ def spawned(rank, folder):
 
 
 if __name__ == "__main__":
-    folder, *doors = sys.argv[1:]
-    for door in doors:
-        if door == "spawn":
+    folder, *apis = sys.argv[1:]
+    for api in apis:
+        if api == "spawn":
             torch.multiprocessing.start_processes(spawned, (folder,), 2, start_method="fork")
         else:
-            rank, weights = globals()[door]()
-            torch.save(weights, os.path.join(folder, f"{door}-{rank}.pt"))
+            rank, weights = globals()[api]()
+            torch.save(weights, os.path.join(folder, f"{api}-{rank}.pt"))
     gc.freeze()  # spares the exit a search through all of torch

@@ -1,14 +1,12 @@
-"""The line that a job prints when it starts, and the warning about InfiniBand that goes unused."""
+"""Gathers each host's network facts, and has rank 0 print the start-up line from them."""
 
 from typing import Any
 
 from rondel import settings
-from rondel.bootstrap import slurm
 from rondel.bootstrap.rendezvous import JobInfo
 from rondel.system import network
+from rondel.text import startup
 from rondel.text.messages import say, say_once
-
-_RDMA_FIX = "install mpi4py for the cluster's MPI and start with mpirun or `rondel run --mpi`"
 
 
 def announce(info: JobInfo, transport: str, rdma: bool) -> None:
@@ -17,13 +15,11 @@ def announce(info: JobInfo, transport: str, rdma: bool) -> None:
     if info.size == 1 or info.rank not in leaders:
         return
     if len(leaders) == 1:
-        say(f"{info.size} ranks on 1 host, transport {transport}, interface {info.interface}")
-        return
+        return say(startup.line(info.size, transport, [{"interface": info.interface}]))
     uses = info.gather("banner", network_use(info), leaders)
     if info.rank == 0:
-        interfaces = ", ".join(dict.fromkeys(use["interface"] for use in uses))
-        say(f"{info.size} ranks on {len(leaders)} hosts, transport {transport}, interface {interfaces}")
-        if not rdma and (unused := unused_infiniband(uses, info.failed_probes)):
+        say(startup.line(info.size, transport, uses))
+        if not rdma and (unused := startup.unused_infiniband(uses, info.failed_probes)):
             say_once("warning: {} {}".format(*unused))
 
 
@@ -37,25 +33,3 @@ def network_use(info: JobInfo) -> dict[str, Any]:
         "ports": [f"{port.name} ({port.gbits:g} Gb/s)" if port.gbits else port.name for port in ports],
         "named": bool(settings.interfaces()),
     }
-
-
-def unused_infiniband(uses: list[dict[str, Any]], failed_probes: list[str]) -> tuple[str, str] | None:
-    """From each host's `network_use`: what a transport without RDMA wastes, and the fix."""
-    if not (equipped := [use for use in uses if use["ports"]]):
-        return None
-    idle = [use for use in equipped if use["interface"] not in use["ipoib"]]
-    first = (idle or equipped)[0]
-    where = slurm.fold_hosts(use["host"] for use in idle or equipped)
-    port = f"InfiniBand port {first['ports'][0]} on {where}"
-    if not idle:
-        return f"{port} carries CPU tensors over TCP (IPoIB), not RDMA.", f"For RDMA, {_RDMA_FIX}."
-    if len(equipped) < len(uses):
-        others = slurm.fold_hosts(use["host"] for use in uses if not use["ports"])
-        fix = f"Leave out {others}, where no port is active, or bring one up there."
-    elif bare := [use["host"] for use in uses if not use["ipoib"]]:
-        fix = f"Have an IPoIB address set up on {slurm.fold_hosts(bare)}, or {_RDMA_FIX}."
-    elif first["named"]:
-        fix = f"Drop --network-interface and GLOO_SOCKET_IFNAME, or name {first['ipoib'][0]}."
-    else:
-        fix = f"Have IPoIB repaired{''.join(f' ({text})' for text in failed_probes[:1])}, or {_RDMA_FIX}."
-    return f"{port} is active but unused: CPU tensors go over TCP on {first['interface']}.", fix

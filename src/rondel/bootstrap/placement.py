@@ -1,14 +1,13 @@
-"""Who am I: this process's place in its job, from the launcher's variables."""
+"""Reads this process's rank and its job's size from the launcher's variables."""
 
-import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from rondel.bootstrap import slurm
 from rondel.errors import StartError
+from rondel.system import lineage
 from rondel.text.messages import say_once
 
 
@@ -23,7 +22,7 @@ class Placement:
 @dataclass(frozen=True)
 class _Launcher:
     name: str
-    sign: str  # set by this launcher and no other
+    marker: str  # set by this launcher and no other
     rank: str
     size: str
     local_size: str = ""
@@ -51,9 +50,9 @@ _LAUNCHERS = (
 # fmt: on
 MPI_LAUNCHERS = ("Open MPI", "MVAPICH", "MPICH", "PALS")
 
-# Set by `init` while it lasts. It outranks the variables, which go stale after an elastic reset.
+# Set from `init` to `shutdown`. It overrides the variables, which go stale after an elastic reset.
 joined: Placement | None = None
-# While `joined`, a collective that gives every rank's small value in rank order, for those below the runtime.
+# While `joined`: an allgather of small values, for packages that may not import the runtime.
 gather: Callable[[object], list[object]]
 
 
@@ -73,10 +72,10 @@ def launched() -> Placement:
 
 def _candidates() -> Iterator[Placement]:
     for row in _LAUNCHERS:
-        if not os.environ.get(row.sign) or (row.name == "srun" and _typed_in_srun_shell()):
+        if not os.environ.get(row.marker) or (row.name == "srun" and _typed_in_srun_shell()):
             continue
         if absent := [name for name in (row.rank, row.size) if not os.environ.get(name)]:
-            say_once(f"{row.sign} is set, but {absent[0]} is not, so it does not count as a launcher's.")
+            say_once(f"{row.marker} is set, but {absent[0]} is not, so it does not count as a launcher's.")
             continue
         rank, size = _number(row.rank), _number(row.size)
         if rank >= size:
@@ -90,22 +89,11 @@ def job_name(launcher: str) -> str:
     (row,) = (row for row in _LAUNCHERS if row.name == launcher)
     if name := " ".join(filter(None, map(os.environ.get, row.job))):
         return name
-    for pid in ancestors():  # Hydra exports no name, but its proxies share an argument
-        words = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")
-        if "pmi_proxy" in words[0] and "--control-port" in words:
+    for pid in lineage.ancestors():  # Hydra exports no job name, but all its proxies have one --control-port
+        words = lineage.command_line(pid)
+        if "--control-port" in words and "pmi_proxy" in words[0]:
             return words[words.index("--control-port") + 1]
     return ""
-
-
-def ancestors() -> list[int]:
-    """The ids of this process's parent, its parent, and so on, as far as /proc shows them."""
-    found, pid = [], os.getppid()
-    with contextlib.suppress(OSError):
-        while True:
-            parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-            found.append(pid)
-            pid = parent
-    return found
 
 
 def slurm_allocation() -> list[tuple[str, int]] | None:
@@ -134,10 +122,10 @@ def _srun_local_size() -> int | None:
 
 def _typed_in_srun_shell() -> bool:
     """`srun -n 4 --pty bash` is a step of four tasks, yet a command typed there runs once."""
-    task = Path("/proc", os.environ.get("SLURM_TASK_PID", "none"), "cmdline")
-    if "SLURM_PTY_PORT" not in os.environ or not task.exists():
+    if "SLURM_PTY_PORT" not in os.environ or "SLURM_TASK_PID" not in os.environ:
         return False
-    return bool(re.fullmatch(rb"([^\0]*/)?(ba|da|z|k|t?c|fi)?sh\0(-[^\0]*\0)*", task.read_bytes()))
+    command = "\0".join(lineage.command_line(_number("SLURM_TASK_PID")))
+    return bool(re.fullmatch(r"([^\0]*/)?(ba|da|z|k|t?c|fi)?sh(\0-[^\0]*)*", command))
 
 
 def _number(name: str) -> int:

@@ -10,6 +10,7 @@ import sys
 
 from rondel.bootstrap import placement
 from rondel.net import wire
+from rondel.system import lineage
 
 
 def ask(command: str) -> dict[str, str]:
@@ -18,11 +19,11 @@ def ask(command: str) -> dict[str, str]:
     if not number.isdecimal() or not stat.S_ISSOCK(os.fstat(int(number)).st_mode):
         raise OSError("PMI_FD is not a socket")
     with socket.socket(fileno=os.dup(int(number))) as sock:
-        # MPI_Finalize closes it, and then the number may be another socket's. 0 is outside a container.
-        if sock.family != socket.AF_UNIX or wire.peer(sock)[0] not in (0, *placement.ancestors()):
+        # After MPI_Finalize the number may be another socket's. A peer outside our container has pid 0.
+        if sock.family != socket.AF_UNIX or wire.peer(sock)[0] not in (0, *lineage.ancestors()):
             raise OSError("PMI_FD is closed")
-        atexit.unregister(_leave)
-        atexit.register(_leave)
+        atexit.unregister(_finalize)
+        atexit.register(_finalize)
         sock.sendall(f"cmd={command}\n".encode())
         reply = b""
         while not reply.endswith(b"\n"):  # no settimeout: it would make MPI's descriptor non-blocking
@@ -39,8 +40,8 @@ def barrier() -> None:
             ask("barrier_in")
 
 
-def _leave() -> None:
-    """Hydra fails a job whose rank has spoken PMI and ends without a goodbye. A running MPI says its own."""
+def _finalize() -> None:
+    """Hydra fails the job if a rank uses PMI and never sends `finalize`. A started MPI sends it itself."""
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi and mpi.Is_initialized() and (mpi.Is_finalized() or mpi.COMM_WORLD.size > 1):
         return
@@ -48,4 +49,4 @@ def _leave() -> None:
         ask("finalize")
 
 
-os.register_at_fork(after_in_child=lambda: atexit.unregister(_leave))
+os.register_at_fork(after_in_child=lambda: atexit.unregister(_finalize))

@@ -1,7 +1,7 @@
 """A program that asks Open MPI's name service: `LIBRARY publish|unpublish|lookup KEY`.
 
 The value comes on stdin, which is a Unix socket, or goes to stdout. It is a process of its own, so that the
-rank never loads libpmix: a later MPI_Init brings its own copy, and one that does not suit mpirun may crash.
+rank never loads libpmix: a later MPI_Init brings its own copy, and two copies in one process may crash.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ class _Published(ctypes.Structure):
 
 
 def _connections() -> list[socket.socket]:
-    """The library's."""
+    """Copies of libpmix's TCP connections to mpirun. It has no call that gives them."""
     found = []
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):  # the listing's own descriptor
@@ -44,23 +44,25 @@ def _connections() -> list[socket.socket]:
 
 
 def _finalize(pmix: ctypes.CDLL) -> None:
-    """Say goodbye, or mpirun fails the job. But do not hang up: leave the connection to the rank.
+    """Call PMIx_Finalize, without which mpirun fails the job, but keep the connection open.
 
-    The server answers a goodbye first and notes it afterwards. If a hang-up comes in between, it counts the
-    rank as dead and leaves it out of later barriers, so that MPI_Init or MPI_Finalize waits for ever.
+    This avoids a race in mpirun's PMIx server, which acknowledges a finalize before it records it. If the
+    connection closes in between, the server counts the rank as dead and leaves it out of later fences, so
+    MPI_Init or MPI_Finalize hangs. libpmix closes on the acknowledgement, and has no option against that.
+    So the socket is passed to the rank, and this process reads the acknowledgement in the library's place.
     """
     connections = _connections()
-    for sock in connections:  # the library would hang up on the answer, so it must not wake for it
+    for sock in connections:  # the acknowledgement is now too short to wake the library
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 4096)
     socket.send_fds(socket.socket(fileno=os.dup(0)), [b"."], [sock.fileno() for sock in connections])
-    goodbye = threading.Thread(target=pmix.PMIx_Finalize, args=(None, c_size_t(0)), daemon=True)
-    goodbye.start()
-    while goodbye.is_alive():
+    finalizing = threading.Thread(target=pmix.PMIx_Finalize, args=(None, c_size_t(0)), daemon=True)
+    finalizing.start()
+    while finalizing.is_alive():
         for sock in connections:
             with contextlib.suppress(BlockingIOError):
                 sock.recv(4096, socket.MSG_DONTWAIT)
                 return
-        goodbye.join(0.002)
+        finalizing.join(0.002)
 
 
 def _main(library: str, verb: str, key: bytes) -> str | None:
@@ -94,4 +96,4 @@ if __name__ == "__main__":
     if problem := _main(sys.argv[1], sys.argv[2], sys.argv[3].encode()):
         print(problem, file=sys.stderr)
     sys.stdout.flush()
-    os._exit(bool(problem))  # the library's own clean-up would hang up
+    os._exit(bool(problem))  # the library's own clean-up would close the connection

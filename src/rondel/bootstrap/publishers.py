@@ -1,7 +1,7 @@
-"""Ways for rank 0 to get one line, its addresses and the job's secret, to ranks that know nothing of it.
+"""Publishers get one line, rank 0's addresses and the job's secret, to ranks that know nothing of it.
 
-No way has a barrier: rank 0 posts and the others poll. So every wait can end, the ranks that are missing can
-be named, and the launcher's own barrier stays untouched for MPI_Init. A way that fails raises OSError.
+None uses a barrier: rank 0 publishes and the others poll. So every wait can end, missing ranks can be named,
+and the launcher's own barrier stays untouched for MPI_Init. A publisher that fails raises OSError.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ import os
 import socket
 import subprocess
 import sys
-import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -20,66 +19,54 @@ from rondel import settings
 from rondel.bootstrap import placement, pmi
 from rondel.errors import StartError
 from rondel.net import wire
+from rondel.system import lineage
 
 
 class Publisher(Protocol):
     """Its `str` says where it looks."""
 
-    def post(self, line: str) -> None: ...
-    def withdraw(self) -> None: ...
-    def fetch(self) -> str | None: ...
+    def publish(self, line: str) -> None: ...
+    def unpublish(self) -> None: ...
+    def lookup(self) -> str | None: ...
 
 
 def choose(place: placement.Placement, torch_store: Any) -> list[Publisher]:
-    """The ways that suit this job, the best first. Every rank gets the same."""
+    """The publishers that suit this job, the best first. Every rank gets the same."""
     job = "" if place.launcher == "spawn" else placement.job_name(place.launcher)
     key = "rondel-" + hashlib.sha256(f"{os.getuid()} {job}".encode()).hexdigest()[:24]
     if job and place.local_size == place.size:
         return [_UnixSocket(key)]
     if torch_store is not None or place.launcher in ("torchrun", "env"):
         return [_TorchStore(torch_store if torch_store is not None else _open_torch_store(place))]
-    ways: list[Publisher] = [_Files(key)] if job else []
+    found: list[Publisher] = [_Files(key)] if job else []
     if place.launcher == "Open MPI":
-        ways.insert(0, _Pmix(key))
+        found.insert(0, _Pmix(key))
     elif place.launcher == "MPICH":
-        ways.insert(0, _Pmi(key))
-    if not ways:
+        found.insert(0, _Pmi(key))
+    if not found:
         raise StartError(f"this {place.launcher} gives its job no name. Start it with `rondel run` instead.")
-    return ways
+    return found
 
 
 class _UnixSocket:
-    """On one host. The kernel tells each end who the other is, and an abstract name leaves nothing behind."""
+    """For a job on one host."""
 
     def __init__(self, key: str) -> None:
-        self._name = "\0" + key
+        self._key = key
 
     def __str__(self) -> str:
         return "a Unix socket on this host"
 
-    def post(self, line: str) -> None:
-        def serve(server: socket.socket) -> None:
-            with contextlib.suppress(OSError):  # withdrawn
-                while True:
-                    with server.accept()[0] as client, contextlib.suppress(ConnectionError):
-                        if wire.peer(client)[1] == os.getuid():
-                            client.sendall(line.encode())
+    def publish(self, line: str) -> None:
+        self._listener = wire.UnixListener(self._key, lambda channel: channel.send_last(line.encode()))
 
-        self._server = socket.create_server(self._name, family=socket.AF_UNIX, backlog=4096)
-        threading.Thread(target=serve, args=(self._server,), daemon=True).start()
+    def unpublish(self) -> None:
+        self._listener.close()
 
-    def withdraw(self) -> None:
-        self._server.shutdown(socket.SHUT_RDWR)
-        self._server.close()
-
-    def fetch(self) -> str | None:
-        with socket.socket(socket.AF_UNIX) as client:
-            client.settimeout(10)
-            if client.connect_ex(self._name):
-                return None
-            if wire.peer(client)[1] != os.getuid():
-                raise PermissionError("it belongs to another user")
-            return client.recv(4096).decode()
+    def lookup(self) -> str | None:
+        with contextlib.suppress(ConnectionError), contextlib.closing(wire.dial_unix(self._key)) as channel:
+            return (channel.receive(10) or b"").decode()
+        return None
 
 
 class _Files:
@@ -93,8 +80,8 @@ class _Files:
         folders = " or ".join(str(path.parent) for path in self._paths)
         return f"a file in {folders} (hosts that share no such directory need `rondel run`)"
 
-    def post(self, line: str) -> None:
-        self.withdraw()
+    def publish(self, line: str) -> None:
+        self.unpublish()
         errors = []
         for path in self._paths:
             with contextlib.suppress(OSError):  # clear away those of jobs that were killed while starting
@@ -109,15 +96,15 @@ class _Files:
             except OSError as error:
                 errors.append(error)
         if len(errors) == len(self._paths):
-            self.withdraw()
+            self.unpublish()
             raise errors[0]
 
-    def withdraw(self) -> None:
+    def unpublish(self) -> None:
         for path in self._paths:
             with contextlib.suppress(OSError):  # never written
                 path.unlink()
 
-    def fetch(self) -> str | None:
+    def lookup(self) -> str | None:
         for path in self._paths:
             with contextlib.suppress(OSError):  # not yet, or not on this host
                 os.scandir(path.parent).close()  # or NFS remembers for a minute that there was no such file
@@ -129,9 +116,9 @@ class _Files:
 
 
 class _TorchStore:
-    """A line left by an attempt before a restart leads nowhere, and is polled until rank 0 replaces it."""
+    """After a restart it may still hold the old rank 0's line. Ranks poll until the new one replaces it."""
 
-    _KEY = "rondel/invitation"
+    _KEY = "rondel/root_address"
 
     def __init__(self, store: Any) -> None:
         self._store = store
@@ -139,14 +126,14 @@ class _TorchStore:
     def __str__(self) -> str:
         return "the store of torch.distributed"
 
-    def post(self, line: str) -> None:
+    def publish(self, line: str) -> None:
         self._ask("set", self._KEY, line)
 
-    def withdraw(self) -> None:
+    def unpublish(self) -> None:
         self._ask("set", self._KEY, "")  # not deleted, or a `get` after a `check` could block
-        del self._store  # ends a server of ours now, before any rank can go on to use its port
+        del self._store  # if rondel started the TCPStore, this frees MASTER_PORT for the script
 
-    def fetch(self) -> str | None:
+    def lookup(self) -> str | None:
         if not self._ask("check", [self._KEY]):
             return None
         return self._ask("get", self._KEY).decode(errors="replace")
@@ -178,36 +165,32 @@ def _open_torch_store(place: placement.Placement) -> Any:
 
 
 class _Pmix:
-    """Open MPI's name service."""
+    """Open MPI's name service, which pmix.py asks."""
 
-    # Keeps open the connection that pmix.py has sent to it, until the next answer shows that the server has
-    # caught up. A bare descriptor, or Python would close it ahead of mpi4py's MPI_Finalize.
+    # The socket to which pmix.py has passed its connection to mpirun (see `_finalize` there). It stays open
+    # until the next request. A bare descriptor, or Python would close it before mpi4py's MPI_Finalize.
     _held: int | None = None
 
     def __init__(self, key: str) -> None:
         self._key = key
-        self._library = "libpmix.so.2"
-        # In Open MPI 4, PMIx's shared-memory store serves a rank's first connection only, so MPI_Init would
-        # fail after ours. The plain store has no such limit. An MPI that is running has made its choice.
-        if "/libpmix.so" not in Path("/proc/self/maps").read_text(errors="replace"):
+        # In Open MPI 4, PMIx's shared-memory store serves only a rank's first connection, so MPI_Init would
+        # fail after ours. The hash store has no such limit. If libpmix is loaded, MPI has chosen already.
+        if not lineage.mapped_files("/libpmix.so"):
             os.environ.setdefault("PMIX_MCA_gds", "hash")
-        for pid in placement.ancestors():  # the launcher's own copy, wherever it is installed
-            with contextlib.suppress(OSError):  # another user's process
-                words = Path(f"/proc/{pid}/maps").read_text(errors="replace").split()
-                if paths := [word for word in words if "/libpmix.so" in word and os.path.exists(word)]:
-                    self._library = paths[0]
-                    break
+        # The library must match the launcher's, which is often installed outside the loader's path.
+        paths = (path for pid in lineage.ancestors() for path in lineage.mapped_files("/libpmix.so", pid))
+        self._library = next(filter(os.path.exists, paths), "libpmix.so.2")
 
     def __str__(self) -> str:
         return "mpirun's name service (PMIx)"
 
-    def post(self, line: str) -> None:
+    def publish(self, line: str) -> None:
         self._run("publish", line)
 
-    def withdraw(self) -> None:
+    def unpublish(self) -> None:
         self._run("unpublish")
 
-    def fetch(self) -> str | None:
+    def lookup(self) -> str | None:
         return self._run("lookup")
 
     def _run(self, verb: str, line: str = "") -> str:
@@ -240,12 +223,12 @@ class _Pmi:
     def __str__(self) -> str:
         return "mpirun's name service (PMI)"
 
-    def post(self, line: str) -> None:
+    def publish(self, line: str) -> None:
         if (reply := pmi.ask(f"publish_name service={self._key} port={line}")).get("rc", "0") != "0":
             raise OSError(reply.get("msg", "refused"))
 
-    def withdraw(self) -> None:
+    def unpublish(self) -> None:
         pmi.ask(f"unpublish_name service={self._key}")
 
-    def fetch(self) -> str | None:
+    def lookup(self) -> str | None:
         return pmi.ask(f"lookup_name service={self._key}").get("port")

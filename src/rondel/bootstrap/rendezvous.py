@@ -10,17 +10,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rondel import settings
-from rondel.bootstrap import elastic_client, placement, publishers, root_address, slurm
+from rondel.bootstrap import elastic_client, placement, publishers, root_address
 from rondel.bootstrap.placement import Placement
 from rondel.errors import StartError, name_ranks
 from rondel.net import probe, wire
 from rondel.net.store import Store, StoreServer
 from rondel.system import network
 from rondel.text.messages import say, say_once
+from rondel.text.tables import fold_hosts
 
 
 @dataclass
 class JobInfo:
+    """What a rank knows of its job after the rendezvous."""
+
     launcher: str
     rank: int
     size: int
@@ -39,34 +42,34 @@ class JobInfo:
         return [ranks[0] for ranks in self.hosts]
 
     def exchange(self, topic: str, value: Any) -> list[Any]:
-        """Every rank's `value`, in rank order. Each topic serves once."""
+        """Every rank's `value`, in rank order. Use each topic only once."""
         return self.gather(topic, value, range(self.size))
 
     def gather(
         self, topic: str, value: Any, ranks: Sequence[int], explain: Callable[[list[Any]], str] | None = None
     ) -> list[Any]:
-        """`exchange` among `ranks` only. If some stay away, `explain` adds what the others' values tell."""
+        """`exchange` among `ranks` only. If some are missing, `explain` describes the others' values."""
 
         def absent() -> tuple[str, str]:
             missing = [rank for rank in ranks if rank not in found]
             if explain:
                 return name_ranks(missing), explain(list(found.values()))
-            where = slurm.fold_hosts(self.host_names[rank] for rank in missing)
+            where = fold_hosts(self.host_names[rank] for rank in missing)
             return f"{name_ranks(missing)} on {where}", ""
 
-        limit, patience = settings.start_timeout(), root_address.PATIENCE
+        limit, warning = settings.start_timeout(), root_address.WARNING_SECONDS
         found: dict[int, Any] = {}
         try:
-            found = self.store.gather(topic, self.rank, len(ranks), value, min(limit, patience))
-            if len(found) < len(ranks) and limit > patience:
+            found = self.store.gather(topic, self.rank, len(ranks), value, min(limit, warning))
+            if len(found) < len(ranks) and limit > warning:
                 if self.rank == min(found):
                     say("still waiting for {} to start. {}".format(*absent()).strip())
-                found = self.store.gather(topic, self.rank, len(ranks), value, limit - patience)
+                found = self.store.gather(topic, self.rank, len(ranks), value, limit - warning)
         except OSError as error:
             if not found:
-                keeper = "the launcher" if self.launcher == "rondel" else "rank 0"
+                owner = "the launcher" if self.launcher == "rondel" else "rank 0"
                 raise StartError(
-                    f"rank {self.rank} lost {keeper} while starting: {error}. See its output."
+                    f"rank {self.rank} lost {owner} while starting: {error}. See its output."
                 ) from error
         if len(found) < len(ranks):
             who, details = absent()
@@ -91,28 +94,24 @@ def meet(torch_store: Any = None, rank: int | None = None, size: int | None = No
     """Collective. `init_process_group` passes its store, rank and size; `hvd.init` passes nothing."""
     place = _place(torch_store, rank, size)
     with contextlib.ExitStack() as on_failure:
-        with contextlib.ExitStack() as until_all_came:
+        with contextlib.ExitStack() as listening:
             server, tried = None, ""
             if place.launcher == "rondel" and elastic_client.is_worker():
                 place, store, secret = elastic_client.join()
             elif place.launcher == "rondel":
                 store, secret = _launcher_store(place)
             elif place.rank:
-                ways = publishers.choose(place, torch_store)
-                channel, secret = root_address.accept(place, ways)
-                store = Store(channel)
+                store, secret = root_address.connect(place, publishers.choose(place, torch_store))
+            elif place.size > 1:
+                serving = root_address.serve(place, publishers.choose(place, torch_store))
+                server, store, secret, tried = listening.enter_context(serving)
             else:
-                if place.size == 1:
-                    secret = os.urandom(32)
-                    server = StoreServer("127.0.0.1", secret)
-                    until_all_came.callback(server.stop_listening)
-                else:
-                    ways = publishers.choose(place, torch_store)
-                    server, secret, tried = until_all_came.enter_context(root_address.invite(place, ways))
+                server = StoreServer("127.0.0.1", secret := os.urandom(32))
+                listening.callback(server.stop_listening)
                 store = Store(wire.dial("127.0.0.1", server.port, secret))
             info = JobInfo(place.launcher, place.rank, place.size, store, secret, server)
             on_failure.callback(info.close)
-            _call_roll(info, tried)
+            _gather_hosts(info, tried)
         _choose_address(info)
         on_failure.pop_all()
     return info
@@ -144,7 +143,7 @@ def _launcher_store(place: Placement) -> tuple[Store, bytes]:
     where = os.environ["RONDEL_STORE"]
     try:
         store, secret = elastic_client.connect(), bytes.fromhex(settings.secret())
-        number = elastic_client.next_turn(store, f"meetings/{place.rank}")
+        number = elastic_client.next_turn(store, f"inits/{place.rank}")
     except (OSError, ValueError) as error:
         raise StartError(
             f"rank {place.rank} on {socket.gethostname()} cannot reach its launcher at {where}: {error!r}. "
@@ -154,18 +153,18 @@ def _launcher_store(place: Placement) -> tuple[Store, bytes]:
     return store, secret
 
 
-def _call_roll(info: JobInfo, tried: str) -> None:
-    def explain(came: list[Any]) -> str:
-        count = Counter(name for _, name in came)
+def _gather_hosts(info: JobInfo, tried: str) -> None:
+    def explain(arrived: list[Any]) -> str:
+        count = Counter(name for _, name in arrived)
         step = placement.srun_step() if info.launcher == "srun" else []
         if short := [host for host, tasks in step if count[host] < tasks]:
-            return f"Ranks are missing on {slurm.fold_hosts(short)}. {tried}"
-        return f"The others are on {slurm.fold_hosts(count)}. {tried}"
+            return f"Ranks are missing on {fold_hosts(short)}. {tried}"
+        return f"The others are on {fold_hosts(count)}. {tried}"
 
     name = (info.launcher == "srun" and os.environ.get("SLURMD_NODENAME")) or socket.gethostname()
-    roll = info.gather("meet/roll", [network.machine(), name], range(info.size), explain)
+    identities = info.gather("start/hosts", [network.machine(), name], range(info.size), explain)
     hosts: dict[str, list[int]] = {}
-    for rank, (machine, name) in enumerate(roll):
+    for rank, (machine, name) in enumerate(identities):
         hosts.setdefault(machine, []).append(rank)
         info.host_names.append(name)
     info.hosts = list(hosts.values())
@@ -180,15 +179,16 @@ def _choose_address(info: JobInfo) -> None:
                 leaders.index(info.rank),
                 [info.host_names[rank] for rank in leaders],
                 info.secret,
-                lambda topic, value: info.gather(f"meet/{topic}", value, leaders),
+                lambda topic, value: info.gather(f"start/{topic}", value, leaders),
             )
             outcome = [chosen.address, chosen.name]
         except StartError as error:
             outcome = str(error)
-    # On one host too: nobody may leave, and come to the next meeting, while rank 0 still invites to this one.
-    leader = next(ranks[0] for ranks in info.hosts if info.rank in ranks)
-    outcome = info.exchange("meet/address", outcome)[leader]
-    if isinstance(outcome, str):
-        raise StartError(outcome)
-    if outcome:
+    if info.server and info.server.conflicts:  # nobody knows which claimant is this job's, so all ranks fail
+        outcome = root_address.conflict(*info.server.conflicts[0])
+    # Also a barrier: no rank may go on to a second `init` while rank 0 still publishes this one's address.
+    outcomes = info.exchange("start/address", outcome)
+    if errors := [each for each in outcomes if isinstance(each, str)]:
+        raise StartError(errors[0])
+    if outcome := outcomes[next(ranks[0] for ranks in info.hosts if info.rank in ranks)]:
         info.address, info.interface = outcome

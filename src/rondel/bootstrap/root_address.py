@@ -11,64 +11,62 @@ from rondel.bootstrap.placement import Placement
 from rondel.bootstrap.publishers import Publisher
 from rondel.errors import StartError
 from rondel.net import wire
-from rondel.net.store import StoreServer
+from rondel.net.store import Store, StoreServer
 from rondel.system import network
 from rondel.text.messages import say
 
-PATIENCE = 30  # seconds of waiting before a rank says for whom
-_VERSION = "rondel1"
+WARNING_SECONDS = 30  # before a rank says whom it is waiting for
+_VERSION = "rondel2"
 _MAX_ADDRESSES = 8  # a line of PMI holds 1,024 bytes
 
 
 @contextlib.contextmanager
-def invite(place: Placement, couriers: list[Publisher]) -> Iterator[tuple[StoreServer, bytes, str]]:
-    """Rank 0's side: the server, the secret, and what was done in words. It listens until the block ends."""
+def serve(place: Placement, publishers: list[Publisher]) -> Iterator[tuple[StoreServer, Store, bytes, str]]:
+    """Rank 0's side: the server, a client, the secret, and where it listens, in words. It listens, and its
+    addresses are published, until the block ends."""
     wire.allow_connections(1024 + 4 * place.size)  # the store's, and the transports' as well
+    if place.launcher == "env":  # numbered by hand, so another job's rank 0 may be here already
+        with contextlib.suppress(OSError):
+            _join(place, publishers[0].lookup(), 1, {})
     token = os.urandom(32)
     secret = _secret(token)
     server = StoreServer("127.0.0.1", secret)
     try:
-        doors: list[tuple[str, int]] = []
+        store = _claim(place, wire.dial("127.0.0.1", server.port, secret))
+        ports: dict[str, int] = {}
         if place.local_size != place.size:
             present = network.interfaces()
-            # With no interface of the given names, the ranks still meet, so that all of them can say so.
+            # If no interface has the given names, the ranks still connect, so that all of them can say so.
             for each in network.usable(present, settings.interfaces()) or network.usable(present):
-                with contextlib.suppress(OSError):  # an IPv6 address that is not confirmed yet
-                    if len(doors) < _MAX_ADDRESSES:
-                        doors.append((each.address, server.listen(each.address)))
-        fields = [_VERSION, token.hex(), network.machine(), str(server.port)]
-        line = ",".join(fields + [f"{address}/{port}" for address, port in doors])
-        with _posted(line, couriers) as publisher:
-            where = ", ".join(_spell(*door) for door in doors) or "loopback"
-            yield server, secret, f"Rank 0 listened on {where}, and made that known through {publisher}."
+                with contextlib.suppress(OSError):  # an IPv6 address that is still tentative
+                    if len(ports) < _MAX_ADDRESSES:
+                        ports[each.address] = server.listen(each.address)
+        fields = [_VERSION, str(place.size), token.hex(), network.machine(), str(server.port)]
+        line = ",".join(fields + [f"{address}/{port}" for address, port in ports.items()])
+        with _published(line, publishers) as publisher:
+            where = ", ".join(map(_endpoint, ports, ports.values())) or "loopback"
+            how = f"Rank 0 listened on {where}, and made that known through {publisher}."
+            yield server, store, secret, how
         server.stop_listening()
     except BaseException:
         server.close()
         raise
 
 
-def accept(place: Placement, couriers: list[Publisher]) -> tuple[wire.Channel, bytes]:
-    """The other ranks' side: a connection to the store, and the secret."""
-    began, limit, told = time.monotonic(), settings.start_timeout(), False
+def connect(place: Placement, publishers: list[Publisher]) -> tuple[Store, bytes]:
+    """The other ranks' side: a client of the store, and the secret."""
+    began, waited, limit, warned = time.monotonic(), 0.0, settings.start_timeout(), False
     looked: dict[str, str] = {}
     dialled: dict[str, str] = {}
     while True:
-        for publisher in couriers:
+        for publisher in publishers:
             try:
-                line = publisher.fetch()
+                looked[str(publisher)] = "nothing there"
+                # Short timeouts at first, so that a network that drops packets does not delay the next.
+                if joined := _join(place, publisher.lookup(), min(1 + waited / 2, 8), dialled):
+                    return joined
             except OSError as error:
-                looked[str(publisher)] = _cause(error)
-                continue
-            looked[str(publisher)] = "nothing there"
-            if not line:
-                continue
-            secret, doors = _read(line)
-            dialled = {} if doors else {"rank 0": "it has no address but loopback"}
-            for door in doors:
-                try:  # impatient at first, so that a network that drops packets does not delay the next
-                    return wire.dial(*door, secret, reach=min(1 + (time.monotonic() - began) / 2, 8)), secret
-                except OSError as error:
-                    dialled[_spell(*door)] = _cause(error)
+                looked[str(publisher)] = error.strerror or str(error)
         waited = time.monotonic() - began
         problem = "cannot reach rank 0" if dialled else "has no word from rank 0"
         report = f"rank {place.rank} on {socket.gethostname()} {problem} after {waited:.0f} s. Tried:"
@@ -76,18 +74,65 @@ def accept(place: Placement, couriers: list[Publisher]) -> tuple[wire.Channel, b
         if waited >= limit:
             fix = "Check the firewall and --network-interface" if dialled else "Call init() on every rank"
             raise StartError(f"{report}\n{fix}, or allow more time with HOROVOD_START_TIMEOUT.")
-        if waited > PATIENCE and not told and (dialled or place.rank == 1):
+        if waited > WARNING_SECONDS and not warned and (dialled or place.rank == 1):
             say(report)
-            told = True
+            warned = True
         time.sleep(min(0.005 + waited / 20, 0.5))
 
 
-@contextlib.contextmanager
-def _posted(line: str, couriers: list[Publisher]) -> Iterator[Publisher]:
-    failures = ""
-    for publisher in couriers:
+def conflict(rank: int, first: str, second: str) -> str:
+    return (
+        f"two processes claim rank {rank}: {first} and {second}.\n"
+        "Give each process its own RANK, and each job its own MASTER_PORT or RONDEL_SECRET."
+    )
+
+
+def _claim(place: Placement, channel: wire.Channel) -> Store:
+    store, me = Store(channel), f"pid {os.getpid()} on {socket.gethostname()}"
+    if holder := store.claim(place.rank, me):
+        store.close()
+        raise StartError(conflict(place.rank, holder, me))
+    return store
+
+
+def _join(
+    place: Placement, line: str | None, timeout: float, failures: dict[str, str]
+) -> tuple[Store, bytes] | None:
+    """Connect to the first address in a published `line` that answers. `failures` gets why others did not."""
+    if not line:
+        return None
+    version, *fields = line.split(",")
+    if version != _VERSION:
+        raise StartError("rank 0 runs another version of rondel. Install the same on every host.")
+    size, token, machine, loopback_port, *endpoints = fields
+    secret = _secret(bytes.fromhex(token))
+    if machine == network.machine():
+        endpoints = [f"127.0.0.1/{loopback_port}"]
+    failures.clear()
+    if not endpoints:
+        failures["rank 0"] = "it has no address but loopback"
+    for address, port in (each.split("/") for each in endpoints):
         try:
-            publisher.post(line)
+            channel = wire.dial(address, int(port), secret, reach=timeout)
+        except OSError as error:
+            failures[_endpoint(address, int(port))] = error.strerror or str(error)
+            continue
+        if int(size) != place.size:  # only now, since a line from before a restart may have another size
+            channel.close()
+            raise StartError(
+                f"rank {place.rank} is one of {place.size} ranks, but has found the rank 0 of {size}.\n"
+                "Give all ranks one WORLD_SIZE, and each job its own MASTER_PORT."
+            )
+        return _claim(place, channel), secret
+    return None
+
+
+@contextlib.contextmanager
+def _published(line: str, publishers: list[Publisher]) -> Iterator[Publisher]:
+    failures = ""
+    for publisher in publishers:
+        try:
+            publisher.publish(line)
         except OSError as error:
             failures += f"\n  {publisher}: {error}"
             continue
@@ -96,23 +141,12 @@ def _posted(line: str, couriers: list[Publisher]) -> Iterator[Publisher]:
                 say(f"the ranks find each other through {publisher}. Tried first:{failures}")
             yield publisher
         finally:
-            with contextlib.suppress(OSError):  # the line leads nowhere once rank 0 stops listening
-                publisher.withdraw()
+            with contextlib.suppress(OSError):  # a line that stays is harmless once rank 0 stops listening
+                publisher.unpublish()
         return
     raise StartError(
         f"rank 0 cannot tell the others its address. Tried:{failures}\nStart the job with `rondel run`."
     )
-
-
-def _read(line: str) -> tuple[bytes, list[tuple[str, int]]]:
-    version, *fields = line.split(",")
-    if version != _VERSION:
-        raise StartError("rank 0 runs another version of rondel. Install the same on every host.")
-    token, machine, loopback_port, *others = fields
-    doors = [(address, int(port)) for address, _, port in (door.partition("/") for door in others)]
-    if machine == network.machine():
-        doors = [("127.0.0.1", int(loopback_port))]
-    return _secret(bytes.fromhex(token)), doors
 
 
 def _secret(token: bytes) -> bytes:
@@ -120,9 +154,5 @@ def _secret(token: bytes) -> bytes:
     return wire.derive(token, settings.secret())
 
 
-def _spell(address: str, port: int) -> str:
+def _endpoint(address: str, port: int) -> str:
     return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
-
-
-def _cause(error: OSError) -> str:
-    return error.strerror or str(error)

@@ -1,10 +1,9 @@
-"""Slurm's compressed lists of hosts and of task counts."""
+"""Reads Slurm's compressed lists of hosts and of task counts."""
 
 import itertools
 import math
 import os
 import re
-from collections.abc import Iterable
 
 from rondel.errors import StartError
 
@@ -15,7 +14,7 @@ _ITEM = rf"(?:[\w.:-]|\[{_RANGE}(?:,{_RANGE})*\])+"
 
 def expand_hosts(text: str) -> list[str]:
     """`n[09-10],gpu7` gives n09, n10 and gpu7, in the order of `scontrol show hostnames`."""
-    from ClusterShell.RangeSet import RangeSet  # not its NodeSet, which sorts: task counts go by position
+    # ClusterShell's NodeSet would sort them, and Slurm's task counts go by position.
 
     def refuse(why: str) -> StartError:
         return StartError(f"the Slurm host list {text!r} {why}.")
@@ -35,7 +34,7 @@ def expand_hosts(text: str) -> list[str]:
             raise refuse(f"has over {MAX_HOSTS} hosts")
         choices = [[piece] for piece in pieces]
         choices[1::2] = [
-            [number.zfill(len(low)) for low, high in spans for number in RangeSet(f"{int(low)}-{int(high)}")]
+            [str(n).zfill(len(low)) for low, high in spans for n in range(int(low), int(high) + 1)]
             for spans in brackets
         ]
         # Slurm runs through the last bracket fastest, then the first, the second, and so on.
@@ -43,16 +42,6 @@ def expand_hosts(text: str) -> list[str]:
         for head in itertools.product(*reversed(heads)):
             hosts += ("".join(head[::-1] + tail) for tail in itertools.product(*tails))
     return hosts
-
-
-def fold_hosts(hosts: Iterable[str]) -> str:
-    """The short form for a message: `n[09-10],gpu7`."""
-    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
-
-    names = list(dict.fromkeys(hosts))
-    if not all(re.fullmatch(r"[\w.-]+", name, re.ASCII) for name in names):  # NodeSet would see operators
-        return ",".join(names)
-    return str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP))
 
 
 def expand_counts(text: str) -> list[int]:

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from rondel.bootstrap.slurm import fold_hosts
 from rondel.doctor.links import ONE_STREAM_MBITS
+from rondel.text.tables import fold_hosts
 
 Facts = dict[str, Any]
 _ENOUGH_LOCKED = 1 << 30

@@ -8,6 +8,7 @@ from rondel.bootstrap import banner, rendezvous
 from rondel.doctor import facts, findings, links
 from rondel.doctor.findings import Finding
 from rondel.errors import HorovodInternalError, StartError
+from rondel.text import startup
 
 _FORMAT = 1
 
@@ -22,7 +23,7 @@ def examine() -> dict[str, Any] | None:
             if errors := [text for text in info.exchange("doctor/allreduce", error) if text]:
                 fix = "Try RONDEL_TRANSPORT=gloo, to learn whether the transport or the network is at fault."
                 found.insert(0, Finding("fault", [], f"a trial allreduce failed: {errors[0]}", fix))
-    unused = banner.unused_infiniband(uses, info.failed_probes)
+    unused = startup.unused_infiniband(uses, info.failed_probes)
     if unused and len(uses) > 1 and not report["rdma"]:
         found.append(Finding("warning", [use["host"] for use in uses if use["ports"]], *unused))
     if info.failed_probes:

@@ -18,7 +18,9 @@ class StoreServer:
     def __init__(self, address: str, secret: bytes, port: int = 0) -> None:
         self._values: dict[str, Any] = {}
         self._gatherings: dict[str, tuple[dict[int, Any], threading.Event]] = {}
-        self._owed: dict[wire.Channel, tuple[list[Any], threading.Event]] = {}  # requests not yet answered
+        self._pending: dict[wire.Channel, tuple[list[Any], threading.Event]] = {}  # requests not yet answered
+        self._claims: dict[int, tuple[wire.Channel, str]] = {}
+        self.conflicts: list[tuple[int, str, str]] = []  # each rank that was claimed twice, and by whom
         self._changed = threading.Condition()
         self._closed = False
         self._clients: dict[wire.Channel, threading.Thread] = {}
@@ -49,7 +51,7 @@ class StoreServer:
             return {key: self._values[key] for key in keys if key in self._values}
 
     def gather(self, topic: str, index: int, count: int, value: Any, timeout: float) -> dict[int, Any]:
-        """Hand in `value`, wait until `count` indices have or `timeout` has passed, and return all so far."""
+        """Add `value`, wait until `count` indices have one or `timeout` has passed, and return all so far."""
         with self._changed:
             values, over = self._gatherings.setdefault(topic, ({}, threading.Event()))
             values[index] = value
@@ -61,8 +63,8 @@ class StoreServer:
 
     def flush(self, topic: str) -> None:
         """Wait until the replies to a finished `gather` are on their way."""
-        for owed, sent in self._owed.copy().values():
-            if owed == ["gather", topic]:
+        for request, sent in self._pending.copy().values():
+            if request == ["gather", topic]:
                 sent.wait(10)
 
     def answer(self, request: bytes) -> bytes:
@@ -70,17 +72,28 @@ class StoreServer:
         verbs: dict[str, Callable[..., Any]] = {"get": self.get, "set": self.set, "gather": self.gather}
         return json.dumps(verbs[verb](*arguments)).encode()
 
+    def _claim(self, channel: wire.Channel, rank: int, name: str) -> bytes:
+        with self._changed:
+            if rank in self._claims and not self._claims[rank][0].hung_up():
+                self.conflicts.append((rank, self._claims[rank][1], name))
+                return json.dumps(self._claims[rank][1]).encode()
+            self._claims[rank] = channel, name
+            return b"null"
+
     def _serve(self, channel: wire.Channel) -> None:
         self._clients[channel] = threading.current_thread()
         try:
             while not self._closed and (request := channel.receive()):
                 sent = threading.Event()
-                self._owed[channel] = json.loads(request)[:2], sent
+                verb, *arguments = json.loads(request)
+                self._pending[channel] = [verb, arguments[0]], sent
                 try:
-                    channel.send(self.answer(request))
+                    channel.send(
+                        self._claim(channel, *arguments) if verb == "claim" else self.answer(request)
+                    )
                 finally:
                     sent.set()
-                    del self._owed[channel]
+                    del self._pending[channel]
         finally:
             del self._clients[channel]
             channel.close()
@@ -134,6 +147,11 @@ class Store:
     def gather(self, topic: str, index: int, count: int, value: Any, timeout: float) -> dict[int, Any]:
         found = self._ask("gather", self.prefix + topic, index, count, value, timeout, wait=timeout)
         return {int(index): value for index, value in found.items()}
+
+    def claim(self, rank: int, name: str) -> str | None:
+        """Hold `rank` for as long as this connection lasts. If another client holds it, returns its name."""
+        holder: str | None = self._ask("claim", rank, name)
+        return holder
 
     def close(self) -> None:
         self._channel.close()

@@ -105,6 +105,10 @@ class Channel(_Framed):
             if data:
                 self.socket.sendall(data)
 
+    def send_last(self, message: bytes, descriptors: Sequence[int] = ()) -> None:
+        with contextlib.closing(self):
+            self.send(message, descriptors)
+
     def _read(self) -> bytes:
         if not self._unix:
             return self.socket.recv(_READ_BYTES)
@@ -115,6 +119,14 @@ class Channel(_Framed):
         if flags & socket.MSG_CTRUNC:
             raise ConnectionError("too many open files to take those that were passed. Raise `ulimit -n`")
         return data
+
+    def hung_up(self) -> bool:
+        """Whether either end has closed. Any thread may ask."""
+        if (descriptor := self.fileno()) < 0:
+            return True
+        poll = select.poll()
+        poll.register(descriptor, select.POLLRDHUP)
+        return bool(poll.poll(0))
 
     def close(self) -> None:
         """Also closes the descriptors that nobody has taken out."""

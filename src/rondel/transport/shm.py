@@ -1,10 +1,7 @@
 """Shared memory among the ranks of one host: setting it up, and the transport on top of the native core."""
 
-import array
 import contextlib
 import os
-import socket
-import threading
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -64,7 +61,7 @@ class HostMemory:
 
     def __init__(self, segment: _core.Segment, ranks: list[int], rank: int, tick: Tick) -> None:
         self.log = _core.Log(segment)
-        self._stage = _core.Stage(segment, lambda seat: tick(ranks[seat]))
+        self._stage = _core.Stage(segment, lambda local_rank: tick(ranks[local_rank]))
         self._ranks = ranks
         self._rank = rank
         self._groups: dict[tuple[int, ...], SharedMemory] = {}
@@ -76,45 +73,27 @@ class HostMemory:
         return self._groups[members]
 
 
-def _hand_out(listener: socket.socket, fd: int) -> None:
-    with contextlib.suppress(OSError):  # closed
-        while True:
-            peer, _ = listener.accept()
-            with peer, contextlib.suppress(OSError):
-                if wire.same_user(peer):
-                    socket.send_fds(peer, [b"."], [fd])
-
-
 def _create(ranks: int, cleanup: contextlib.ExitStack) -> str:
     """Make a segment and offer it on a socket. Neither has a file name, so a kill leaves nothing behind."""
     fd = memory_file("rondel")
     cleanup.callback(os.close, fd)
     os.posix_fallocate(fd, 0, _core.segment_bytes(ranks))  # fails now, and not with a bus error later
-    name = f"\0rondel-{os.urandom(16).hex()}"
-    listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
-    listener.bind(name)
-    listener.listen(ranks)
-    cleanup.callback(listener.shutdown, socket.SHUT_RDWR)
-    threading.Thread(target=_hand_out, args=(listener, fd), name="rondel-segment", daemon=True).start()
+    name = f"rondel-{os.urandom(16).hex()}"
+    cleanup.callback(wire.UnixListener(name, lambda channel: channel.send_last(b"", [fd])).close)
     return name
 
 
 def _fetch(name: str, cleanup: contextlib.ExitStack) -> int:
-    with socket.socket(socket.AF_UNIX) as sock:
-        sock.connect(name)
-        sock.settimeout(_HANDOVER_SECONDS)
-        _, data, _, _ = sock.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
-    if not data:
-        raise OSError("the host's first rank did not hand over its segment")
-    fd = array.array("i", data[0][2])[0]
-    cleanup.callback(os.close, fd)
-    return fd
+    channel = cleanup.enter_context(contextlib.closing(wire.dial_unix(name)))
+    if channel.receive(_HANDOVER_SECONDS) is None:
+        raise TimeoutError("the host's first rank did not hand over its segment")
+    return channel.descriptors[0]
 
 
 def share(info: JobInfo, tick: Tick) -> tuple[HostMemory | None, list[str | None]]:
-    """Collective. Ranks prove that they share memory by mapping it, then vote.
+    """Collective. The first rank of each host makes a segment, and all its ranks map it.
 
-    Returns the segment if every rank has its own, and what stood in each rank's way.
+    Returns this host's segment if every rank of the job succeeded, and each rank's error.
     """
     ranks = next(host for host in info.hosts if info.rank in host)
     host = name = obstacle = None
@@ -124,11 +103,11 @@ def share(info: JobInfo, tick: Tick) -> tuple[HostMemory | None, list[str | None
                 name = _create(len(ranks), cleanup)
         except (OSError, ValueError) as error:
             obstacle = f"could not create shared memory ({error})"
-        cards = info.exchange("segment", [name, sorted(os.sched_getaffinity(0))])
-        cores = {core for rank in ranks for core in cards[rank][1]}
+        names, masks = zip(*info.exchange("segment", [name, list(os.sched_getaffinity(0))]), strict=True)
+        cores = {core for rank in ranks for core in masks[rank]}
         spin = _SPIN_SECONDS if len(cores) >= len(ranks) else 0
         try:
-            if name := cards[ranks[0]][0]:
+            if name := names[ranks[0]]:
                 segment = _core.Segment(_fetch(name, cleanup), ranks.index(info.rank), len(ranks), spin)
                 host = HostMemory(segment, ranks, info.rank, tick)
         except (OSError, RuntimeError) as error:

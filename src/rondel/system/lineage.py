@@ -1,0 +1,29 @@
+"""Looks at this process and those that started it. psutil is slow to import, so it loads on first use."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+
+def _ask(pid: int | None, method: str, default: Any) -> Any:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):  # it has ended, or is another user's
+        return getattr(psutil.Process(pid), method)()
+    return default
+
+
+def ancestors() -> Iterator[int]:
+    """The ids of this process's parent, its parent, and so on, as far as this user may see them."""
+    pid = None
+    while pid := _ask(pid, "ppid", 0):
+        yield pid
+
+
+def command_line(pid: int) -> list[str]:
+    return list(_ask(pid, "cmdline", []))
+
+
+def mapped_files(part: str, pid: int | None = None) -> list[str]:
+    """The libraries and devices with `part` in their path that a process, by default this one, has mapped."""
+    return [each.path for each in _ask(pid, "memory_maps", []) if part in each.path]
