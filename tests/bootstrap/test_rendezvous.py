@@ -91,7 +91,7 @@ def test_a_process_alone_is_a_job_of_one():
 @pytest.mark.parametrize("seconds", ["0", "99999999", "inf"])
 def test_any_start_timeout_can_be_waited_for(monkeypatch, seconds):
     monkeypatch.setenv("HOROVOD_START_TIMEOUT", seconds)
-    monkeypatch.setattr("rondel.bootstrap.root_address.PATIENCE", 0)
+    monkeypatch.setattr("rondel.bootstrap.root_address.WARNING_SECONDS", 0)
     info = rendezvous.meet()
     info.size = 2
     info.host_names *= 2
@@ -237,9 +237,10 @@ def test_mpich_needs_no_shared_disk_and_mpi_still_works(cluster, tmp_path, steps
 
 # Who starts MPI, the seconds that MPI_Finalize gets, what each rank does, and what a failed job says.
 ENDINGS = {
-    "a rank fails": ("rondel", 30, "time.sleep(600)", "sys.exit(3)", ""),
-    "the script's MPI": ("script", 30, "time.sleep(600)", "exit('bad')", "bad"),
-    "a rank works on": ("rondel", 2, "time.sleep(2.5)", "with suppress(SystemExit): sys.exit(3)", None),
+    "a rank raises": ("rondel", 30, "time.sleep(600)", "sys.tracebacklimit = 0; 1 / 0", "division"),
+    "the script's MPI": ("script", 30, "time.sleep(600)", "sys.tracebacklimit = 0; 1 / 0", "division"),
+    "a rank exits with a status": ("rondel", 30, "time.sleep(0.2)", "exit('bad')", "bad"),
+    "a rank works on": ("rondel", 2, "time.sleep(2.5)", "pass", None),
     "a rank is slow to wake": ("rondel", 30, "nap(0.1)", "time.sleep = lambda _: nap(0.3)", None),
     "stdout is closed": ("rondel", 30, "sys.stdout.close()", "sys.stdout = None", None),
     "one finalizes": ("rondel", 30, "MPI.Finalize()", "sys.exit(0)", None),
@@ -247,28 +248,45 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize("name", ENDINGS)
-def test_an_mpi_job_ends_when_a_rank_fails_or_all_finish(cluster, tmp_path, name):
+def start_mpi_job(cluster, folder, starter, seconds, first, second, **variables):
     pytest.importorskip("mpi4py")
-    starter, seconds, first, second, said = ENDINGS[name]
     script = f"""if True:
         import ctypes, sys, time, mpi4py
-        from contextlib import suppress
         from rondel.transport import mpi_exit
         mpi4py.rc.finalize = {starter == "script"}
         from mpi4py import MPI
         nap, hold_gil, mpi_exit._FINALIZE_SECONDS = time.sleep, ctypes.PyDLL(None).sleep, {seconds}
+        plain = sys.exit, exit, quit
         mpi_exit.arm(ours={starter == "rondel"})
+        assert plain == (sys.exit, exit, quit)
         MPI.COMM_WORLD.allreduce(1)
         if MPI.COMM_WORLD.rank == 0:
             {first}
         else:
             {second}
     """
-    hydra, env = mpich(tmp_path)
-    done = cluster.run("node2", hydra, "-hosts", "node2,node3", "python", "-c", script, env=env, timeout=60)
-    assert done.returncode == 0 if said is None else done.returncode and said in done.stderr, done
-    assert "Traceback" not in done.stderr and cluster.leftovers() == []
+    hydra, env = mpich(folder)
+    return cluster.start("node2", hydra, "-hosts", "node2,node3", "python", "-c", script, env=env | variables)
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_an_mpi_job_ends_when_a_rank_fails_or_all_finish(cluster, tmp_path, name):
+    *ending, said = ENDINGS[name]
+    job = start_mpi_job(cluster, tmp_path, *ending)
+    err = job.communicate(timeout=60)[1]
+    assert job.returncode == 0 if said is None else job.returncode and said in err, err
+    assert "Traceback" not in err and cluster.leftovers() == []
+
+
+@pytest.mark.parametrize("starter", ["rondel", "script"])
+def test_a_rank_that_has_exited_and_waits_for_mpi_says_so(cluster, tmp_path, starter):
+    blocked = "MPI.COMM_WORLD.recv(source=1)"  # in the script's own call, where no check of rondel's sees it
+    brief = {"HOROVOD_STALL_CHECK_TIME_SECONDS": "0.5"}
+    job = start_mpi_job(cluster, tmp_path, starter, 30, blocked, "raise SystemExit(3)", **brief)
+    assert "on node3, rank 1 ended 0.5 s ago, and waits for the others" in job.stderr.readline()
+    job.terminate()
+    job.communicate(timeout=60)
+    assert cluster.leftovers() == []
 
 
 @pytest.mark.parametrize(("program", "launcher"), [("mpirun", "Open MPI"), ("mpiexec.hydra", "MPICH")])
@@ -307,6 +325,44 @@ def test_torchs_variables_set_by_hand_serve_twice(cluster, warm):
     got = shown(cluster, *job, "RANK=0", *warm, MEET[1], "meet", "meet")
     other.communicate(timeout=60)
     assert [(each["hosts"], each["listening"]) for each in got] == [([[0], [1]], [])] * 2
+
+
+def by_hand(cluster, warm, host, rank, size=3):
+    job = ["env", "MASTER_ADDR=10.77.0.1", "MASTER_PORT=29501", f"WORLD_SIZE={size}", f"RANK={rank}"]
+    process = cluster.start(host, *job, *warm, MEET[1], "tell", "meet")
+    return process, int(process.stdout.readline())
+
+
+def error_of(process):
+    with process:
+        return json.loads(process.stdout.read())["error"]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_is_claimed_twice_fails_the_job_and_both_claimants_are_named(cluster, warm, rank):
+    ranks = [by_hand(cluster, warm, host, number) for number, host in enumerate(["node1", "node2"])]
+    for process, _ in ranks:
+        assert process.stdout.readline() == "connected\n"
+    stranger, pid = by_hand(cluster, warm, "node3", rank)
+    claimants = f"claim rank {rank}: pid {ranks[rank][1]} on node{rank + 1} and pid {pid} on node3."
+    assert claimants in error_of(stranger)
+    last, _ = by_hand(cluster, warm, "node3", 2)
+    assert last.stdout.readline() == "connected\n"
+    assert all(claimants in error_of(process) for process in (ranks[0][0], ranks[1][0], last))
+
+
+def test_a_rank_of_another_size_is_refused_and_a_killed_one_can_be_started_again(cluster, warm):
+    (first, _), (killed, pid) = by_hand(cluster, warm, "node1", 0), by_hand(cluster, warm, "node2", 1)
+    assert first.stdout.readline() == killed.stdout.readline() == "connected\n"
+    stranger, _ = by_hand(cluster, warm, "node3", 3, size=4)
+    assert "rank 3 is one of 4 ranks, but has found the rank 0 of 3" in error_of(stranger)
+    cluster.run("node2", "sh", "-c", f"kill -KILL {pid}", check=True)
+    killed.communicate(timeout=60)
+    again, _ = by_hand(cluster, warm, "node2", 1)
+    assert again.stdout.readline() == "connected\n"
+    last, _ = by_hand(cluster, warm, "node3", 2)
+    assert json.loads(first.communicate(timeout=60)[0])["hosts"] == [[0], [1], [2]]
+    assert all("error" not in process.communicate(timeout=60)[0] for process in (again, last))
 
 
 def test_children_of_spawn_ignore_the_variables_of_their_parent(cluster, warm, tmp_path):

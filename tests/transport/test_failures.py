@@ -89,6 +89,8 @@ def test_a_gloo_call_that_is_given_up_touches_nothing_and_holds_nothing_up(scrip
 def test_mpi_is_chosen_and_serves_beside_workers_and_the_scripts_own_calls(mpirun, script, mpi):
     command = script("""
         hvd.init()
+        with torch.inference_mode():  # MPI's buffers are made here, and used again outside
+            total()
         hvd.broadcast_(data := torch.full((1 << 18,), 1 + hvd.rank()), 1)
         loader = torch.utils.data.DataLoader([data] * 2, num_workers=1, multiprocessing_context="fork")
         loaded = sum(total() * int(batch.min()) for batch in loader)
@@ -113,6 +115,17 @@ def test_a_rank_that_raises_does_not_wait_in_mpi_finalize(cluster, mpirun, scrip
     """)
     done = mpirun(mpi, mpi, command, **({"UCX_NET_DEVICES": "eno1,enp5s0"} if first else {}))
     assert done.returncode and "('MPI', 2)" in done.stdout and "ZeroDivisionError" in done.stderr, done
+    assert cluster.leftovers() == []
+
+
+def test_a_rank_that_exits_with_a_status_ends_the_job_at_the_others_next_call(cluster, mpirun, script):
+    command = script("""
+        hvd.init()
+        tell(job.current.routes.name, total())
+        sys.exit(3) if hvd.rank() else total()
+    """)
+    done = mpirun("Open MPI", "Open MPI", command)
+    assert done.returncode and "('MPI', 2)" in done.stdout and "rank 1 (node2) has left" in done.stderr, done
     assert cluster.leftovers() == []
 
 

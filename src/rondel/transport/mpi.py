@@ -1,7 +1,7 @@
-"""A link on MPI, through mpi4py, which reaches RDMA networks.
+"""Collectives between hosts on MPI, through mpi4py, which reaches RDMA networks.
 
 MPI sees only buffers of this module's own, which forked children do not inherit. So no page that a loader
-worker may touch is ever pinned, and a call that is given up, which MPI cannot cancel, harms no tensor.
+worker may touch is ever pinned, and an abandoned call, which MPI cannot cancel, overwrites no tensor.
 """
 
 import mmap
@@ -24,7 +24,8 @@ def _borrow(size: int) -> Tensor:
         return buffer
     memory = mmap.mmap(-1, 1 << max(16, (size - 1).bit_length()), mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_DONTFORK)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+    with torch.inference_mode(False):  # it is used again, perhaps outside inference mode
+        return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def communicator(parent: Any, ranks: list[int]) -> Any:

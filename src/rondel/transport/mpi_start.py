@@ -1,7 +1,7 @@
 """Decides with all ranks whether MPI can be used, and starts it.
 
-MPI_Init cannot be undone or interrupted, and with a library that does not suit the launcher it aborts or
-waits for ever. So it is called only once every rank has found that its library suits.
+MPI_Init cannot be undone or interrupted, and with a library that does not match the launcher it aborts or
+hangs. So it is called only once every rank has checked its library.
 """
 
 import contextlib
@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 from rondel import settings
 from rondel.bootstrap import placement
 from rondel.bootstrap.rendezvous import JobInfo
-from rondel.system import network
+from rondel.system import lineage, network
 from rondel.transport import mpi, mpi_exit, polling
 
 _TRIAL_SECONDS = 15
-# In a process of its own: once loaded without being started, mpi4py would be broken for the script.
+# Run in a subprocess: importing mpi4py without MPI_Init would break the script's own later use of it.
 _PROBE = (
     "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.Get_library_version())"
 )
@@ -33,29 +33,30 @@ class World(NamedTuple):
 
 
 def start(info: JobInfo) -> tuple[World | None, list[str | None]]:
-    """Collective. Returns MPI if every rank can use it, and what stood in each rank's way."""
-    if any(obstacles := info.exchange("mpi/suits", _misfit(info))):
+    """Collective. Returns MPI if every rank can use it, and for each rank the reason why not."""
+    if any(obstacles := info.exchange("mpi/checked", _obstacle(info))):
         return None, obstacles
-    with _limited("MPI_Init"):
+    with _time_limit("MPI_Init"):
         MPI = _initialize(info)
     world, obstacle = MPI.COMM_WORLD, None
     if world.size < info.size:
         obstacle = f"its MPI sees {world.size} of the {info.size} ranks, so it does not suit the launcher"
     elif MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         obstacle = "its MPI was started without MPI_THREAD_MULTIPLE"
-    places, obstacles = map(list, zip(*info.exchange("mpi/started", [world.rank, obstacle]), strict=True))
+    replies = info.exchange("mpi/started", [world.rank, obstacle])
+    mpi_ranks, obstacles = map(list, zip(*replies, strict=True))
     if any(obstacles):
         return None, obstacles
-    obstacle = _try_out(world, places, info)
+    obstacle = _test_ring(world, mpi_ranks, info)
     rdma, obstacles = map(list, zip(*info.exchange("mpi/tried", [_has_rdma(), obstacle]), strict=True))
     if any(obstacles):
         mpi_exit.connected = False
         return None, obstacles
-    with _limited("MPI_Comm_create_group"):
-        return World(mpi.communicator(world, places), all(rdma)), obstacles
+    with _time_limit("MPI_Comm_create_group"):
+        return World(mpi.communicator(world, mpi_ranks), all(rdma)), obstacles
 
 
-def _misfit(info: JobInfo) -> str | None:
+def _obstacle(info: JobInfo) -> str | None:
     if (loaded := sys.modules.get("mpi4py.MPI")) and loaded.Is_initialized():
         return "the script has finalized MPI" if loaded.Is_finalized() else None
     if info.launcher not in (*placement.MPI_LAUNCHERS, "srun"):
@@ -104,7 +105,7 @@ def _initialize(info: JobInfo) -> Any:
 def _name_interface(name: str) -> None:
     """Over TCP, MPI would also try docker0 and the like, and then abort or wait for ever."""
     variables = ["FI_TCP_IFACE"]
-    if not _open_mpi_knows_its_network():
+    if not _open_mpi_names_interfaces():
         variables.append("OMPI_MCA_btl_tcp_if_include")
     if not any(port.active for port in network.infiniband_ports()):  # it would rule out RDMA devices too
         variables.append("UCX_NET_DEVICES")
@@ -112,9 +113,9 @@ def _name_interface(name: str) -> None:
         os.environ.setdefault(variable, name)
 
 
-def _open_mpi_knows_its_network() -> bool:
-    """Whether the user or the site has named interfaces, beside which Open MPI would refuse ours."""
-    folders = [folder for word in _maps().split() if "/libmpi.so" in word for folder in Path(word).parents]
+def _open_mpi_names_interfaces() -> bool:
+    """Whether the user or the site has set btl_tcp_if_include or _exclude, which would clash with ours."""
+    folders = [folder for path in lineage.mapped_files("/libmpi.so") for folder in Path(path).parents]
     files = {
         Path(folder, "etc", each, "openmpi-mca-params.conf") for folder in folders for each in ("", "openmpi")
     }
@@ -129,18 +130,14 @@ def _open_mpi_knows_its_network() -> bool:
     return any(line.lstrip().startswith("btl_tcp_if_") for line in lines)
 
 
-def _maps() -> str:
-    return Path("/proc/self/maps").read_text(errors="replace")
-
-
-def _limited(call: str) -> contextlib.AbstractContextManager[None]:
+def _time_limit(call: str) -> contextlib.AbstractContextManager[None]:
     advice = "Repair MPI, or do without it: RONDEL_TRANSPORT=shm."
-    return mpi_exit.or_die(call, settings.start_timeout(), advice)
+    return mpi_exit.kill_after(call, settings.start_timeout(), advice)
 
 
-def _try_out(world: Any, places: list[int], info: JobInfo) -> str | None:
-    """MPI picks its own network, and on the wrong one it waits without a word."""
-    leaders = [places[rank] for rank in info.leaders]
+def _test_ring(world: Any, mpi_ranks: list[int], info: JobInfo) -> str | None:
+    """Pass one message round the hosts. MPI picks its own network, and hangs silently on the wrong one."""
+    leaders = [mpi_ranks[rank] for rank in info.leaders]
     if world.rank not in leaders:
         return None
     deadline, at = time.monotonic() + _TRIAL_SECONDS, leaders.index(world.rank)
@@ -160,4 +157,4 @@ def _try_out(world: Any, places: list[int], info: JobInfo) -> str | None:
 
 def _has_rdma() -> bool:
     """Whether the MPI library has mapped a network adapter into this process."""
-    return any(map(_maps().__contains__, _RDMA_DEVICES))
+    return any(path.startswith(_RDMA_DEVICES) for path in lineage.mapped_files("/dev/"))
