@@ -1,6 +1,7 @@
 """From a command line to a job, with no process started."""
 
 import os
+import random
 import shlex
 import sys
 
@@ -92,6 +93,27 @@ def test_flags_beat_the_config_file_wherever_they_stand(tmp_path, capsys):
     assert "ignoring unknown params.colour" in capsys.readouterr().err
 
 
+def test_any_spelling_of_a_config_file_gives_the_same_settings(tmp_path):
+    rng = random.Random(0)
+    layouts = [
+        "stall_check:\n  enabled: {0}\n  warning_time_seconds: {1}  # a:b\ntimeline:\n  filename: {2}\n",
+        "---\ntimeline: {{filename: {2}}}\nstall_check: {{warning_time_seconds: {1}, enabled: {0}}}",
+        '{{"stall_check":{{"enabled":{0},"warning_time_seconds":{1}}},"timeline":{{"filename":{2}}}}}',
+        "x: &x\n enabled: {0}\n warning_time_seconds: 1\nparams:\n"
+        "stall_check:\n <<: *x\n warning_time_seconds: {1}\ntimeline:\n filename: {2}\n mark_cycles: ~",
+    ]
+    for _ in range(200):
+        enabled, seconds = rng.randrange(2), rng.randrange(1, 999)
+        switch = rng.choice([["false", "No", "off", "0", "'false'"], ["true", "yes", "ON", "1"]][enabled])
+        number = rng.choice(["{}", "0{}", "{:05}", "{}.0", "'{}'", "+{}", "{:#x}", "{}e0"]).format(seconds)
+        name = rng.choice(["t.json", "007", "1.10", "no", "2024-01-01", "é"])
+        text = rng.choice(layouts).format(switch, number, name).replace("\n", rng.choice(["\n", "\r\n"]))
+        (tmp_path / "c.yaml").write_bytes(text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])))
+        got = flags.parse(["--config-file", "c.yaml", "x"])
+        assert (got.stall_check, got.stall_check_warning_time_seconds) == (enabled, seconds), text
+        assert got.timeline_filename == name, text
+
+
 @pytest.mark.parametrize(
     ("line", "file", "said"),
     [
@@ -111,14 +133,30 @@ def test_flags_beat_the_config_file_wherever_they_stand(tmp_path, capsys):
         ("-np 1 --min-np 1 --blacklist-cooldown-range 9 2 x", "", "the shorter time first"),
         ("-np 1 --checkpoint-dir= x", "", "--checkpoint-dir is empty"),
         ("-np 1 --config-file f x", "params:\n\tx: 1", "f: is not valid YAML at line 2"),
-        ("-np 1 --config-file f x", "controller: nccl", "f: controller: 'nccl' is not gloo or mpi"),
+        ("-np 1 --config-file f x", "controller: nccl", "f: line 1: controller: 'nccl' is not gloo or mpi"),
         ("-np 1 --config-file f x", "- a", "f: must hold sections"),
-        ("-np 1 --config-file f x", "params: {cache_capacity: -4}", "f: params.cache_capacity: '-4'"),
+        ("-np 1 --config-file f x", "params: {cache_capacity: -4}", "f: line 1: params.cache_capacity: '-4'"),
         ("-np 1 --config-file f x", "stall_check: {enabled: maybe}", "'maybe' is not true or false"),
+        ("-np 1 --config-file f x", "timeline:\n  filename: [a]", "line 2: timeline.filename: it takes one"),
+        (
+            "-np 1 --config-file f x",
+            "timeline: {}\nparams:\ntimeline: {}",
+            "line 3: timeline was given at line 1",
+        ),
+        (
+            "-np 1 --config-file f x",
+            "logging:\n level: a\n level: b",
+            "line 3: logging.level was given at line 2",
+        ),
+        ("-np 1 --config-file f x", "stall_check:\n  warning_time_seconds:120", "line 2: put a plain space"),
+        ("-np 1 --config-file f x", "logging:\n  level:a\n  with_timestamp: no", "line 2: put a plain space"),
+        ("-np 1 --config-file f x", "params: {cache_capacity:4}", "line 1: put a plain space"),
+        ("-np 1 --config-file f x", "controller:\xa0mpi", "line 1: put a plain space"),
+        ("--hostfile f x", "a\n10.77.0.1 node1", "f: line 2: '10.77.0.1 node1' has an address and a name"),
     ],
 )
 def test_a_usage_error_names_its_cause(line, file, said, tmp_path, capsys):
-    (tmp_path / "f").write_text(file)
+    (tmp_path / "f").write_bytes(file.encode())
     assert cli.main(["run", *shlex.split(line)]) == 2
     assert said in capsys.readouterr().err
 

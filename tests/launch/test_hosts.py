@@ -1,8 +1,14 @@
+import contextlib
+import queue
 import random
+import time
+from collections import Counter
 
+import psutil
 import pytest
 
-from rondel.launch import hosts
+from rondel.launch import discovery, flags, hosts
+from rondel.launch.plan import plan
 
 
 @pytest.mark.parametrize(
@@ -63,10 +69,48 @@ def test_a_host_file_takes_bare_ipv6_addresses_and_ranges():
     assert hosts.parse_file("fd00::2 slots=4") == [("fd00::2", 4)]
 
 
-@pytest.mark.parametrize("line", ["b slots=two", "b slots", "b:2 slots=3", "b slots=2 c slots=2", "b slot=2"])
+@pytest.mark.parametrize("line", ["a b", "10.0.0.1 10.0.0.2", "10.0.0.1, b", "10.0.0.1:1 b", "a:1 [::2]"])
+def test_a_line_may_hold_several_hosts(line):
+    assert len(hosts.parse_file(line)) == 2
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("b slots=two", "b slots", "b:2 slots=3", "b slots=2 c slots=2", "b slot=2"),
+        *("10.0.0.1 b", "10.0.0.1\tb.example.org b", "b 10.0.0.1", "10.0.0.1 b:4", "10.0.0.1 b slots=4"),
+        *("fd00::1 b", "[fd00::1] b"),
+    ],
+)
 def test_a_bad_line_is_named_by_its_number(line):
     with pytest.raises(ValueError, match="line 3: "):
         hosts.parse_file(f"a slots=1\n\n{line}\n")
+
+
+def discover(script, say):
+    rules = plan(flags.parse(["--host-discovery-script", script, "x"])).elastic
+    return contextlib.closing(discovery.Discovery(rules, say))
+
+
+def test_a_repeated_host_has_the_same_slots_in_a_file_and_from_a_script(tmp_path, monkeypatch):
+    monkeypatch.setattr(hosts, "is_local", lambda name: False)
+    (file := tmp_path / "hosts").write_text("a:2\nb\na:2\nb:3\nc\n")
+    want, said = {"a": 4, "b": 4, "c": 1}, queue.SimpleQueue()
+    assert Counter(plan(flags.parse(["--hostfile", str(file), "x"])).hosts) == want
+    assert dict(plan(flags.parse(["--hostfile", str(file), "--min-np", "1", "x"])).elastic.hosts) == want
+    with discover(f"cat {file}", said.put) as found:
+        assert "lists a,b more than once, so the slots add up" in said.get(timeout=60)
+        assert Counter(name for name, _ in discovery.choose(found.hosts, lambda _: False, (), 99)) == want
+
+
+def test_a_discovery_script_that_hangs_ends_with_the_job(tmp_path):
+    with discover(f"sleep 600 & echo $! >{tmp_path}/new; mv {tmp_path}/new {tmp_path}/pid; wait", print):
+        while not (tmp_path / "pid").exists():
+            time.sleep(0.01)
+        child = psutil.Process(int((tmp_path / "pid").read_text()))
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while child.status() != psutil.STATUS_ZOMBIE:  # the test's time limit ends this
+            time.sleep(0.01)
 
 
 def test_ranks_fill_the_hosts_in_order():

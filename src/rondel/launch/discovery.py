@@ -1,4 +1,4 @@
-"""Which slots an elastic job may use: those that the discovery script lists, less those that have failed."""
+"""Which slots an elastic job may use: those that the discovery script lists, less the blacklisted ones."""
 
 import contextlib
 import math
@@ -11,9 +11,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 
 from rondel.launch import hosts
-from rondel.launch.agent import in_thread
 from rondel.launch.hosts import Host
 from rondel.launch.job_spec import Elastic
+from rondel.text.decoding import decode
+from rondel.text.tables import fold_hosts
 
 Place = tuple[str, int]  # a host's name, and a slot there
 
@@ -22,56 +23,71 @@ _SCRIPT_SECONDS = 60.0
 
 
 class Discovery:
-    """`hosts` is the newest answer, or None before the first. If that one fails, `problem` says why."""
+    """Runs the script once a second. `hosts` is None until it has answered. If its first run fails,
+    `problem` says why."""
 
     def __init__(self, rules: Elastic, say: Callable[[str], None]) -> None:
         self.hosts: list[Host] | None = None if rules.script else list(rules.hosts)
         self.problem = ""
         self._rules, self._say = rules, say
         self._closed = threading.Event()
-        self._thread = in_thread(self._repeat) if rules.script else None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._starting = threading.Lock()
+        if rules.script:
+            threading.Thread(target=self._repeat, args=(rules.script,), daemon=True).start()
 
-    def _repeat(self) -> None:
-        last = ""
+    def _repeat(self, script: str) -> None:
+        said = ""
         while not self.problem:
+            news = ""
             try:
-                self.hosts, last = hosts.parse_file(self._ask(), self._rules.slots), ""
+                listed = hosts.parse_file(self._run(script), self._rules.slots)
+                counts = Counter(host.name for host in listed)
+                if repeated := fold_hosts(name for name, count in counts.items() if count > 1):
+                    news = f"lists {repeated} more than once, so the slots add up. `| sort -u` drops repeats."
+                self.hosts = listed
             except (OSError, ValueError) as error:
-                text = f"the host discovery script {self._rules.script!r} failed: {error}"
+                news = f"failed: {error}\nThe job keeps the hosts that it has."
                 if self.hosts is None:
-                    self.problem = text
-                elif text != last and not self._closed.is_set():
-                    self._say(f"{text}\nThe job keeps the hosts that it has.")
-                last = text
+                    self.problem = f"the host discovery script {script!r} failed: {error}"
+            if news and news != said and not self.problem and not self._closed.is_set():
+                self._say(f"the host discovery script {script!r} {news}")
+            said = news
             if self._closed.wait(_PAUSE_SECONDS):
                 return
 
-    def _ask(self) -> str:
-        pipe, script = subprocess.PIPE, self._rules.script or ""
-        with subprocess.Popen(
-            script, shell=True, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True
-        ) as process:
-            for _ in range(int(_SCRIPT_SECONDS * 10)):
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    out, err = process.communicate(timeout=0.1)
-                    if process.returncode:
-                        said = err.decode(errors="replace").strip()[-500:]
-                        raise ValueError(f"it exited with status {process.returncode}. {said}".strip())
-                    return hosts.decode(out)
-                if self._closed.is_set():
-                    break
+    def _run(self, script: str) -> str:
+        pipe = subprocess.PIPE
+        with self._starting:
+            if self._closed.is_set():
+                return ""
+            self._process = process = subprocess.Popen(
+                script, shell=True, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True
+            )
+        with process:
+            try:
+                out, err = process.communicate(timeout=_SCRIPT_SECONDS)
+            except subprocess.TimeoutExpired:
+                self._kill()
+                raise ValueError(f"it did not finish within {_SCRIPT_SECONDS:g} s.") from None
+        if process.returncode:
+            said = decode(err).strip()[-500:]
+            raise ValueError(f"it exited with status {process.returncode}. {said}".strip())
+        return hosts.decode(out)
+
+    def _kill(self) -> None:
+        if self._process and self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-        raise ValueError(f"it did not finish within {_SCRIPT_SECONDS:g} s.")
+                os.killpg(self._process.pid, signal.SIGKILL)
 
     def close(self) -> None:
-        self._closed.set()
-        if self._thread:
-            self._thread.join(2)
+        with self._starting:
+            self._closed.set()
+            self._kill()
 
 
 class Blacklist:
-    """The slots of one host all come back together. Times are arguments."""
+    """Slots that have failed. Those of one host share a cooldown, and come back together."""
 
     def __init__(self, cooldown: tuple[int, int] | None) -> None:
         self._cooldown = cooldown
@@ -100,9 +116,6 @@ class Blacklist:
 def choose(
     listed: Iterable[Host], barred: Callable[[Place], bool], taken: Collection[Place], most: int
 ) -> list[Place]:
-    """At most `most` slots, those in use first. A repeated host counts once."""
-    slots: dict[str, int] = {}
-    for host in listed:
-        slots[host.name] = max(host.slots, slots.get(host.name, 0))
-    places = [(name, slot) for name, count in slots.items() for slot in range(count)]
+    """At most `most` slots, those in use first."""
+    places = [(host.name, slot) for host in hosts.merge(listed) for slot in range(host.slots)]
     return sorted((place for place in places if not barred(place)), key=lambda at: at not in taken)[:most]

@@ -1,4 +1,4 @@
-"""The launcher's flags, from its command line and its YAML file."""
+"""Parses the launcher's flags, from its command line and its YAML file."""
 
 import argparse
 import math
@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from rondel.launch import config, hosts
+from rondel.launch import hosts
 
 
 class UsageError(ValueError):
@@ -201,31 +201,33 @@ def _split(parser: _Parser, argv: Sequence[str]) -> tuple[argparse.Namespace, li
     return parser.parse_args(argv), []
 
 
-def _value(flag: _Flag, value: Any) -> Any:
-    if isinstance(value, list | dict):
-        raise ValueError(f"{flag.key} takes one value.")
-    if flag.kind is None:
-        if str(value).lower() not in ("true", "false", "1", "0"):
-            raise ValueError(f"{flag.key}: {value!r} is not true or false.")
-        return str(value).lower() in ("true", "1")
-    try:
-        return flag.kind(str(value))
-    except argparse.ArgumentTypeError as error:
-        raise ValueError(f"{flag.key}: {error}.") from None
+def _value(flag: _Flag, text: str | None, value: Any) -> Any:
+    if text is None:
+        raise argparse.ArgumentTypeError("it takes one value")
+    if flag.kind is not None:
+        return flag.kind(text if flag.kind is str else str(value))
+    if str(value).lower() not in ("true", "false", "1", "0"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not true or false")
+    return str(value).lower() in ("true", "1")
 
 
 def _configure(options: argparse.Namespace) -> list[str]:
     """Fill what the flags left open from the YAML file. Returns its unknown keys."""
+    from rondel.launch import config  # PyYAML is slow to import
+
     known = {flag.key: flag for flag in _HONOURED + _NOT_NEEDED if flag.key}
     unknown = []
-    for key, value in config.read(options.config_file).items():
+    for key, (line, text, value) in config.read(options.config_file, [*known, "controller"]).items():
         if key == "controller":
-            if not isinstance(value, str) or value.lower() not in ("gloo", "mpi"):
-                raise ValueError(f"controller: {value!r} is not gloo or mpi.")
+            if (name := str(text).lower()) not in ("gloo", "mpi"):
+                raise ValueError(f"line {line}: controller: {text!r} is not gloo or mpi.")
             if not (options.gloo or options.mpi or options.jsrun):
-                setattr(options, value.lower(), True)
+                setattr(options, name, True)
         elif flag := known.get(key):
-            value = _value(flag, value)
+            try:
+                value = _value(flag, text, value)
+            except argparse.ArgumentTypeError as error:
+                raise ValueError(f"line {line}: {key}: {error}.") from None
             if getattr(options, flag.attribute) is None:
                 setattr(options, flag.attribute, value)
         else:

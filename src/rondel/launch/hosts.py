@@ -1,14 +1,14 @@
-"""Host lists and host files, and which rank runs where."""
+"""Parses host lists and host files, and assigns ranks to their slots."""
 
-import codecs
 import ipaddress
 import re
 import socket
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rondel.bootstrap import slurm
+from rondel.text import decoding
 
 MAX_RANKS = 1 << 17
 MAX_FILE_BYTES = 1 << 24
@@ -16,6 +16,7 @@ MAX_FILE_BYTES = 1 << 24
 _ITEM = re.compile(
     r"(?P<user>\w[\w.-]*@)?(?:\[(?P<ipv6>[^]]+)\]|(?P<name>\w[\w.-]*))(?::(?P<slots>.*))?", re.A
 )
+_ADDRESS = re.compile(r"\d+(\.\d+){3}|\[\S+\]")
 _FORMS = "Write NAME:SLOTS, such as node1:4, 10.0.0.2:4 or [fd00::2]:4."
 
 
@@ -64,9 +65,14 @@ def _hosts(item: str, slots: str | None, default: int) -> list[Host]:
 
 
 def parse_list(text: str, default_slots: int = 1) -> list[Host]:
-    """Items are parted by commas, semicolons or white space."""
+    """Items are separated by commas, semicolons or white space."""
     items = re.findall(r"(?:\[[^]\s]*\]|[^\s,;])+", re.sub(r"(?<!:)[ \t]*:[ \t]*(?!:)", ":", text))
     return [host for item in items for host in _hosts(item, None, default_slots)]
+
+
+def _pairs_address_and_name(line: str) -> bool:
+    pair = re.match(r"([\w.-]+|\[\S+\])\s+([\w.-]+|\[\S+\])", line)
+    return pair is not None and sum(bool(_ADDRESS.fullmatch(word)) for word in pair.groups()) == 1
 
 
 def parse_file(text: str, default_slots: int = 1) -> list[Host]:
@@ -82,6 +88,9 @@ def parse_file(text: str, default_slots: int = 1) -> list[Host]:
                 hosts += _hosts(match[1], match[2] or match[3], default_slots)
             elif re.search(r"\sslots\b", line, re.I):
                 raise ValueError(f"{line!r} is not a host. Write NAME slots=N, one host a line.")
+            elif _pairs_address_and_name(line):
+                advice = "Keep one of the two; or, if they are different hosts, put a comma between them."
+                raise ValueError(f"{line!r} has an address and a name, as in /etc/hosts. {advice}")
             else:
                 hosts += parse_list(line, default_slots)
         except ValueError as error:
@@ -99,11 +108,17 @@ def read_text(path: str) -> str:
 
 
 def decode(data: bytes) -> str:
-    """Text as editors save it."""
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"is over the limit of {MAX_FILE_BYTES >> 20} MiB.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig", "replace")
+    return decoding.decode(data)
+
+
+def merge(hosts: Iterable[Host]) -> list[Host]:
+    """Each host that has slots, once, with the slots of all its entries."""
+    slots: Counter[str] = Counter()
+    for host in hosts:
+        slots[host.name] += host.slots
+    return [Host(name, count) for name, count in slots.items() if count]
 
 
 def fill(hosts: Sequence[Host], size: int | None) -> list[str]:

@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 from argparse import Namespace
-from collections import Counter
 
 from rondel import settings
 from rondel.bootstrap import placement
@@ -61,9 +60,7 @@ def _elastic(options: Namespace, slurm: list[Host]) -> Elastic:
         raise UsageError("--blacklist-cooldown-range takes the shorter time first.")
     script, listed = options.host_discovery_script, []
     if script is None:
-        listed = _listed(options) or _default_hosts(options.num_proc, slurm)
-        counts = Counter(hosts.fill(listed, None))  # a repeated host adds up
-        listed = [Host(*item) for item in counts.items()]
+        listed = hosts.merge(_listed(options) or _default_hosts(options.num_proc, slurm))
         hosts.fill(listed, first)
     elif not script.strip():
         raise UsageError("--host-discovery-script is empty. Give a command that prints the hosts.")
@@ -131,7 +128,7 @@ def plan(options: Namespace) -> JobSpec:
     try:
         slurm = [Host(*host) for host in placement.slurm_allocation() or []]
         elastic = _elastic(options, slurm) if options.elastic else None
-        if elastic:  # a script in an allocation can only list its hosts
+        if elastic:  # in an allocation, a discovery script can list only that allocation's hosts
             names = [host.name for host in elastic.hosts or slurm] or ["localhost"]
         else:
             names = hosts.fill(_listed(options) or _default_hosts(options.num_proc, slurm), options.num_proc)
