@@ -6,6 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+from cluster import or_skip
+
 
 def test_ssh_and_slurm_reach_every_host(cluster):
     assert cluster.run("node1", "ssh", "node3", "hostname", check=True).stdout == "node3\n"
@@ -34,6 +36,33 @@ def test_links_count_bytes_and_can_be_cut(cluster):
     with cluster.link_down("node2"):
         assert cluster.run("node1", "ssh", "-oConnectTimeout=1", "node2", "true").returncode == 255
     cluster.run("node1", "ssh", "node2", "true", check=True)
+
+
+def test_a_shaped_link_is_no_faster_than_its_rate(cluster):
+    script = """if True:
+        import socket, time
+        with socket.create_connection(("node2", 5000)) as sock:
+            began = time.monotonic()
+            sock.sendall(bytes(1_000_000))
+            sock.shutdown(socket.SHUT_WR)
+            print(int(sock.recv(99)), time.monotonic() - began)
+    """
+    sink = """if True:
+        import socket
+        server = socket.create_server(("", 5000))
+        print(flush=True)
+        with server.accept()[0] as sock:
+            sock.sendall(b"%d" % len(sock.makefile("rb").read()))
+    """
+    with (
+        or_skip(cluster.shaped("node1", rate="8mbit")),
+        cluster.start("node2", "python", "-c", sink) as server,
+    ):
+        server.stdout.readline()
+        count, seconds = cluster.run("node1", "python", "-c", script, check=True).stdout.split()
+    # Load can only add time. The first 256 KiB pass at once, as tc's burst.
+    assert int(count) == 1_000_000 and float(seconds) > (1_000_000 - (256 << 10)) * 8 / 8e6
+    assert "tbf" not in cluster.run("node1", "tc", "qdisc", "show", check=True).stdout
 
 
 def test_hosts_die_with_their_owner(cluster):
