@@ -12,7 +12,7 @@ target_compile_features(_core PRIVATE cxx_std_17)
 target_compile_options(_core PRIVATE -Wall -Wextra -ffp-contract=off -fno-trapping-math)
 install(TARGETS _core LIBRARY DESTINATION rondel)
 
-nanobind_add_module(_layers NOMINSIZE csrc/layers.cpp)
+nanobind_add_module(_layers NOMINSIZE csrc/layers.cpp csrc/layers_bindings.cpp)
 target_compile_features(_layers PRIVATE cxx_std_17)
 target_compile_options(_layers PRIVATE -Wall -Wextra -ffp-contract=fast)
 install(TARGETS _layers LIBRARY DESTINATION rondel/cpu)

@@ -1,31 +1,23 @@
-// Convolution and max pooling of contiguous float32 tensors, on one thread. It sees addresses and sizes, never torch,
-// and trusts them: src/rondel/cpu/native.py checks the arguments, and _layers.pyi describes the module.
+// The kernels of layers.h, vectorised across the batch.
 //
 // oneDNN fills a vector with channels, which a narrow layer lacks. Here each lane takes a sample, or in pooling a
-// plane. As many of those as there are lanes are transposed into a sheet, which has a vector for each of their values.
-// The arithmetic is then that of one sample, and no size of image or filter leaves a lane idle.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
+// plane. As many of those as there are lanes are transposed into a scratch buffer, the Sheet, with one vector for each
+// of their values. The arithmetic is then that of one sample, and no size of image or filter leaves a lane idle.
+#include "layers.h"
 
 #include <algorithm>
-#include <cstdint>
 #include <cstring>
 #include <limits>
 #include <utility>
 #include <vector>
 
-// What is inlined takes the instruction set of its caller, in `dispatch`.
+// Inlined code is compiled for its caller's instruction set, which `dispatch` picks.
 #define INLINE __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
+namespace rondel::layers {
 namespace {
 
-using Address = uintptr_t;
-using Pair = std::array<long, 2>;    // down, across
-using Shape = std::array<long, 4>;   // samples, channels, height, width
-using Window = std::array<Pair, 3>;  // size, stride, padding
-template <size_t kCount>
-using Tensors = std::array<Address, kCount>;
 using Offsets = std::vector<long>;  // in a sheet, counted in vectors
 
 float* floats(Address address) { return reinterpret_cast<float*>(address); }
@@ -39,7 +31,8 @@ Offsets grid(const std::array<long, 3>& counts, const std::array<long, 3>& steps
   return all;
 }
 
-// One side of a convolution, in its sheet. Each value that a product takes lies at a tap plus a spot.
+// The offsets of a convolution's input or output in its sheet. An operand lies at a tap (a channel and a position in
+// the filter) plus a spot (the corner of one output pixel's window). `values` places the tensor within the padding.
 struct Side {
   long length;
   Offsets values, taps, spots;
@@ -97,7 +90,7 @@ struct Kernels {
     }
   }
 
-  // Between a sheet and the tensor's rows from `first` on, each of `values.size()`. Lanes without a row get zeros.
+  // Transposes rows `first`... of a tensor, each of `values.size()`, to or from a sheet. Spare lanes get zeros.
   template <bool kToSheet>
   INLINE static void copy(Sheet& sheet, const Offsets& values, Address tensor, long first, long rows) {
     const long count = values.size(), lanes = std::min<long>(kLanes, rows - first), *places = values.data();
@@ -121,7 +114,7 @@ struct Kernels {
     }
   }
 
-  // Covers a table with work.tile<rows, columns>(row, column). The largest tile's sums fill 3/4 of the registers.
+  // Tiles a matrix with work.tile<rows, columns>(row, column). The largest tile's sums fill 3/4 of the registers.
   template <int kColumns = (kLanes == 16 ? 4 : 2), class Work>
   INLINE static void cover(const Work& work, long rows, long columns, long column = 0) {
     for (; column + kColumns <= columns; column += kColumns) {
@@ -272,6 +265,8 @@ void dispatch([[maybe_unused]] int lanes, const Work& work) {
   work(Kernels<4>());
 }
 
+}  // namespace
+
 void convolve(Tensors<4> tensors, Shape before, Shape after, Window window, int lanes) {
   const Side in(before, {after[2], after[3]}, window), out(after);
   dispatch(lanes, [&](auto kernels) INLINE { kernels.convolve(tensors, before[0], in, out); });
@@ -287,11 +282,4 @@ void pool(Tensors<3> tensors, Shape before, Shape after, Window window, int lane
   dispatch</*kAvx512=*/false>(lanes, [&](auto kernels) INLINE { kernels.pool(tensors, before, after, window); });
 }
 
-}  // namespace
-
-NB_MODULE(_layers, module) {
-  using Released = nanobind::call_guard<nanobind::gil_scoped_release>;
-  module.def("convolve", &convolve, Released());
-  module.def("convolve_backward", &convolve_backward, Released());
-  module.def("pool", &pool, Released());
-}
+}  // namespace rondel::layers

@@ -1,26 +1,31 @@
 #!/bin/sh
-# Builds stress.cpp under ThreadSanitizer, and under AddressSanitizer, and runs both. CXX picks the compiler.
+# Runs the native code under sanitizers: the core with stress.cpp, and the CPU layers with layers_test.cpp.
+# CXX picks the compiler.
 set -eu
 cd "$(dirname "$0")"
 build=$(mktemp -d)
 trap 'rm -rf "$build"' EXIT
 
+# check NAME SANITIZERS COMPILER_ARGUMENTS...
 check() {
-  # ThreadSanitizer ignores fences, and says so. Ours only keep a sleeper from missing its call.
-  ${CXX:-c++} -std=c++17 -O1 -g1 -pthread -ffp-contract=off -w -fsanitize="$1" -o "$build/$1" \
-    -Wl,--wrap=mmap,--wrap=munmap stress.cpp collectives.cpp kernels.cpp log.cpp segment.cpp
-  # Older sanitizers cannot start where the kernel scatters addresses widely.
+  name=$1 sanitizers=$2
+  shift 2
+  # -w: ThreadSanitizer ignores fences, and warns of it. Ours only prevent a lost wake-up.
+  ${CXX:-c++} -std=c++17 -g1 -w -fsanitize="$sanitizers" -fno-sanitize-recover=all -o "$build/$name$sanitizers" "$@"
+  # Older sanitizers cannot start under high-entropy address space randomisation.
   fixed="setarch $(uname -m) -R"
   $fixed true 2>/dev/null || fixed=
-  TSAN_OPTIONS=halt_on_error=1 $fixed "$build/$1"
-  echo "clean under -fsanitize=$1"
+  TSAN_OPTIONS=halt_on_error=1 $fixed "$build/$name$sanitizers"
+  echo "$name: clean under -fsanitize=$sanitizers"
 }
 
-check thread &
-thread=$!
-check address &
-address=$!
+jobs=
+for sanitizer in thread address; do
+  check core $sanitizer -O1 -pthread -ffp-contract=off -Wl,--wrap=mmap,--wrap=munmap \
+    stress.cpp collectives.cpp kernels.cpp log.cpp segment.cpp &
+  jobs="$jobs $!"
+done
+check layers address,undefined -O0 layers_test.cpp layers.cpp &
 status=0
-wait $thread || status=1
-wait $address || status=1
+for job in $jobs $!; do wait "$job" || status=1; done
 exit $status
