@@ -83,6 +83,12 @@ def test_a_harmless_flaw_is_accepted_but_hides_no_missing_end(options, old, new)
         decode_image(flawed[:-60])
 
 
+@pytest.mark.parametrize(("progressive", "damage"), [(False, b"\xff\x45"), (True, b"\xff\xc4\0\3\7")])
+def test_a_harmless_flaw_hides_no_bad_marker_or_table(progressive, damage):
+    with pytest.raises(DataError):
+        decode_image(encoded(progressive=progressive)[:-2] + b"\1" * 40 + damage + b"\xff\xd9")
+
+
 def test_a_jpeg_with_a_hole_in_its_data_is_refused():
     with pytest.raises(DataError, match="Corrupt JPEG data"):
         decode_image((data := encoded())[:-80] + data[-20:])

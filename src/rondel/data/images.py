@@ -14,7 +14,8 @@ SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 _MAX_PIXELS = 1 << 28
 # libjpeg's warnings about files that real cameras and encoders write, and that every viewer shows.
 _HARMLESS = re.compile("extraneous bytes|unknown JFIF revision|Invalid SOS parameters|Unknown Adobe")
-_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")  # the start of a JPEG segment that has a length
+_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")  # the start of a JPEG segment, or its end
+_BETWEEN_SCANS = re.compile(rb"\xff[\xc4\xcc\xda-\xdd\xe0-\xef\xfe]")  # tables, scans and comments
 
 
 @cache
@@ -41,24 +42,37 @@ def _jpeg(data: bytes) -> np.ndarray:
     try:
         return simplejpeg.decode_jpeg(data)
     except ValueError as warning:
-        # libjpeg reports only its first warning, so a harmless one could hide that the end marker is missing.
-        if not _HARMLESS.search(str(warning)) or data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda"):
+        if not _HARMLESS.search(str(warning)):
             raise
-        return simplejpeg.decode_jpeg(_clean_header(data, colorspace), strict=False)
+    # libjpeg reports only its first warning, and `strict=False` then hides errors too. So the markers are
+    # checked here, and a pattern in the last row shows whether the decoder got that far.
+    pixels = np.empty((height, width, 3), np.uint8)
+    pixels[-1].flat = pattern = np.arange(3 * width) * 97 % 251
+    simplejpeg.decode_jpeg(_cleaned(data, colorspace), buffer=pixels, strict=False)
+    if (pixels[-1].flat == pattern).all():
+        raise ValueError("its scans are damaged")
+    return pixels
 
 
-def _clean_header(data: bytes, colorspace: str) -> bytes:
-    """Remove the harmless flaws before the first scan, which even `strict=False` refuses."""
-    header, at = bytearray(data[:2]), 2
-    while (marker := _MARKER.search(data, at)) and marker[0] != b"\xff\xda":
+def _cleaned(data: bytes, colorspace: str) -> bytes:
+    """Check a JPEG's markers, and remove the harmless flaws of its header, which `strict=False` refuses."""
+    if data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda"):
+        raise ValueError("it is cut short")
+    header, scans, at = bytearray(data[:2]), b"", 2
+    while (marker := _MARKER.search(data, at)) and marker[0] != b"\xff\xd9":
         at = marker.end() + max(2, int.from_bytes(data[marker.end() : marker.end() + 2], "big"))
         segment = bytearray(data[marker.start() : at])
+        if scans and not _BETWEEN_SCANS.match(segment):
+            raise ValueError(f"it has the unexpected marker {marker[0].hex()} at byte {marker.start()}")
         if re.match(rb"(?s)\xff\xe0..JFIF\0.", segment):
             segment[9] = 1  # the major version
         elif re.match(rb"(?s)\xff\xee..Adobe.{6}[^\0]", segment):
             segment[15] = 2 if colorspace == "YCCK" else 1  # the colour transform that libjpeg assumes
-        header += segment
-    return bytes(header) + data[marker.start() if marker else at :]
+        if not scans and marker[0] == b"\xff\xda":
+            scans = data[marker.start() :]
+        elif not scans:
+            header += segment
+    return bytes(header) + scans
 
 
 def _other(data: bytes) -> np.ndarray:
