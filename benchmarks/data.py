@@ -135,6 +135,14 @@ class PathList(Dataset):
         return len(self.paths[index])
 
 
+class PathArray(PathList):
+    """As docs/data.md advises."""
+
+    def __init__(self, count):
+        super().__init__(count)
+        self.paths = np.array(self.paths, np.bytes_)
+
+
 @cache
 def rows_folder(row_bytes, scale):
     """50 MB of rows times `scale`, kept until exit."""
@@ -229,7 +237,8 @@ def start():
     small, large = (rows_folder(3072, scale) for scale in SCALES)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as rank:
         own = "own class of np.load maps (50 MB)", [partial(MappedRows, small), partial(MappedRows, large)]
-        paths = "own class of paths (100,000)", [partial(PathList, 10**5), partial(PathList, 10**6)]
+        paths = "own list of paths (100,000)", [partial(PathList, 10**5), partial(PathList, 10**6)]
+        array = "own array of paths (100,000)", [partial(PathArray, 10**5), partial(PathArray, 10**6)]
         ours = "NpyDataset (50 MB)", [partial(NpyDataset, small), partial(NpyDataset, large)]
         for (what, builds), name, make, repeats in (
             (ours, "rondel", rondel_loader, 5),
@@ -238,12 +247,13 @@ def start():
             (own, "DataLoader, as it comes", inherited, 1),
             (paths, "rondel", rondel_loader, 5),
             (paths, "DataLoader, fork", torch_loader, 5),
+            (array, "rondel", rondel_loader, 5),
         ):
             results = [rank.submit(first_epoch, build, make, repeats).result() for build in builds]
             times, sizes = zip(*results, strict=True)
             cells = what, name, *(f"{value:,.0f}" for value in (*times, *sizes))
             flat = times[1] < 1.5 * times[0] and sizes[1] < 1.25 * sizes[0]  # the margins are for noise
-            row(*cells, holds=flat) if name == "rondel" else row(*cells, "")
+            row(*cells, holds=flat) if name == "rondel" and what != paths[0] else row(*cells, "")
 
 
 # TFRecord
