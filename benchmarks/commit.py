@@ -1,9 +1,9 @@
-"""How long a durable `state.commit()` holds up training, against one copy of the state in memory.
+"""How long a `state.commit()` with checkpoints holds up training, against one copy of the state in memory.
 
     python benchmarks/commit.py [--dir DIR]          # or: rondel run -np 2 python benchmarks/commit.py
 
 The copy is at its best: one call copies every tensor into memory that is already there. It is timed
-while the writer rests, before and after the commits, and those while it works. The target is 1.5.
+while the writer is idle, before and after the commits, and those while it works. The target is 1.5.
 """
 
 import argparse
@@ -62,7 +62,7 @@ def measure(state: hvd.elastic.TorchState, rounds: int) -> tuple[int, dict[str, 
             start = time.perf_counter()
             ways[name]()
             times[name] += [time.perf_counter() - start] * (index >= 3)
-        state._durable.flush()
+        state._job_checkpointer.flush()
     return sum(t.nbytes for t in tensors), {name: statistics.median(each) for name, each in times.items()}
 
 

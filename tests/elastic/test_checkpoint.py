@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 import torch
 
-from rondel.torch.elastic import checkpoint, folder, randomness
-from rondel.torch.elastic.checkpoint import Checkpoint, CheckpointError, Damaged
-from rondel.torch.elastic.snapshot import Shelf
+from rondel.elastic import checkpoint, directory, rng
+from rondel.elastic.checkpoint import Checkpoint, CheckpointError, CorruptCheckpoint
+from rondel.elastic.snapshot import DoubleBuffer, by_reference
 
 FORMAT_1 = Path(__file__).with_name("format-1.ckpt")
 
@@ -51,10 +51,10 @@ def assert_same(got, want):
         assert got == want
 
 
-def saved(value, commit=1, shelf=None):
-    shelf = shelf or Shelf(lambda stranger: stranger)
-    shelf.put(value)
-    return Checkpoint(commit, {"it": shelf.last}, [])
+def saved(value, commit=1, buffers=None):
+    buffers = buffers or DoubleBuffer(by_reference)
+    buffers.put(value)
+    return Checkpoint(commit, {"it": buffers.last}, [])
 
 
 def written(path, value):
@@ -72,7 +72,7 @@ def test_format_1_opens():
     assert found.commit == 7
     assert_same(found.values["it"].value(), every_kind())
     with torch.random.fork_rng():
-        randomness.install(found.random[0])
+        rng.set_state(found.random[0])
         drawn = random.random(), np.random.rand(), torch.rand(1)
     seeded = torch.Generator().manual_seed(1)
     assert drawn == (
@@ -85,7 +85,7 @@ def test_format_1_opens():
 def test_any_nest_of_values_comes_back_from_a_file_as_it_was(tmp_path):
     grid = torch.arange(24.0).reshape(4, 6)
     views = [grid.T, grid[1:, ::2], grid[0].expand(3, 6), (grid * 1j).conj(), np.empty((0, 2)), np.str_("a")]
-    dice, leaves, shelf = random.Random(0), every_kind() + views, Shelf(None)
+    dice, leaves, buffers = random.Random(0), every_kind() + views, DoubleBuffer(None)
 
     def nest(depth):
         items = [nest(depth - 1) if depth else dice.choice(leaves) for _ in range(dice.randrange(4))]
@@ -93,7 +93,7 @@ def test_any_nest_of_values_comes_back_from_a_file_as_it_was(tmp_path):
 
     for value in [leaves, *(nest(2) for _ in range(50))]:
         with (tmp_path / "f").open("wb") as file:
-            checkpoint.write(file, saved(value, shelf=shelf))  # into the memory of the value before
+            checkpoint.write(file, saved(value, buffers=buffers))  # into the memory of the value before
         assert_same(checkpoint.read(tmp_path / "f").values["it"].value(), value)
     last = torch.ones(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     assert checkpoint.read(written(tmp_path / "f", last)).values["it"].value().stride() == last.stride()
@@ -121,7 +121,7 @@ def test_every_changed_byte_and_every_cut_is_noticed(tmp_path):
     for at in range(len(whole)):
         for data in (whole[:at], whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :]):
             (tmp_path / "f").write_bytes(data)
-            with pytest.raises(Damaged):
+            with pytest.raises(CorruptCheckpoint):
                 checkpoint.read(tmp_path / "f")
 
 
@@ -129,7 +129,7 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     (tmp_path / "f").write_bytes(sealed(b"RONDELCK" + struct.pack("<IQ", 2, 0)))
     with pytest.raises(CheckpointError, match="has format 2") as caught:
         checkpoint.read(tmp_path / "f")
-    assert not isinstance(caught.value, Damaged)
+    assert not isinstance(caught.value, CorruptCheckpoint)
 
 
 def test_a_file_can_name_nothing_but_data(tmp_path):
@@ -145,18 +145,18 @@ def test_a_file_can_name_nothing_but_data(tmp_path):
         with pytest.raises((KeyError, ValueError)):
             forged(*case)
     for layout in (["uint8", [1 << 50], [1]], ["uint8", [2], [1 << 30]], ["load", [1], [1]]):
-        with pytest.raises(Damaged):
+        with pytest.raises(CorruptCheckpoint):
             forged(None, [layout])
 
 
 def test_a_slow_writer_skips_to_the_newest_commit_and_each_file_holds_its_own(tmp_path, monkeypatch):
     writing, go, write = threading.Event(), threading.Event(), checkpoint.write
     monkeypatch.setattr(checkpoint, "write", lambda *args: (writing.set(), go.wait(60), write(*args)))
-    held, shelf = folder.claim(tmp_path, "job", "mark", first=True), Shelf(None)
+    held, buffers = directory.claim(tmp_path, "job", "token", first=True), DoubleBuffer(None)
 
     def commit(number):
-        held.offer(None)
-        held.offer(saved(torch.full([4], number), number, shelf))
+        held.submit(None)
+        held.submit(saved(torch.full([4], number), number, buffers))
 
     def on_disk():
         held.flush()
@@ -169,7 +169,7 @@ def test_a_slow_writer_skips_to_the_newest_commit_and_each_file_holds_its_own(tm
         assert writing.wait(60)
     go.set()
     assert on_disk() == [1, 5]
-    assert len(shelf._all) == 2
+    assert len(buffers._all) == 2
     for number in (6, 7):
         commit(number)
         held.flush()
@@ -180,10 +180,10 @@ def test_a_slow_writer_skips_to_the_newest_commit_and_each_file_holds_its_own(tm
 def test_a_commit_that_never_ends_does_not_keep_the_one_before_off_the_disk(tmp_path, monkeypatch):
     writing, go, write = threading.Event(), threading.Event(), checkpoint.write
     monkeypatch.setattr(checkpoint, "write", lambda *args: (writing.set(), go.wait(60), write(*args)))
-    held = folder.claim(tmp_path, "job", "mark", first=True)
-    held.offer(saved(torch.ones(1)))
+    held = directory.claim(tmp_path, "job", "token", first=True)
+    held.submit(saved(torch.ones(1)))
     assert writing.wait(60)
-    with held.resting():
+    with held.paused():
         go.set()
         held.flush()
         assert held.newest()[0].commit == 1

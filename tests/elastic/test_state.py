@@ -17,9 +17,9 @@ from horovod.common.exceptions import HostsUpdatedInterrupt
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.elastic.state import StateHandler, get_handler_registry, set_handler_registry
 from rondel.data import Loader
+from rondel.elastic import checkpoint, world
 from rondel.errors import DeadlockError, MismatchError, PeerError
-from rondel.torch import basics
-from rondel.torch.elastic import CheckpointError, checkpoint
+from rondel.torch.elastic import CheckpointError
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -249,6 +249,21 @@ def test_what_a_checkpoint_cannot_hold_is_refused_before_any_training(state, sai
         hvd.elastic.run(pytest.fail)(state())
 
 
+def test_a_subclass_is_told_that_what_it_saves_itself_is_in_no_checkpoint(tmp_path, monkeypatch, capfd):
+    class Inheriting(hvd.elastic.TorchState):
+        pass
+
+    class Saving(hvd.elastic.TorchState):
+        def save(self):
+            self._saved = self._checkpointer = "names that are free for the script"
+            super().save()
+
+    monkeypatch.setenv("RONDEL_CHECKPOINT_DIR", str(tmp_path))
+    for kind in (Inheriting, Saving):
+        hvd.elastic.run(State.commit)(kind(step=0))
+        assert (f"keywords of this {kind.__name__}" in capfd.readouterr().err) == (kind is Saving)
+
+
 def test_the_sampler_deals_out_what_is_left_at_any_size(monkeypatch):
     dice = random.Random(0)
     for _ in range(200):
@@ -261,8 +276,8 @@ def test_the_sampler_deals_out_what_is_left_at_any_size(monkeypatch):
         order, shares = list(range(length)), []
         random.Random(5 + epoch).shuffle(order)
         for rank in range(size):
-            monkeypatch.setattr(basics, "rank", lambda rank=rank: rank)
-            monkeypatch.setattr(basics, "size", lambda size=size: size)
+            monkeypatch.setattr(world, "rank", lambda rank=rank: rank)
+            monkeypatch.setattr(world, "size", lambda size=size: size)
             sampler = ElasticSampler(range(length), seed=5)
             sampler.load_state_dict({"epoch": epoch, "processed_num": done})
             shares.append(list(sampler))

@@ -24,25 +24,26 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from rondel.elastic.snapshot import DTYPES, Snapshot
 from rondel.runtime.layouts import dtype_name
-from rondel.torch.elastic.snapshot import DTYPES, Snapshot
 from rondel.transport.packing import raw
 
 VERSION = 1
 _MAGIC = b"RONDELCK"
 _START = struct.Struct("<8sIQ")
 _END = struct.Struct("<I")
-_PIECE_BYTES = 1 << 20  # stays in the cache between the checksum and the write
+_CHUNK_BYTES = 1 << 20  # stays in the cache between the checksum and the write
 
 
 class CheckpointError(RuntimeError):
     """A checkpoint could not be written or read. Earlier ones are unharmed."""
 
 
-class Damaged(CheckpointError):
+class CorruptCheckpoint(CheckpointError):
     """The file is not whole, so the one before it may be tried."""
 
 
+@torch.inference_mode(False)
 def _empty(dtype: str, shape: list[int], stride: list[int]) -> Tensor:
     return torch.empty(math.prod(shape), dtype=DTYPES[dtype], device="cpu").as_strided(shape, stride)
 
@@ -51,12 +52,12 @@ def _empty(dtype: str, shape: list[int], stride: list[int]) -> Tensor:
 class Checkpoint:
     commit: int
     values: dict[str, Snapshot]
-    random: list[Any]  # by rank
+    random: list[Any]  # the state of the random generators, by rank
 
     def header(self) -> dict[str, Any]:
         values = {
-            name: {"tree": snapshot.tree, "tensors": [_layout(tensor) for tensor in snapshot.tensors]}
-            for name, snapshot in self.values.items()
+            name: {"tree": each.tree, "tensors": [*map(_layout, each.tensors)]}
+            for name, each in self.values.items()
         }
         return {"commit": self.commit, "values": values, "random": self.random}
 
@@ -78,27 +79,26 @@ def from_header(header: dict[str, Any], make: Callable[..., Tensor] = _empty) ->
     return Checkpoint(int(header["commit"]), values, list(header["random"]))
 
 
-def write(file: BinaryIO, checkpoint: Checkpoint, give_way: Callable[[], object] = lambda: None) -> None:
-    """`give_way` is called before each piece."""
+def write(file: BinaryIO, checkpoint: Checkpoint, before_chunk: Callable[[], object] = lambda: None) -> None:
     header = json.dumps(checkpoint.header()).encode()
     start = _START.pack(_MAGIC, VERSION, len(header)) + header
     file.write(start)
     checksum = zlib.crc32(start)
     for tensor in checkpoint.data():
         data = tensor.cpu().numpy().data
-        for at in range(0, len(data), _PIECE_BYTES):
-            give_way()
-            checksum = zlib.crc32(piece := data[at : at + _PIECE_BYTES], checksum)
-            file.write(piece)
+        for at in range(0, len(data), _CHUNK_BYTES):
+            before_chunk()
+            checksum = zlib.crc32(chunk := data[at : at + _CHUNK_BYTES], checksum)
+            file.write(chunk)
     file.write(_END.pack(checksum))
 
 
-def _is_whole(file: BinaryIO) -> bool:
+def _checksum_matches(file: BinaryIO) -> bool:
     left, checksum = os.fstat(file.fileno()).st_size - _END.size, 0
     if left < _START.size:
         return False
-    while piece := file.read(min(left, _PIECE_BYTES)):
-        left, checksum = left - len(piece), zlib.crc32(piece, checksum)
+    while chunk := file.read(min(left, _CHUNK_BYTES)):
+        left, checksum = left - len(chunk), zlib.crc32(chunk, checksum)
     return file.read() == _END.pack(checksum)
 
 
@@ -112,8 +112,8 @@ def _read_tensor(file: Any, dtype: str, shape: list[int], stride: list[int]) -> 
 
 def read(path: Path) -> Checkpoint:
     with path.open("rb") as file:
-        if not _is_whole(file):
-            raise Damaged(f"{path} is damaged: its checksum is wrong.")
+        if not _checksum_matches(file):
+            raise CorruptCheckpoint(f"{path} is damaged: its checksum is wrong.")
         file.seek(0)
         magic, version, length = _START.unpack(file.read(_START.size))
         if magic == _MAGIC and version > VERSION:
@@ -123,4 +123,4 @@ def read(path: Path) -> Checkpoint:
         try:
             return from_header(json.loads(file.read(length)), partial(_read_tensor, file))
         except (ValueError, LookupError, TypeError, AttributeError, RuntimeError, OverflowError) as error:
-            raise Damaged(f"{path} is not a checkpoint: {error!r}.") from None
+            raise CorruptCheckpoint(f"{path} is not a checkpoint: {error!r}.") from None

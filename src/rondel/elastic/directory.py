@@ -1,4 +1,4 @@
-"""One process's hold on a directory of checkpoints: the lock, the newest whole file, and the writer."""
+"""A directory of checkpoints, for the process that writes there: its lock, its files, the writer thread."""
 
 import contextlib
 import errno
@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from rondel import settings
+from rondel.elastic import checkpoint
+from rondel.elastic.checkpoint import Checkpoint, CheckpointError, CorruptCheckpoint
 from rondel.text.messages import say, say_once
-from rondel.torch.elastic import checkpoint
-from rondel.torch.elastic.checkpoint import Checkpoint, CheckpointError, Damaged
 
 _NAME = re.compile(r"commit-([0-9]+)\.ckpt")
-_LOCK_SECONDS = 3.0  # a job that has just been killed may need a moment to let go
-_REST_SECONDS = 0.5  # at most, or a commit that waits for a stuck rank would keep the last one off the disk
+_LOCK_SECONDS = 3.0  # a job that has just been killed may hold the lock for a moment more
+_MAX_PAUSE_SECONDS = 0.5  # or a commit that waits for a stuck rank would block the write of the one before
 
 
 def _holder(descriptor: int) -> dict[str, Any]:
@@ -47,48 +47,46 @@ def _lock(descriptor: int, path: Path, job: str) -> bool:
                 f"another job (process {holder.get('pid')} on {holder.get('host')}) writes checkpoints to "
                 f"{path}. End it, or give this job a directory of its own."
             )
-        time.sleep(0.05)
+        time.sleep(0.05)  # lockf has no timeout
 
 
-def claim(path: Path, job: str, mark: str, first: bool) -> "Folder | None":
-    """Rank 0 claims `first`. Another host gets None if it shares its directory with one that has."""
+def claim(path: Path, job: str, token: str, first: bool) -> "Directory | None":
+    """Lock the directory. Rank 0 is `first`; another rank gets None if the job already writes there."""
     with contextlib.ExitStack() as unless_claimed:
         path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o666)
         unless_claimed.callback(os.close, descriptor)
-        if not first and _holder(descriptor).get("mark") == mark:
+        if not first and _holder(descriptor).get("token") == token:
             return None
         if _lock(descriptor, path, job):
             for unfinished in path.glob("commit-*.part"):
                 unfinished.unlink(missing_ok=True)
         elif not first:  # rank 0 goes on: the holder is on a host that the job has lost
             return None
-        holder = {"job": job, "mark": mark, "host": socket.gethostname(), "pid": os.getpid()}
+        holder = {"job": job, "token": token, "host": socket.gethostname(), "pid": os.getpid()}
         os.pwrite(descriptor, json.dumps(holder).encode().ljust(511) + b"\n", 0)
         os.fsync(descriptor)
         unless_claimed.pop_all()
-    return Folder(path, descriptor)
+    return Directory(path, descriptor)
 
 
-def _lend(offer: Checkpoint | None, lent: bool) -> None:
-    for snapshot in offer.values.values() if offer else ():
-        snapshot.lent = lent
+def _reserve(queued: Checkpoint | None, reserved: bool) -> None:
+    for snapshot in queued.values.values() if queued else ():
+        snapshot.reserved = reserved
 
 
-class Folder:
-    """`problem` is set once a write has failed."""
-
+class Directory:
     def __init__(self, path: Path, lock: int) -> None:
         self.path, self._lock = path, lock
-        self.problem = ""
+        self._failure = ""  # of a write, until it is reported
         self.damaged: list[Path] = []
         self._kept = settings.checkpoints_kept()
         self._changed = threading.Condition()
-        self._waiting: Checkpoint | None = None
+        self._queued: Checkpoint | None = None
         self._busy = self._closed = False
         self._may_write = threading.Event()
         self._may_write.set()
-        self._writer = threading.Thread(target=self._work, name="rondel-checkpoints", daemon=True)
+        self._writer = threading.Thread(target=self._write_queued, name="rondel-checkpoints", daemon=True)
         self._writer.start()
 
     def _files(self) -> list[tuple[int, Path]]:
@@ -100,67 +98,74 @@ class Folder:
         for _, path in self._files():
             try:
                 return checkpoint.read(path), path
-            except Damaged as error:
+            except CorruptCheckpoint as error:
                 say(f"{error} Trying the one before.")
                 self.damaged.append(path)
         return None
 
     def set_aside_damaged(self) -> None:
-        """Or they would count among those that are kept."""
+        """Rename them, or they would count among the files that are kept."""
         while self.damaged:
             (path := self.damaged.pop()).rename(path.with_suffix(".damaged"))
 
-    def offer(self, offered: Checkpoint | None) -> None:
-        """Replace what waits to be written."""
+    def submit(self, newest: Checkpoint | None) -> None:
+        """Queue a checkpoint, in place of one whose write has not begun."""
         with self._changed:
-            _lend(self._waiting, False)
-            _lend(offered, True)
-            self._waiting = offered
+            _reserve(self._queued, False)
+            _reserve(newest, True)
+            self._queued = newest
             self._changed.notify_all()
 
     @contextlib.contextmanager
-    def resting(self) -> Iterator[None]:
-        """Free the memory of the commit that waits, and the writer's core, which a commit needs."""
-        self.offer(None)
+    def paused(self) -> Iterator[None]:
+        """Drop the queued checkpoint and pause the writer, so that a commit has their memory and CPU."""
+        self.submit(None)
         self._may_write.clear()
         try:
             yield
         finally:
             self._may_write.set()
 
-    def _give_way(self) -> None:
-        if not self._may_write.wait(_REST_SECONDS):
+    def _wait_while_paused(self) -> None:
+        if not self._may_write.wait(_MAX_PAUSE_SECONDS):
             self._may_write.set()
 
     def flush(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not (self._waiting or self._busy))
+            self._changed.wait_for(lambda: not (self._queued or self._busy))
+
+    def raise_failure(self) -> None:
+        if failure := self._failure:
+            self._failure = ""
+            raise CheckpointError(failure)
 
     def close(self) -> None:
-        if self._writer.is_alive():  # it is not in a forked child, whose sys.exit comes through here
-            self.flush()
+        if self._writer.is_alive():  # false in a forked child, whose sys.exit comes through here
             with self._changed:
                 self._closed = True
                 self._changed.notify_all()
+            self._writer.join()
         os.close(self._lock)
+        if self._failure:
+            say(self._failure)
 
-    def _work(self) -> None:
+    def _write_queued(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._closed)
-                if not (taken := self._waiting):
+                self._changed.wait_for(lambda: self._queued or self._closed)
+                if not (taken := self._queued):
                     return
-                self._waiting, self._busy = None, True
+                self._queued, self._busy = None, True
             try:
                 self._write(taken)
             except Exception as error:
                 why = error.strerror if isinstance(error, OSError) else repr(error)
-                self.problem = (
+                self._failure = (
                     f"commit {taken.commit} could not be written to {self.path} on {socket.gethostname()}: "
                     f"{why}. Earlier checkpoints are unharmed. Mend that, and run the job again."
                 )
             with self._changed:
-                _lend(taken, False)
+                _reserve(taken, False)
                 self._busy = False
                 self._changed.notify_all()
 
@@ -169,7 +174,7 @@ class Folder:
         unfinished = final.with_suffix(f".{os.urandom(4).hex()}.part")
         try:
             with unfinished.open("xb", buffering=1 << 18) as file:
-                checkpoint.write(file, taken, self._give_way)
+                checkpoint.write(file, taken, self._wait_while_paused)
                 file.flush()
                 os.fsync(file.fileno())
             unfinished.rename(final)
@@ -177,7 +182,7 @@ class Folder:
             unfinished.unlink(missing_ok=True)
         directory = os.open(self.path, os.O_RDONLY)
         try:
-            os.fsync(directory)  # the new name must last before an old one goes
+            os.fsync(directory)  # make the rename durable before an older file is deleted
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems have no such call
                 raise

@@ -1,4 +1,4 @@
-"""Puts saved values back into the script's own objects, which it may hold by other names than the state's."""
+"""Restores saved values in place, since the script may hold other references to the state's objects."""
 
 from collections import deque
 from collections.abc import Container
@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 
-def refill(originals: dict[str, Any], values: dict[str, Any], in_models: Container[int]) -> dict[str, Any]:
-    """Return `values`, with each in its original if that is a container or a tensor that is trained.
+def restore(originals: dict[str, Any], values: dict[str, Any], in_models: Container[int]) -> dict[str, Any]:
+    """Return `values`, each copied into its original where that must keep its identity.
 
-    Any other tensor may share memory with a model or a dataset, and is replaced. So is what a container
-    holds, apart from trained tensors: an optimizer would go on training ones that the script no longer uses.
-    Those whose ids are `in_models` get their values from their model.
+    Outermost containers must, and so must trainable tensors at any depth, since an optimizer refers to them.
+    Those whose ids are `in_models` are restored by their model. Other tensors may be views, and are replaced.
     """
-    filled: set[int] = set()  # an object that stands in two places can take only one value
+    filled: set[int] = set()  # an object that occurs twice can take only one value
 
     def fill(original: Any, value: Any, outermost: bool = False) -> Any:
         if type(original) is not type(value) or original is value:
@@ -25,8 +24,8 @@ def refill(originals: dict[str, Any], values: dict[str, Any], in_models: Contain
         elif isinstance(value, dict):
             for key in value.keys() & original.keys():
                 value[key] = fill(original[key], value[key])
-        stays = outermost or (_is_trained(original) and id(original) not in in_models)
-        if stays and id(original) not in filled and _pour(value, original):
+        in_place = outermost or (_is_trainable(original) and id(original) not in in_models)
+        if in_place and id(original) not in filled and _overwrite(value, original):
             filled.add(id(original))
             return original
         return value
@@ -34,13 +33,13 @@ def refill(originals: dict[str, Any], values: dict[str, Any], in_models: Contain
     return {name: fill(originals[name], value, outermost=True) for name, value in values.items()}
 
 
-def _is_trained(value: Any) -> bool:
+def _is_trainable(value: Any) -> bool:
     if not isinstance(value, Tensor) or value.layout is not torch.strided:
         return False
     return isinstance(value, torch.nn.Parameter) or (value.requires_grad and value.is_leaf)
 
 
-def _pour(value: Any, original: Any) -> bool:
+def _overwrite(value: Any, original: Any) -> bool:
     """False if `original` cannot take the contents of `value`."""
     if isinstance(original, list | deque):
         original.clear()
@@ -48,7 +47,7 @@ def _pour(value: Any, original: Any) -> bool:
     elif isinstance(original, dict | set):
         original.clear()
         original.update(value)
-    elif _is_trained(original) and original.shape == value.shape:
+    elif _is_trainable(original) and original.shape == value.shape:
         original.data.copy_(value.data)
     else:
         return False

@@ -1,147 +1,132 @@
-"""`hvd.elastic.run`: calls the training function again after each failure or change of hosts."""
+"""Calls the training function again after each failure or change of hosts."""
 
 import contextlib
-import functools
 import itertools
 import signal
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple
 
 from rondel import settings
 from rondel.bootstrap import elastic_client
+from rondel.elastic import rng, world
+from rondel.elastic.checkpointer import Checkpointer
+from rondel.elastic.signals import GracefulStop
+from rondel.elastic.state import State
 from rondel.errors import DeadlockError, HorovodInternalError, HostsUpdatedInterrupt, MismatchError, PeerError
+from rondel.runtime import job
 from rondel.text.messages import say
-from rondel.torch import backward_hook, basics, gradients, process_sets
-from rondel.torch.elastic import randomness
-from rondel.torch.elastic.common import State
-from rondel.torch.elastic.durable import Durable
-from rondel.torch.elastic.stop import Stop
-from rondel.torch.functions import allgather_object
 
-_Train = TypeVar("_Train", bound=Callable[..., Any])
-
-_BUGS = MismatchError, DeadlockError
-_MOST_FAILURES = 20  # with no commit between them
-_positions = itertools.count()
+_MAX_FAILURES = 20  # with no commit between them
+_state_numbers = itertools.count(1)
 
 
-def run(func: _Train) -> _Train:
-    """Decorates a function whose first argument is a State. No collective may come before it is called."""
-    return _wrap(func, None)
+class ResetHooks(NamedTuple):
+    """The steps of a reset that depend on the API that the script uses, in their order."""
+
+    abandon_step: Callable[[bool], object]  # is told whether to drop the gradients
+    rejoin: Callable[[], object]  # leaves the job, and joins the next
+    run_callbacks: Callable[[Callable[[], object]], object]  # calls its argument, which may make optimizers
 
 
-def run_fn(func: _Train, reset: Callable[[], object]) -> _Train:
-    """`run`, with `reset` in place of `shutdown` and `init`."""
-    return _wrap(func, reset)
-
-
-def _wrap(func: _Train, reset: Callable[[], object] | None) -> _Train:
-    @functools.wraps(func)
-    def wrapper(state: State, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(state, State):
-            raise TypeError(f"the first argument must be a state, such as a TorchState, not {state!r:.80}.")
-        basics.size()  # raises before init
-        if not state._begun:
-            state._starting()
-        with _keeping_on_disk(state) as stop:
-            return _loop(state, lambda: func(state, *args, **kwargs), reset or _rejoin(), stop)
-
-    return cast(_Train, wrapper)
+def run(state: State, train: Callable[[], Any], hooks: ResetHooks) -> Any:
+    if not isinstance(state, State):
+        raise TypeError(f"the first argument must be a state, such as a TorchState, not {state!r:.80}.")
+    if not state._begun:
+        state._before_training()
+    with _checkpointing(state):
+        return _retry(state, train, hooks)
 
 
 @contextlib.contextmanager
-def _keeping_on_disk(state: State) -> Iterator[Stop | None]:
-    if not (directory := settings.checkpoint_dir()) or state._durable:
-        yield None
+def _checkpointing(state: State) -> Iterator[None]:
+    if not (directory := settings.checkpoint_dir()) or state._job_checkpointer:
+        yield
         return
     settings.checkpoints_kept()  # a bad value raises on all ranks, not only on those that write
-    if state._position is None:
-        state._position = next(_positions)
-    path = Path(directory, f"state-{state._position + 1}" if state._position else "").expanduser().absolute()
-    with Stop() as stop:
-        state._durable = durable = Durable(state, path, stop)
+    state._state_number = state._state_number or next(_state_numbers)
+    path = (
+        Path(directory, f"state-{state._state_number}" if state._state_number > 1 else "")
+        .expanduser()
+        .absolute()
+    )
+    with GracefulStop() as stop:
+        state._job_checkpointer = checkpointer = Checkpointer(path, stop, state._snapshots)
         try:
-            yield stop
-            durable.flush()
+            yield
+            checkpointer.flush()
         except Exception:
             if not stop.received:
                 raise
             traceback.print_exc()  # often of a loader worker or a peer that the same signal has ended
         finally:
-            state._durable = None
-            durable.close()
+            state._job_checkpointer = None
+            checkpointer.close()
     if stop.received:
         say(f"{signal.Signals(stop.received).name}: no further commit came, so the last checkpoint stands.")
         raise SystemExit(128 + stop.received)
 
 
-def _rejoin() -> Callable[[], None]:
-    sets = process_sets.subsets()
-
-    def rejoin() -> None:
-        basics.shutdown()
-        basics.init()
-        # A set with a rank that is no longer there stays unregistered, and says so when it is used.
-        process_sets.close_all()
-        process_sets.open_all(basics._job(), [each for each in sets if each.ranks[-1] < basics.size()])
-
-    return rejoin
+def _is_recoverable(error: HorovodInternalError) -> bool:
+    """Only an elastic job can do without a rank, and a bug in the script would come again."""
+    if isinstance(error, PeerError):
+        return elastic_client.is_worker()
+    return not isinstance(error, MismatchError | DeadlockError)
 
 
-def _is_fault(error: HorovodInternalError) -> bool:
-    """Whether another try can end better. Bugs come again, and only an elastic job can do without a rank."""
-    return elastic_client.is_worker() if isinstance(error, PeerError) else not isinstance(error, _BUGS)
-
-
-def _loop(state: State, train: Callable[[], Any], reset: Callable[[], object], stop: Stop | None) -> Any:
-    rename_after = gradients.bookmark_names()
+def _retry(state: State, train: Callable[[], Any], hooks: ResetHooks) -> Any:
+    checkpointer = state._job_checkpointer
     failures, committed, skip_sync = 0, state._commits, False
+
+    def abandon(drop_gradients: bool) -> None:
+        hooks.abandon_step(drop_gradients)
+        if checkpointer:  # another rank may write next, and saving during a write takes a third copy
+            checkpointer.close()
+
     for attempt in itertools.count():
-        formed = not attempt
+        joined = not attempt
         try:
             if attempt:
-                reset()
-                formed = True
-                rename_after(state.on_reset)
-            _begin(state, skip_sync)
+                hooks.rejoin()
+                joined = True
+                hooks.run_callbacks(state.on_reset)
+            _synchronize(state, skip_sync)
             return train()
         except HostsUpdatedInterrupt as interrupt:
-            _end(state, drop_gradients=False)
+            abandon(drop_gradients=False)
             state.save()  # so that the sync sends plain values of the same moment as the model
             skip_sync = interrupt.skip_sync
         except HorovodInternalError as error:
             failures = failures + 1 if state._commits == committed else 1
-            if not _is_fault(error) or failures > _MOST_FAILURES or (stop and stop.received):
+            stopping = checkpointer and checkpointer.stop.received
+            if stopping or failures > _MAX_FAILURES or not _is_recoverable(error):
                 raise
-            _end(state, drop_gradients=True)
-            if formed:  # otherwise nothing has changed, and a sampler could not ask for its rank
+            abandon(drop_gradients=True)
+            if joined:  # otherwise nothing has changed, and a sampler could not ask for its rank
                 state.restore()
             committed, skip_sync = state._commits, False
-            if basics.is_initialized() and basics.rank() == 0:
+            if job.current and job.current.rank == 0:
                 say(f"rolling back to commit {committed}: {str(error).strip()}")
 
 
-def _begin(state: State, skip_sync: bool) -> None:
-    """Survivors may be a commit apart. Rank 0 is never behind a commit that has returned on any rank."""
-    cards = allgather_object((state._commits, state._begun, skip_sync), "elastic start")
-    state._commits, begun, _ = cards[0]
-    random = None  # for each rank that wrote the checkpoint, if one is loaded
-    if state._durable:
-        state._durable.open()
-        random = None if begun else state._durable.resume()
-    if random and len(random) != basics.size():
+def _synchronize(state: State, skip_sync: bool) -> None:
+    """Give all ranks rank 0's state, or at the first start the newest checkpoint.
+
+    Survivors may be a commit apart, but rank 0 has every commit that has returned on any rank.
+    """
+    reports = world.allgather_object((state._commits, state._begun, skip_sync), "elastic start")
+    state._commits, begun, _ = reports[0]
+    rng_states: list[Any] = []  # of the ranks that wrote the checkpoint
+    if state._job_checkpointer:
+        state._job_checkpointer.open()
+        if not begun and (resumed := state._job_checkpointer.resume(state._load)):
+            state._commits, rng_states = resumed
+    if rng_states and len(rng_states) != world.size():
         state.on_reset()
-    if not all(skip for _, _, skip in cards):
+    if not all(skip for _, _, skip in reports):
         state.sync()
     state._begun = elastic_client.trained = True
-    if random and basics.rank() < len(random) and (saved := random[basics.rank()]):
-        randomness.install(saved)
-        state._resumed()
-
-
-def _end(state: State, drop_gradients: bool) -> None:
-    backward_hook.start_over(drop_gradients)
-    if state._durable:  # another rank may be the next to write; and a save beside a write needs a third copy
-        state._durable.close()
+    if world.rank() < len(rng_states) and (own := rng_states[world.rank()]):
+        rng.set_state(own)
+        state._after_rng_restored()

@@ -16,7 +16,7 @@ def _array(text: str, dtype: str) -> Any:
     return np.frombuffer(bytearray(base64.b64decode(text)), dtype)
 
 
-def capture() -> dict[str, Any]:
+def get_state() -> dict[str, Any]:
     version, words, gauss = random.getstate()
     saved = {
         "python": [version, _text(np.array(words, "<u4")), gauss],
@@ -31,7 +31,7 @@ def capture() -> dict[str, Any]:
     return saved
 
 
-def install(saved: dict[str, Any]) -> None:
+def set_state(saved: dict[str, Any]) -> None:
     version, words, gauss = saved["python"]
     random.setstate((version, tuple(_array(words, "<u4").tolist()), gauss))
     torch.set_rng_state(torch.from_numpy(_array(saved["torch"], "u1")))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sized
 import torch
 from torch.utils.data import Sampler
 
-from rondel.torch import basics
+from rondel.elastic import world
 
 __all__ = ["ElasticSampler"]
 
@@ -38,7 +38,7 @@ class ElasticSampler(Sampler[int]):
         self.reset()
 
     def reset(self) -> None:
-        self.rank, self.num_replicas = basics.rank(), basics.size()
+        self.rank, self.num_replicas = world.rank(), world.size()
         order = list(range(len(self.dataset)))
         if self.shuffle:
             random.Random(self.seed + self.epoch).shuffle(order)
@@ -52,7 +52,7 @@ class ElasticSampler(Sampler[int]):
         return self._yield(self.indices)
 
     def _yield(self, indices: list[int]) -> Iterator[int]:
-        # A DataLoader has just drawn a seed, which the undisturbed run did not do at this point.
+        # Undo the DataLoader's draw of a seed, which an uninterrupted run does not make in mid-epoch.
         if self._random_state is not None:
             torch.set_rng_state(self._random_state)
             self._random_state = None

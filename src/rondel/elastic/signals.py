@@ -14,52 +14,52 @@ from rondel.bootstrap import elastic_client
 from rondel.text.messages import say
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-_ECHO_SECONDS = 1.0  # under Slurm, one signal comes both directly and through the launcher
+_DUPLICATE_SECONDS = 1.0  # under Slurm, one signal comes both directly and through the launcher
 
-_active: "Stop | None" = None
+_active: "GracefulStop | None" = None
 
 
-class Stop:
+class GracefulStop:
     """The script's own handlers are still called, and a signal that it ignores stays ignored."""
 
     def __init__(self) -> None:
         self.received = 0
         self._grace = settings.grace_time()
-        self._theirs: dict[int, Any] = {}
-        self._last: dict[int, float] = {}
-        self._ours = self._handle
-        self._events: queue.SimpleQueue[int] = queue.SimpleQueue()  # which is safe in a handler
-        self._thread = threading.Thread(target=self._enforce, name="rondel-grace", daemon=True)
+        self._previous: dict[int, Any] = {}
+        self._muted_until: dict[int, float] = {}
+        self._handler = self._handle
+        self._events: queue.SimpleQueue[int] = queue.SimpleQueue()  # safe in a signal handler
+        self._thread = threading.Thread(target=self._enforce_deadline, name="rondel-grace", daemon=True)
 
-    def __enter__(self) -> "Stop":
+    def __enter__(self) -> "GracefulStop":
         global _active
         _active = self
         if threading.current_thread() is not threading.main_thread():
             say("hvd.elastic.run is not in the main thread, so a signal ends the job without a last commit.")
         self._thread.start()
-        self.listen()
+        self.install_handlers()
         return self
 
     def __exit__(self, *_: object) -> None:
         global _active
         _active = None
-        self._events.put(0)
+        self._events.put(0)  # ends the thread
         self._thread.join(5)
-        if not self.received:  # or an echo would kill the rank on its way out
-            self._give_back(*self._theirs)
+        if not self.received:  # or a duplicate would kill the rank on its way out
+            self._restore_handlers(*self._previous)
 
-    def listen(self) -> None:
-        """Call now and then: the script may have set a handler of its own since."""
+    def install_handlers(self) -> None:
+        """Called again at each commit: the script may have set a handler of its own since."""
         if threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:
-                if (handler := signal.getsignal(number)) not in (self._ours, signal.SIG_IGN, None):
-                    self._theirs[number] = handler
-                    signal.signal(number, self._ours)
+                if (handler := signal.getsignal(number)) not in (self._handler, signal.SIG_IGN, None):
+                    self._previous[number] = handler
+                    signal.signal(number, self._handler)
 
-    def _give_back(self, *numbers: int) -> None:
+    def _restore_handlers(self, *numbers: int) -> None:
         for number in numbers:
-            if signal.getsignal(number) is self._ours:
-                signal.signal(number, self._theirs[number])
+            if signal.getsignal(number) is self._handler:
+                signal.signal(number, self._previous[number])
 
     def request(self, number: int) -> None:
         if not self.received:
@@ -68,14 +68,16 @@ class Stop:
 
     def _handle(self, number: int, frame: Any) -> None:
         self.request(number)
-        if callable(theirs := self._theirs[number]) and time.monotonic() > self._last.get(number, -math.inf):
-            self._last[number] = math.inf  # their handler may call the one that it replaced
+        if callable(previous := self._previous[number]) and time.monotonic() > self._muted_until.get(
+            number, 0
+        ):
+            self._muted_until[number] = math.inf  # the script's handler may chain back to ours
             try:
-                theirs(number, frame)
+                previous(number, frame)
             finally:
-                self._last[number] = time.monotonic() + _ECHO_SECONDS
+                self._muted_until[number] = time.monotonic() + _DUPLICATE_SECONDS
 
-    def _enforce(self) -> None:
+    def _enforce_deadline(self) -> None:
         if not (number := self._events.get()):
             return
         deadline = time.monotonic() + self._grace
@@ -93,7 +95,7 @@ class Stop:
 def _in_child() -> None:
     # multiprocessing ends its children with SIGTERM. The warning signals stay harmless to them.
     if _active:
-        _active._give_back(signal.SIGTERM)
+        _active._restore_handlers(signal.SIGTERM)
 
 
 os.register_at_fork(after_in_child=_in_child)

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from rondel.compat.serialization import MODULE_VERSIONS, copy_all, sparse_parts
+
 _PLAIN = frozenset((type(None), bool, int, float, str))
 _SEQUENCES: dict[str, Any] = {
     **{kind.__name__: kind for kind in (list, tuple, set, frozenset)},
@@ -48,7 +50,7 @@ def _arguments(value: Any) -> tuple[str, Any] | None:
     if kind is Parameter:
         return "Parameter", (value.data, value.requires_grad)
     if kind is Tensor and value.is_sparse:
-        return "sparse", (value._indices(), value._values(), value.shape, value.is_coalesced())
+        return "sparse", (*sparse_parts(value), value.shape, value.is_coalesced())
     if (
         (kind is np.ndarray or isinstance(value, np.generic))
         and value.dtype.kind not in "OV"
@@ -69,7 +71,9 @@ def _array(raw: Tensor, dtype: str, shape: tuple[int, ...] | None) -> Any:
 
 
 def _sparse(indices: Tensor, values: Tensor, shape: torch.Size, coalesced: bool) -> Tensor:
-    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True, is_coalesced=coalesced)
+    return torch.sparse_coo_tensor(
+        indices, values, shape, device=values.device, check_invariants=True, is_coalesced=coalesced
+    )
 
 
 _BUILDERS: dict[str, Callable[[Any], Any]] = {
@@ -87,18 +91,30 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def by_reference(value: Any) -> Any:
+    return value
+
+
+def set_pickled_state(self: object, attributes: dict[str, Any]) -> None:
+    """A `__setstate__` that knows the attribute names in older pickles."""
+    renamed = {"_shelf": "_double_buffer", "_shelves": "_double_buffers", "strangers": "opaque"}
+    vars(self).update({renamed.get(name, name): value for name, value in attributes.items()})
+
+
 class Snapshot:
-    """`strangers` are the objects that the tree cannot describe, each with the keys that lead to it."""
+    """`opaque` holds the objects that the tree cannot describe, each with the keys that lead to it."""
+
+    reserved = False  # by the checkpoint writer, so not to be overwritten
+    __setstate__ = set_pickled_state
 
     def __init__(self, tree: Any = None, tensors: list[Tensor] | None = None) -> None:
         self.tree, self.tensors = tree, tensors or []
-        self.strangers: list[tuple[tuple[Any, ...], Any]] = []
-        self.lent = False  # to the thread that writes checkpoints
+        self.opaque: list[tuple[tuple[Any, ...], Any]] = []
 
     def take(self, value: Any, keep: Callable[[Any], Any]) -> None:
-        """Copy `value` into the memory of the last copy: fresh memory would cost more than the copying."""
+        """Copy `value` into the memory of the last copy: allocating would cost more than copying."""
         sources: list[Tensor] = []
-        strangers = []
+        opaque = []
 
         def describe(value: Any, path: tuple[Any, ...]) -> Any:
             kind = type(value)
@@ -111,21 +127,22 @@ class Snapshot:
                 return [tag, [describe(item, (*path, index)) for index, item in enumerate(value)]]
             if tag:
                 items = [describe(item, (*path, key)) for key, item in value.items()]
-                versions = describe(getattr(value, "_metadata", None), path)  # of a state_dict's modules
+                versions = describe(getattr(value, MODULE_VERSIONS, None), path)
                 return [tag, [describe(key, path) for key in value], items, versions]
             if found := _arguments(value):
                 return [found[0], describe(found[1], path)]
-            strangers.append((path, keep(value)))
-            return ["stranger", len(strangers) - 1]
+            opaque.append((path, keep(value)))
+            return ["stranger", len(opaque) - 1]  # the tag of an opaque object
 
         tree, old = describe(value, ()), iter(self.tensors)
         with torch.no_grad():
-            tensors = [_room_for(source, next(old, None)) for source in sources]
+            tensors = [_buffer_for(source, next(old, None)) for source in sources]
             if sources:
-                torch._foreach_copy_(tensors, sources)
-        self.tree, self.tensors, self.strangers = tree, tensors, strangers
+                copy_all(tensors, sources)
+        self.tree, self.tensors, self.opaque = tree, tensors, opaque
 
-    def value(self, keep: Callable[[Any], Any] = lambda stranger: stranger, share: bool = False) -> Any:
+    @torch.inference_mode(False)  # or the tensors could not be trained or changed later
+    def value(self, keep: Callable[[Any], Any] = by_reference, share: bool = False) -> Any:
         """A new copy. With `share` it takes the snapshot's own tensors, which uses the snapshot up."""
 
         def build(node: Any) -> Any:
@@ -138,42 +155,41 @@ class Snapshot:
                     return tensor.to(rest[0])
                 return tensor if share else tensor.clone()
             if tag == "stranger":
-                return keep(self.strangers[first][1])
+                return keep(self.opaque[first][1])
             if tag in _SEQUENCES:
                 return _SEQUENCES[tag]([build(item) for item in first])
             if tag in _MAPPINGS:
                 mapping = _MAPPINGS[tag](dict(zip(map(build, first), map(build, rest[0]), strict=True)))
                 if rest[1] is not None:
-                    mapping._metadata = build(rest[1])
+                    setattr(mapping, MODULE_VERSIONS, build(rest[1]))
                 return mapping
             return _BUILDERS[tag](build(first))
 
         return build(self.tree)
 
 
-def _room_for(source: Tensor, old: Tensor | None) -> Tensor:
-    if old is not None and _form(old) == _form(source):
+def _buffer_for(source: Tensor, old: Tensor | None) -> Tensor:
+    if old is not None and _layout(old) == _layout(source):
         return old
     with torch.inference_mode(False):  # or only commits in that mode could write to it
         return torch.empty_like(source).resolve_conj().resolve_neg()
 
 
-def _form(tensor: Tensor) -> tuple[Any, ...]:
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
 
 
-class Shelf:
-    """The last saved copy of one value. While that is being written to disk, the next goes beside it."""
+class DoubleBuffer:
+    """The last snapshot of one value. While that is being written to disk, the next uses a second buffer."""
 
     def __init__(self, keep: Callable[[Any], Any]) -> None:
-        """`keep` copies a stranger, or returns it."""
+        """`keep` copies an opaque object, or returns it."""
         self.last = Snapshot()
         self._all, self._keep = [self.last], keep
 
     def put(self, value: Any) -> None:
-        if all(snapshot.lent for snapshot in self._all):
-            self._all.append(Snapshot())
-        free = next(snapshot for snapshot in self._all if not snapshot.lent)
+        if not (free := next((each for each in self._all if not each.reserved), None)):
+            self._all.append(free := Snapshot())
         free.take(value, self._keep)
         self.last = free
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from rondel import settings
 from rondel.bootstrap import elastic_client
+from rondel.elastic import in_place
+from rondel.elastic.checkpoint import CheckpointError
+from rondel.elastic.checkpointer import Checkpointer
+from rondel.elastic.snapshot import DoubleBuffer, Snapshot, by_reference, set_pickled_state
 from rondel.errors import HostsUpdatedInterrupt
 from rondel.text.messages import say_once
-from rondel.torch.elastic.checkpoint import CheckpointError
-from rondel.torch.elastic.durable import Durable
-from rondel.torch.elastic.refill import refill
-from rondel.torch.elastic.snapshot import Shelf, Snapshot
 
 _REMOVED, _ADDED = 1, 2  # the bits of `update_res`
 
@@ -18,13 +18,13 @@ _REMOVED, _ADDED = 1, 2  # the bits of `update_res`
 class State:
     """Subclasses supply `save`, `restore` and `sync`, and may supply `reset`.
 
-    The names with an underscore serve this whole package. All others are Horovod's, or free for the script.
+    Names with an underscore are shared within this package, which leaves all others free for the script.
     """
 
     _commits = 0  # since the job first started, across restarts
-    _begun = False  # whether it has been synchronized, so that no checkpoint is newer
-    _position: int | None = None  # among the states of this process
-    _durable: Durable | None = None
+    _begun = False  # whether training has begun, after which no checkpoint is newer than this state
+    _state_number = 0  # from 1, among the states that this process has checkpointed
+    _job_checkpointer: Checkpointer | None = None
 
     def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int]) -> None:
         self._bcast_object, self._rank = bcast_object, get_rank
@@ -49,16 +49,19 @@ class State:
 
     def commit(self) -> None:
         """Collective. Make this the point that a failure returns to, and take in changes of the hosts."""
-        if self._durable:
-            self._durable.commit()
-            return
+        if self._job_checkpointer:
+            return self._job_checkpointer.commit(self._save_commit, self.check_host_updates)
         if settings.checkpoint_dir():
             say_once(
                 "commits go to disk only inside a function that has @hvd.elastic.run. This one does not."
             )
+        self._save_commit()
+        self.check_host_updates()
+
+    def _save_commit(self) -> int:
         self.save()
         self._commits += 1
-        self.check_host_updates()
+        return self._commits
 
     def check_host_updates(self) -> None:
         """Collective. If rank 0 has notice that the hosts have changed, all raise HostsUpdatedInterrupt."""
@@ -91,30 +94,32 @@ class State:
         """Take a checkpoint's values, and save them."""
         raise NotImplementedError
 
-    def _starting(self) -> None:
-        """Training is about to begin in this process."""
+    def _before_training(self) -> None:
+        pass
 
-    def _resumed(self) -> None:
-        """The random generators have just been set from a checkpoint."""
+    def _after_rng_restored(self) -> None:
+        pass
 
 
 class ObjectState(State):
     """Each keyword becomes an attribute. Data is saved as a copy; any other object by reference."""
 
+    __setstate__ = set_pickled_state
+
     def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int], **kwargs: Any) -> None:
         super().__init__(bcast_object, get_rank)
-        self._shelves = {name: Shelf(lambda stranger: stranger) for name in kwargs}
+        self._double_buffers = {name: DoubleBuffer(by_reference) for name in kwargs}
         for name, value in kwargs.items():
             setattr(self, name, value)
         self._save_values()
 
     def _save_values(self) -> None:
-        self._originals = {name: getattr(self, name) for name in self._shelves}
-        for name, shelf in self._shelves.items():
-            shelf.put(self._originals[name])
+        self._originals = {name: getattr(self, name) for name in self._double_buffers}
+        for name, buffer in self._double_buffers.items():
+            buffer.put(self._originals[name])
 
     def _install(self, values: dict[str, Any]) -> None:
-        for name, value in refill(self._originals, values, self._in_models()).items():
+        for name, value in in_place.restore(self._originals, values, self._in_models()).items():
             setattr(self, name, value)
 
     def _in_models(self) -> set[int]:
@@ -122,26 +127,28 @@ class ObjectState(State):
         return set()
 
     def _saved_values(self) -> dict[str, Any]:
-        return {name: shelf.get() for name, shelf in self._shelves.items()}
+        return {name: buffer.get() for name, buffer in self._double_buffers.items()}
 
     def save(self) -> None:
         self._save_values()
+
+    _checkpointed_save = save  # what a subclass's own `save` adds to this is in no checkpoint
 
     def restore(self) -> None:
         self._install(self._saved_values())
 
     def sync(self) -> None:
         """Collective. Install rank 0's last saved values."""
-        if self._shelves:
+        if self._double_buffers:
             self._install(self._bcast_object(self._saved_values()))
             self._save_values()
 
     def _snapshots(self) -> dict[str, Snapshot]:
-        if type(self).save.__module__.rpartition(".")[0] != __package__:
+        if type(self).save is not type(self)._checkpointed_save:
             say_once(
                 f"checkpoints hold the keywords of this {type(self).__name__}, and nothing else it saves."
             )
-        return {name: shelf.last for name, shelf in self._shelves.items()}
+        return {name: buffer.last for name, buffer in self._double_buffers.items()}
 
     def _load(self, values: dict[str, Any]) -> None:
         names = self._snapshots().keys()
@@ -149,5 +156,5 @@ class ObjectState(State):
             raise ValueError(f"it holds {', '.join(sorted(unknown))}, and the state does not.")
         if (absent := names - values.keys()) and self._rank() == 0:
             say_once(f"the checkpoint has no {', '.join(sorted(absent))}, so the script's values stand.")
-        self._install({name: values[name] for name in self._shelves if name in values})
+        self._install({name: values[name] for name in self._double_buffers if name in values})
         self._save_values()

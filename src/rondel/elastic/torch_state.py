@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from rondel.torch import basics
-from rondel.torch.elastic.checkpoint import CheckpointError
-from rondel.torch.elastic.common import ObjectState
-from rondel.torch.elastic.sampler import ElasticSampler
-from rondel.torch.elastic.snapshot import Shelf, Snapshot
-from rondel.torch.functions import broadcast_object, broadcast_optimizer_state, broadcast_parameters
+from rondel.compat.serialization import EXTRA_STATE
+from rondel.elastic import world
+from rondel.elastic.checkpoint import CheckpointError
+from rondel.elastic.sampler import ElasticSampler
+from rondel.elastic.snapshot import DoubleBuffer, Snapshot, set_pickled_state
+from rondel.elastic.state import ObjectState
+from rondel.runtime import objects
 
 __all__ = [
     "ModelStateHandler",
@@ -33,7 +35,8 @@ def _has_state_dict(value: Any) -> bool:
 class StateHandler:
     """Subclasses supply `save`, `restore` and `sync`. Checkpoints hold the `state_dict()` of the value."""
 
-    _shelf: Shelf | None = None
+    _double_buffer: DoubleBuffer | None = None
+    __setstate__ = set_pickled_state
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -57,76 +60,75 @@ class StateHandler:
                 f"a checkpoint cannot hold a {type(self.value).__name__}, since only its handler knows what "
                 "to save. Give it state_dict() and load_state_dict()."
             )
-        self._shelf = self._shelf or Shelf(copy.deepcopy)
-        self._shelf.put(self.value.state_dict())
-        return self._shelf.last
+        self._double_buffer = self._double_buffer or DoubleBuffer(copy.deepcopy)
+        self._double_buffer.put(self.value.state_dict())
+        return self._double_buffer.last
 
     def _load(self, saved: Any) -> None:
         self.value.load_state_dict(saved)
 
-    def _regroup(self) -> None:
-        """The rank and the size may have changed."""
+    def _reshard(self) -> None:
+        pass
 
 
 class _DictHandler(StateHandler):
     """For anything with `state_dict` and `load_state_dict`: a scheduler, a gradient scaler, a loader."""
 
-    _shelf: Shelf
+    _double_buffer: DoubleBuffer
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        self._shelf = Shelf(copy.deepcopy)
-        self._shelf.put(value.state_dict())
+        self._double_buffer = DoubleBuffer(copy.deepcopy)
+        self._double_buffer.put(value.state_dict())
 
     def save(self) -> None:
-        self._shelf.put(self.value.state_dict())
+        self._double_buffer.put(self.value.state_dict())
 
     def restore(self) -> None:
-        self._load(self._shelf.get())
+        self._load(self._double_buffer.get())
 
     def sync(self) -> None:
-        self._load(broadcast_object(self.value.state_dict()))
+        self._load(world.broadcast_object(self.value.state_dict()))
 
     def _snapshot(self) -> Snapshot:
-        return self._shelf.last
+        return self._double_buffer.last
 
-    def _regroup(self) -> None:
+    def _reshard(self) -> None:
         self._load(self.value.state_dict())  # samplers and loaders divide what is left among the new ranks
 
 
-class _TrainedHandler(_DictHandler):
+class _GradientHandler(_DictHandler):
     def restore(self) -> None:
         self.value.zero_grad()  # or half a step's gradients would add to the next
         super().restore()
 
-    def _regroup(self) -> None:
+    def _reshard(self) -> None:
         pass
 
 
-class ModelStateHandler(_TrainedHandler):
+class ModelStateHandler(_GradientHandler):
     def sync(self) -> None:
         entries = self.value.state_dict()
         # Extra state need not be a tensor, nor of one shape, nor a view of the module's own memory.
-        extra = {key: item for key, item in entries.items() if key.endswith("_extra_state")}
-        tensors = {key: item for key, item in entries.items() if key not in extra}
-        broadcast_parameters({k: t for k, t in tensors.items() if not torch.nn.parameter.is_lazy(t)}, 0)
+        extra = {
+            k: v for k, v in entries.items() if k.endswith(EXTRA_STATE) or not isinstance(v, Tensor | None)
+        }
+        tensors = [(k, v) for k, v in entries.items() if not (k in extra or v is None or is_lazy(v))]
+        objects.broadcast_tensors(world.current().group(), tensors)
         if extra:
-            entries.update(broadcast_object(extra))
+            entries.update(world.broadcast_object(extra))
             self._load(entries)
 
 
-class OptimizerStateHandler(_TrainedHandler):
+class OptimizerStateHandler(_GradientHandler):
     def sync(self) -> None:
-        broadcast_optimizer_state(self.value, 0)
+        objects.broadcast_optimizer(world.current().group(), self.value)
 
+    @torch.inference_mode(False)
     def _load(self, saved: Any) -> None:
         self.value.load_state_dict(saved)
-        # load_state_dict casts tensors to their parameter's type, and garbles strings.
-        params = [param for group in self.value.param_groups for param in group["params"]]
-        indices = [index for group in saved.get("param_groups", ()) for index in group["params"]]
-        for index, param in zip(indices, params, strict=False):
-            entries, loaded = saved.get("state", {}).get(index), self.value.state.get(param)
-            if isinstance(entries, Mapping) and loaded:
+        for param, entries in objects.state_by_param(self.value, saved):
+            if isinstance(entries, Mapping) and (loaded := self.value.state.get(param)):
                 for key in entries.keys() & loaded.keys():
                     item = entries[key]
                     loaded[key] = item.to(loaded[key].device) if isinstance(item, Tensor) else item
@@ -169,7 +171,7 @@ class TorchState(ObjectState):
         plain = {name: value for name, value in values.items() if name not in handlers}
         vars(self).update({name: values[name] for name in handlers})
         self._handlers = handlers
-        super().__init__(broadcast_object, basics.rank, **plain)
+        super().__init__(world.broadcast_object, world.rank, **plain)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if handler := vars(self).get("_handlers", {}).get(name):
@@ -181,6 +183,8 @@ class TorchState(ObjectState):
             handler.save()
         super().save()
 
+    _checkpointed_save = save
+
     def restore(self) -> None:
         for handler in self._handlers.values():
             handler.restore()
@@ -191,13 +195,13 @@ class TorchState(ObjectState):
         for name in sorted(self._handlers):
             self._handlers[name].sync()
         super().sync()
-        # Only now, since ranks may be a commit apart: a failure above must not leave half of each saved.
+        # Save last: ranks may be a commit apart, and a failure above must not leave a mix of two commits.
         for handler in self._handlers.values():
             handler.save()
 
     def on_reset(self) -> None:
         for handler in self._handlers.values():
-            handler._regroup()
+            handler._reshard()
         super().on_reset()
 
     def _snapshots(self) -> dict[str, Snapshot]:
@@ -214,13 +218,13 @@ class TorchState(ObjectState):
         models = [each.value for each in self._handlers.values() if isinstance(each.value, torch.nn.Module)]
         return {id(param) for model in models for param in model.parameters()}
 
-    def _starting(self) -> None:
+    def _before_training(self) -> None:
         for handler in self._handlers.values():
-            if hasattr(type(handler.value), "forget_first_look"):  # a Loader, whose import would slow starts
+            if hasattr(type(handler.value), "forget_first_look"):  # a Loader; importing it is slow
                 handler.value.forget_first_look()
                 handler.save()
 
-    def _resumed(self) -> None:
+    def _after_rng_restored(self) -> None:
         for handler in self._handlers.values():
             if isinstance(sampler := handler.value, ElasticSampler) and sampler.processed_num:
                 sampler._random_state = torch.get_rng_state()

@@ -1,4 +1,4 @@
-"""Start, stop, identity, and what this installation can do."""
+"""Horovod's init and shutdown, this rank's identity, and what this installation can do."""
 
 import os
 from collections.abc import Iterable
@@ -32,7 +32,8 @@ def _start(comm: Any, sets: Iterable[ProcessSet] | str | None) -> None:
     only = None if comm is None or comm == [] else process_sets.ranks_of(comm)
     joined = job.enter(_DOOR, only=only)
     try:
-        process_sets.open_all(joined, list(sets or ()))
+        process_sets.register_global(joined.size)
+        process_sets.register_all(list(sets or ()))
     except BaseException:
         shutdown()
         raise
@@ -40,7 +41,7 @@ def _start(comm: Any, sets: Iterable[ProcessSet] | str | None) -> None:
 
 def shutdown() -> None:
     """Leave the job. Collectives that need this rank then raise on the others. `init` may follow."""
-    process_sets.close_all()
+    process_sets.unregister_all()
     handles.clear()
     job.leave(_DOOR)
 
@@ -55,11 +56,11 @@ def _job() -> job.Job:
     return job.current
 
 
-def _host() -> list[int]:
+def _local_ranks() -> list[int]:
     return _job().info.hosts[_job().host_index]
 
 
-def _cross() -> list[int]:
+def _cross_ranks() -> list[int]:
     return [ranks[local_rank()] for ranks in _job().info.hosts if len(ranks) > local_rank()]
 
 
@@ -72,20 +73,20 @@ def size() -> int:
 
 
 def local_rank() -> int:
-    return _host().index(rank())
+    return _local_ranks().index(rank())
 
 
 def local_size() -> int:
-    return len(_host())
+    return len(_local_ranks())
 
 
 def cross_rank() -> int:
     """This host's position among those that have a process with this local rank."""
-    return _cross().index(rank())
+    return _cross_ranks().index(rank())
 
 
 def cross_size() -> int:
-    return len(_cross())
+    return len(_cross_ranks())
 
 
 def is_homogeneous() -> bool:

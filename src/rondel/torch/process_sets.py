@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,7 +15,7 @@ __all__ = ["ProcessSet", "add_process_set", "global_process_set", "remove_proces
 
 
 def _is_communicator(value: Any) -> bool:
-    return any(cls.__module__ == "mpi4py.MPI" and cls.__name__ == "Comm" for cls in type(value).__mro__)
+    return isinstance(value, getattr(sys.modules.get("mpi4py.MPI"), "Comm", ()))  # importing it starts MPI
 
 
 def ranks_of(given: Any) -> list[int]:
@@ -75,7 +76,7 @@ _registered: dict[int, ProcessSet] = {}
 
 
 def refuse(process_set: ProcessSet) -> Group:
-    """Say why a set has no group here. Written to follow `process_set._group or`."""
+    """Raise why this rank cannot use a set, as in `process_set._group or refuse(process_set)`."""
     if not _registered:
         raise HorovodInternalError("Horovod has not been initialized; use hvd.init().")
     if process_set.process_set_id is None:
@@ -83,8 +84,9 @@ def refuse(process_set: ProcessSet) -> Group:
     raise ValueError(f"rank {placement.find().rank} is not in {process_set}. Check included() first.")
 
 
-def _register(joined: job.Job, process_set: ProcessSet) -> None:
-    ranks = process_set.ranks
+def _register(process_set: ProcessSet) -> None:
+    joined, ranks = job.current, process_set.ranks
+    assert joined
     if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= joined.size:
         raise ValueError(f"a process set needs distinct ranks from 0 to {joined.size - 1}, not {ranks}.")
     if any(ranks == other.ranks for other in _registered.values()):
@@ -102,17 +104,20 @@ def _agree(kind: str, **options: Any) -> None:
     world.engine.run(world.call(kind, None, options=options))
 
 
-def open_all(joined: job.Job, sets: list[ProcessSet]) -> None:
+def register_global(size: int) -> None:
+    global_process_set.ranks = list(range(size))
+    _register(global_process_set)
+
+
+def register_all(sets: list[ProcessSet]) -> None:
+    """Collective."""
     if not all(isinstance(each, ProcessSet) for each in sets):
         raise ValueError('process_sets must be a list of ProcessSet, or "dynamic".')
-    global_process_set.ranks = list(range(joined.size))
-    _register(joined, global_process_set)
-    for process_set in sets:
-        if process_set is global_process_set:
-            continue
-        # Each rank may hold its own part of a split communicator.
-        _agree("init", ranks=None if process_set.mpi_comm else process_set.ranks)
-        _register(joined, process_set)
+    for each in sets:
+        if each is not global_process_set:
+            # Each rank may hold its own part of a split communicator.
+            _agree("init", ranks=None if each.mpi_comm else each.ranks)
+            _register(each)
 
 
 def subsets() -> list[ProcessSet]:
@@ -120,7 +125,7 @@ def subsets() -> list[ProcessSet]:
     return [each for each in _registered.values() if each is not global_process_set]
 
 
-def close_all() -> None:
+def unregister_all() -> None:
     for process_set in _registered.values():
         process_set._group = process_set.process_set_id = None
     _registered.clear()
@@ -136,8 +141,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
     _agree("add_process_set", ranks=process_set.ranks)
-    assert job.current
-    _register(job.current, process_set)
+    _register(process_set)
     return process_set
 
 

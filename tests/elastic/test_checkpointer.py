@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-DURABLE = "--checkpoint-dir", "saved"
+CHECKPOINTS = "--checkpoint-dir", "saved"
 COUNT = """
     hvd.init()
     @hvd.elastic.run
@@ -49,7 +49,7 @@ def test_a_resumed_data_loader_with_dropout_repeats_the_undisturbed_run(launcher
         train(hvd.elastic.TorchState(sampler=sampler, epoch=0, seen=[]))
     """
     wanted = told(launcher.run("-np", 2, *python, script(body)))
-    result = launcher.run("-np", 2, *DURABLE, "--max-restarts", 9, *python, script(body), "fail")
+    result = launcher.run("-np", 2, *CHECKPOINTS, "--max-restarts", 9, *python, script(body), "fail")
     assert told(result) == wanted
     assert result.stderr.count("resuming from") >= 2
 
@@ -67,7 +67,7 @@ def test_a_job_resumes_at_another_size_and_behind_a_damaged_file(launcher, pytho
             for batch in loader:
                 state.seen += hvd.allgather(batch).tolist()
                 state.commit()
-                state._durable.flush()
+                state._job_checkpointer.flush()
                 if hvd.size() == 2 and len(state.seen) == 16:
                     break
         train(state)
@@ -75,7 +75,7 @@ def test_a_job_resumes_at_another_size_and_behind_a_damaged_file(launcher, pytho
         hvd.elastic.run(lambda state: (setattr(state, "runs", state.runs + 1), state.commit()))(second)
         tell([sorted(state.seen), sizes, second.runs])
     """
-    saved, command = launcher.directory / "saved", (*DURABLE, *python, script(body))
+    saved, command = launcher.directory / "saved", (*CHECKPOINTS, *python, script(body))
     told(launcher.run("-np", 2, *command))
     (saved / "commit-000000004.ckpt").write_bytes(b"RONDELCK" + bytes(99))
     result = launcher.run("-np", 3, *command)
@@ -100,11 +100,11 @@ def test_sigterm_saves_one_commit_for_all_and_a_second_job_is_refused(launcher, 
             if state.step == 3 and hvd.rank() == 0:
                 print("training", file=sys.stderr)
     """
-    command = *DURABLE, "--max-restarts", 1, *python, script(hooks, COUNT)
+    command = *CHECKPOINTS, "--max-restarts", 1, *python, script(hooks, COUNT)
     job = launcher.start("-np", 2, *command)
     next(line for line in job.stderr if "training" in line)
-    impatient = "from rondel.torch.elastic import folder; folder._LOCK_SECONDS = 0.2"
-    other = launcher.run("-np", 1, *DURABLE, *python, script(impatient, hooks, COUNT))
+    impatient = "from rondel.elastic import directory; directory._LOCK_SECONDS = 0.2"
+    other = launcher.run("-np", 1, *CHECKPOINTS, *python, script(impatient, hooks, COUNT))
     assert other.returncode == 1 and "another job (process" in other.stderr
     job.terminate()
     out, err = job.communicate(timeout=60)
@@ -125,7 +125,7 @@ def test_a_warning_to_one_rank_ends_all_within_the_grace_time_though_no_commit_c
                 os.kill(os.getpid(), signal.SIGUSR1)
             time.sleep(600)
     """
-    flags = "-np", 2, *DURABLE, "--max-restarts", 1, "--grace-time", 1
+    flags = "-np", 2, *CHECKPOINTS, "--max-restarts", 1, "--grace-time", 1
     result = launcher.run(*flags, *python, script(hooks, COUNT))
     assert result.returncode == 128 + signal.SIGUSR1
     assert "the job was ended by SIGUSR1." in result.stderr and "restart" not in result.stderr
@@ -145,15 +145,15 @@ def test_a_full_disk_is_an_error_that_harms_no_checkpoint(launcher, python, scri
             for size in [10] * (not len(state.data)) + [1 << 20] * 2:
                 state.data = torch.ones(size)
                 state.commit()
-                state._durable._folder.flush()
+                state._job_checkpointer._directory.flush()
         try:
             train(hvd.elastic.TorchState(data=torch.ones(0)))
         except hvd.elastic.CheckpointError as error:
-            from rondel.torch.elastic import checkpoint
+            from rondel.elastic import checkpoint
             left = checkpoint.read(Path("saved/commit-000000001.ckpt")).values["data"].value()
             tell([str(error), sorted(os.listdir("saved")), left.tolist()])
     """
-    result = launcher.run("-np", 1, *DURABLE, *python, script(body))
+    result = launcher.run("-np", 1, *CHECKPOINTS, *python, script(body))
     if result.returncode == 77:
         pytest.skip("cannot mount a small file system here")
     error, files, data = told(result)[1]
@@ -189,7 +189,7 @@ def test_a_plain_ddp_job_that_fails_and_then_hangs_is_started_again(launcher, py
 
 
 def test_the_example_resumes(launcher, python):
-    example = *DURABLE, *python, ROOT / "examples/elastic_training.py", "--epochs"
+    example = *CHECKPOINTS, *python, ROOT / "examples/elastic_training.py", "--epochs"
     assert "epoch 1 on 2 ranks" in launcher.run("-np", 2, *example, 1).stdout
     (line,) = launcher.run("-np", 1, *example, 2).stdout.splitlines()
     assert "epoch 2 on 1 ranks" in line and float(line.split()[-1]) > 0.8

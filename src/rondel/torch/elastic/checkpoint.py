@@ -1,0 +1,1 @@
+from rondel.elastic.checkpoint import CheckpointError  # noqa: F401 (older pickles name it here)

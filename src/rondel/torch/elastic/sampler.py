@@ -1,0 +1,1 @@
+from rondel.elastic.sampler import *  # noqa: F403
