@@ -8,7 +8,7 @@ import pytest
 
 from bootstrap import sysfs
 from cluster import or_skip
-from rondel.doctor import findings, links, text
+from rondel.doctor import findings, links, printing
 
 # What `rondel doctor --json` wrote, in format 1, for three healthy hosts.
 HEALTHY = json.loads(Path(__file__).with_name("doctor-1.json").read_text())
@@ -47,7 +47,7 @@ def slow(links, mbits, chosen):
 
 def test_healthy_hosts_have_no_finding():
     assert drawn(lambda hosts, _: None) == drawn(lambda hosts, _: with_infiniband(hosts)) == []
-    assert list(text.lines(HEALTHY))[-1] == "No fault found."
+    assert list(printing.lines(HEALTHY))[-1] == "No fault found."
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from rondel.bootstrap import placement
-from rondel.doctor import text, visit
+from rondel.doctor import printing
+from rondel.doctor import report as reports
 from rondel.doctor.findings import Finding
 from rondel.text.messages import say, stdout_to_stderr
 
@@ -27,16 +28,16 @@ def main(argv: Sequence[str]) -> int:
     try:
         place = placement.launched()
         with stdout_to_stderr():
-            report = visit.examine()
+            report = reports.examine()
     except ValueError as error:  # a bad setting, or a start that failed
         if place.rank:
             say(str(error))
             return 1
         problem, _, fix = str(error).rpartition("\n")
         fault = Finding("fault", [], problem or "the job cannot start.", fix)
-        report = visit.conclude(visit.blank(place.launcher, place.size), [fault])
+        report = reports.conclude(reports.blank(place.launcher, place.size), [fault])
     if report is None:  # success, since a launcher that sees a failure may end rank 0 before it has printed
         return 0
-    sys.stdout.write((json.dumps(report) if options.json else "\n".join(text.lines(report))) + "\n")
+    sys.stdout.write((json.dumps(report) if options.json else "\n".join(printing.lines(report))) + "\n")
     sys.stdout.flush()
     return 0 if report["ok"] else 1
