@@ -51,7 +51,7 @@ def secret() -> str:
 
 
 def start_timeout() -> float:
-    """How long ranks wait for each other in `init`. The system's timers cannot count past 24 days."""
+    """How long ranks wait for each other in `init`. Capped, since poll() cannot wait over 24 days."""
     return min(_seconds("HOROVOD_START_TIMEOUT", 300) or 300, 2e6)
 
 

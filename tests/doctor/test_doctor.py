@@ -28,7 +28,7 @@ def drawn(change):
     for link in report["links"]:
         link.update({end: int(link[end][-1]) - 1 for end in ("from", "to")})
     change(report["hosts"], report["links"])
-    return findings.draw(report)
+    return findings.diagnose(report)
 
 
 def with_infiniband(hosts):

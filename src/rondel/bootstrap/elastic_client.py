@@ -1,4 +1,4 @@
-"""A rank's dealings with rondel's launcher when hosts come and go, or a signal ends the job.
+"""A rank's client of `rondel run`: joins elastic rounds, hears of host changes, and reports a signal.
 
 An elastic worker sets `asks/WORKER/N` in the store, and waits for `answers/WORKER/N`: a round with a rank and
 a size, or null if its slot has been withdrawn. Keys that begin with `ROUND/` belong to that round.
@@ -61,7 +61,7 @@ def join() -> tuple[Placement, Store, bytes]:
 
 
 def persist(start: Callable[[], None]) -> None:
-    """Call `start`, and again for each round that loses a worker while it forms."""
+    """Call `start`, and retry each time the launcher abandons the round because a worker was lost."""
     while True:
         try:
             return start()
@@ -71,7 +71,7 @@ def persist(start: Callable[[], None]) -> None:
 
 
 def notice() -> dict[str, Any] | None:
-    """The launcher's word that the hosts have changed since this round began."""
+    """The launcher's notice that the hosts have changed since this round began."""
     global _polled
     if not is_worker() or time.monotonic() < _polled + _POLL_SECONDS:
         return None

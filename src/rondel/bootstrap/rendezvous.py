@@ -1,4 +1,4 @@
-"""Brings the ranks of a job together: a store, a secret, and an address at which each can be reached."""
+"""The rendezvous: gives the ranks of a job a store, a secret, and an address at which each is reached."""
 
 import contextlib
 import multiprocessing
@@ -80,7 +80,7 @@ class JobInfo:
                 f"{who} did not {what} within {limit:g} s. {details}".strip()
                 + f"\n{fix}, or allow more time with HOROVOD_START_TIMEOUT."
             )
-        if self.server:  # the caller may next hold the GIL until the others follow, as MPI_Init does
+        if self.server:  # our caller may next block with the GIL held, as in MPI_Init, and stop the server
             self.server.flush(self.store.prefix + topic)
         return [found[rank] for rank in ranks]
 

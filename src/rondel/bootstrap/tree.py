@@ -29,9 +29,9 @@ def connect(info: JobInfo, topic: str) -> Branch:
     listener = wire.Listener(info.address, info.secret, lambda link: arrivals.put((link.receive(), link)))
     links = {}
     try:
-        places = info.exchange(topic, [info.address, listener.port] if below else None)
+        endpoints = info.exchange(topic, [info.address, listener.port] if below else None)
         if parent is not None:
-            links[parent] = wire.dial(places[parent][0], places[parent][1], info.secret)
+            links[parent] = wire.dial(endpoints[parent][0], endpoints[parent][1], info.secret)
             links[parent].send(str(info.rank).encode())
         for _ in below:
             rank, link = arrivals.get(timeout=settings.start_timeout())

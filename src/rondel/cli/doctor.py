@@ -1,4 +1,4 @@
-"""`rondel doctor`."""
+"""The command line of `rondel doctor`."""
 
 import argparse
 import json
@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 from rondel.bootstrap import placement
 from rondel.doctor import printing
-from rondel.doctor import report as reports
-from rondel.doctor.findings import Finding
+from rondel.doctor.report import collect, for_failed_start
 from rondel.text.messages import say, stdout_to_stderr
 
 
@@ -28,14 +27,12 @@ def main(argv: Sequence[str]) -> int:
     try:
         place = placement.launched()
         with stdout_to_stderr():
-            report = reports.examine()
+            report = collect()
     except ValueError as error:  # a bad setting, or a start that failed
         if place.rank:
             say(str(error))
             return 1
-        problem, _, fix = str(error).rpartition("\n")
-        fault = Finding("fault", [], problem or "the job cannot start.", fix)
-        report = reports.conclude(reports.blank(place.launcher, place.size), [fault])
+        report = for_failed_start(place, error)
     if report is None:  # success, since a launcher that sees a failure may end rank 0 before it has printed
         return 0
     sys.stdout.write((json.dumps(report) if options.json else "\n".join(printing.lines(report))) + "\n")

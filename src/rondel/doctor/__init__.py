@@ -1,1 +1,1 @@
-"""`rondel doctor`: collects facts, measures links, draws findings from both, and prints them."""
+"""`rondel doctor`: collects facts, measures links, diagnoses problems, and prints a report."""

@@ -1,4 +1,4 @@
-"""What one rank can tell about itself and its host, as JSON values."""
+"""Collects the facts about one rank and its host, as JSON values."""
 
 import glob
 import importlib.metadata
@@ -17,7 +17,7 @@ from rondel.system import machine, network
 
 
 def of_rank(info: JobInfo) -> dict[str, Any]:
-    """Launchers set binding, limits and visible GPUs for each rank."""
+    """Binding, limits and visible GPUs, which a launcher may set differently for each rank."""
     gpus, error = [], None
     try:
         import torch

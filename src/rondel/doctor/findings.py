@@ -1,4 +1,4 @@
-"""From a report's facts to what is wrong, each with its fix. Pure: it looks at nothing but the report."""
+"""Finds the problems in a report, each with its fix. It looks at nothing but the report."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -23,18 +23,23 @@ class Finding(NamedTuple):
     fix: str
 
 
-def draw(report: Facts) -> list[Finding]:
+def diagnose(report: Facts) -> list[Finding]:
     """Faults first. Hosts with the same problem share one finding."""
     hosts = report["hosts"]
     merged: dict[tuple[str, str, str], list[str]] = {}
     for host in hosts:
-        for key in (*_software(host), *_cores(host, report["launcher"]), *_gpus(host), *_fabric(host, hosts)):
+        for key in (
+            *_software(host),
+            *_cores(host, report["launcher"]),
+            *_gpus(host),
+            *_infiniband(host, hosts),
+        ):
             merged.setdefault(key, []).append(host["name"])
     found = [
         Finding(level, names, f"{fold_hosts(names)}: {problem}", fix)
         for (level, problem, fix), names in merged.items()
     ]
-    found += [*_odd_hosts(hosts), *_links(report["links"], hosts)]
+    found += [*_outliers(hosts), *_links(report["links"], hosts)]
     return sorted(found, key=lambda finding: finding.level != "fault")
 
 
@@ -42,11 +47,11 @@ def _in_use(host: Facts) -> Facts:
     return next((each for each in host["interfaces"] if each["in_use"]), {"name": "?", "mbits": 0, "mtu": 0})
 
 
-def spell_rate(mbits: float) -> str:
+def format_rate(mbits: float) -> str:
     return f"{mbits / 1000:.4g} Gb/s" if mbits >= 1000 else f"{mbits:.3g} Mb/s" if mbits else "unknown"
 
 
-def spell_limit(size: int | None) -> str:
+def format_limit(size: int | None) -> str:
     return "unlimited" if size is None else f"{size >> 20} MiB" if size >> 20 else f"{size >> 10} KiB"
 
 
@@ -92,7 +97,7 @@ def _gpus(host: Facts) -> Iterator[tuple[str, str, str]]:
         yield "warning", problem, fix
 
 
-def _fabric(host: Facts, hosts: list[Facts]) -> Iterator[tuple[str, str, str]]:
+def _infiniband(host: Facts, hosts: list[Facts]) -> Iterator[tuple[str, str, str]]:
     def active(of: Facts) -> list[Facts]:
         return [p for p in of["infiniband"] if p["state"] == "ACTIVE" and p["link_layer"] == "InfiniBand"]
 
@@ -120,10 +125,10 @@ def _fabric(host: Facts, hosts: list[Facts]) -> Iterator[tuple[str, str, str]]:
     limits = [rank["memlock_bytes"] for rank in host["ranks"] if rank["memlock_bytes"] is not None]
     if limits and min(limits) < _ENOUGH_LOCKED:
         fix = "Set `ulimit -l unlimited`; with Slurm add --propagate=NONE; with Docker --ulimit memlock=-1."
-        yield "fault", f"ranks may lock only {spell_limit(min(limits))} of memory, too little for RDMA.", fix
+        yield "fault", f"ranks may lock only {format_limit(min(limits))} of memory, too little for RDMA.", fix
 
 
-def _odd_hosts(hosts: list[Facts]) -> Iterator[Finding]:
+def _outliers(hosts: list[Facts]) -> Iterator[Finding]:
     def gpu_model(host: Facts) -> str | None:
         return next((gpu["name"] for gpu in host["ranks"][0]["gpus"]), None)
 
@@ -159,22 +164,22 @@ def _links(links: list[Facts], hosts: list[Facts]) -> Iterator[Finding]:
             )
     if not (links := [link for link in links if not link["error"]]):
         return
-    # What a link should give: as much as the best one does, and at least what one stream gets of the rate.
+    # A link should match the best one, and reach its nominal rate as far as one TCP stream can.
     rate = max(_in_use(host)["mbits"] for host in hosts)
     best = max(link["mbits"] for link in links)
-    due = min(max(best, ONE_STREAM_MBITS), rate) if rate else best
+    expected = min(max(best, ONE_STREAM_MBITS), rate) if rate else best
 
     def finding(names: list[str], subject: str, group: list[Facts]) -> Finding:
         worst = min(link["mbits"] for link in group)
-        problem = f"{subject} {spell_rate(worst)}, where {spell_rate(due)} is expected."
+        problem = f"{subject} {format_rate(worst)}, where {format_rate(expected)} is expected."
         fix = "Check the cable, the switch port, traffic shaping and other load; or leave the host out."
-        return Finding("fault" if worst < due / 8 else "warning", names, problem, fix)
+        return Finding("fault" if worst < expected / 8 else "warning", names, problem, fix)
 
-    if best < due / 2:
+    if best < expected / 2:
         fastest = [link for link in links if link["mbits"] == best]
         yield finding([host["name"] for host in hosts], "all links are slow: the best carries", fastest)
-        due = best  # so that a host which is slower still stands out
-    slow = [link for link in links if link["mbits"] < due / 2]
+        expected = best  # so that a host which is slower still stands out
+    slow = [link for link in links if link["mbits"] < expected / 2]
     explained = []
     for end, verb in (("from", "sends"), ("to", "receives")):
         total = Counter(link[end] for link in links)

@@ -8,7 +8,7 @@ from rondel.bootstrap.rendezvous import JobInfo
 from rondel.net import wire
 from rondel.system import network
 
-_ROUNDS = 7  # all pairs of up to 8 hosts; with more, each host meets 6 or 7 others
+_ROUNDS = 7  # all pairs of up to 8 hosts; with more, each host is paired with 6 or 7 others
 _PINGS = 50
 _WARM_SECONDS, _TIMED_SECONDS, _SILENT_SECONDS = 0.05, 0.25, 10
 _BLOCK = 1 << 20
@@ -16,14 +16,14 @@ ONE_STREAM_MBITS = 10_000  # what a single TCP stream can be expected to fill
 
 
 def schedule(count: int) -> list[dict[int, int]]:
-    """Turns of receiver to sender, in which no host is in two pairs: a round-robin tournament."""
-    seats = list(range(count + count % 2))
+    """Each turn maps receivers to senders, with no host in two pairs: a round-robin tournament."""
+    order = list(range(count + count % 2))
     turns = []
-    for _ in range(min(len(seats) - 1, _ROUNDS)):
-        facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
+    for _ in range(min(len(order) - 1, _ROUNDS)):
+        facing = zip(order[: len(order) // 2], reversed(order), strict=False)
         pairs = [pair for pair in facing if max(pair) < count]
         turns += [dict(pairs), {second: first for first, second in pairs}]
-        seats.insert(1, seats.pop())
+        order.insert(1, order.pop())
     return turns
 
 
@@ -35,15 +35,15 @@ def measure(info: JobInfo) -> list[dict[str, Any]]:
     listener = wire.Listener(info.address, secret, _serve)
     links = []
     try:
-        places = info.gather("doctor/ports", [info.address, listener.port, rate], leaders)
+        endpoints = info.gather("doctor/ports", [info.address, listener.port, rate], leaders)
         for number, turn in enumerate(schedule(len(leaders))):
             if me in turn:
-                address, port, their_rate = places[turn[me]]
+                address, port, their_rate = endpoints[turn[me]]
                 link = {"from": turn[me], "to": me, "rate_mbits": min(rate, their_rate), "error": None}
                 try:
                     latency, mbits = _sample(address, port, secret)
-                    due = min(link["rate_mbits"] or ONE_STREAM_MBITS, ONE_STREAM_MBITS)
-                    if mbits < due / 2:  # it may have been a busy moment
+                    expected = min(link["rate_mbits"] or ONE_STREAM_MBITS, ONE_STREAM_MBITS)
+                    if mbits < expected / 2:  # it may have been a busy moment
                         mbits = max(mbits, _sample(address, port, secret)[1])
                     links.append({**link, "latency_us": round(latency, 1), "mbits": round(mbits, 1)})
                 except OSError as error:
@@ -86,7 +86,7 @@ def _sample(address: str, port: int, secret: bytes) -> tuple[float, float]:
             if channel.receive(_SILENT_SECONDS) is None:
                 raise TimeoutError("timed out")
             trips.append(time.perf_counter() - began)
-        channel.send(b"pour")
+        channel.send(b"stream")
         sock.settimeout(_SILENT_SECONDS)
         block = bytearray(_BLOCK)
         drain(max(_WARM_SECONDS, 20 * min(trips)))  # TCP opens its window a round trip at a time

@@ -1,9 +1,9 @@
-"""The report for people."""
+"""Formats a report as text."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from rondel.doctor.findings import spell_limit, spell_rate
+from rondel.doctor.findings import format_limit, format_rate
 from rondel.errors import name_ranks
 
 _LINKS_SHOWN = 56  # all of eight hosts
@@ -25,9 +25,9 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
             measured = (
                 ("-", "failed")
                 if link["error"]
-                else (f"{link['latency_us']:.0f} µs", spell_rate(link["mbits"]))
+                else (f"{link['latency_us']:.0f} µs", format_rate(link["mbits"]))
             )
-            rows.append((f"{link['from']} -> {link['to']}", *measured, spell_rate(link["rate_mbits"])))
+            rows.append((f"{link['from']} -> {link['to']}", *measured, format_rate(link["rate_mbits"])))
         width = max(len(row[0]) for row in rows)
         yield ""
         yield from (f"{name:{width}}" + "".join(f"{cell:>13}" for cell in cells) for name, *cells in rows)
@@ -44,15 +44,15 @@ def _host(host: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for rank in host["ranks"]:
         cpus = name_ranks(rank["cpus"]).partition(" ")[2]
         gpus = ", ".join(gpu["name"] for gpu in rank["gpus"]) or "none"
-        locked = spell_limit(rank["memlock_bytes"])
+        locked = format_limit(rank["memlock_bytes"])
         yield f"rank {rank['rank']}", f"CPUs {cpus}; GPUs {gpus}; locked memory {locked}"
     for each in host["interfaces"]:
         if each["in_use"] or each["kind"] != "loopback":
-            rate = f", {spell_rate(each['mbits'])}" * bool(each["mbits"])
+            rate = f", {format_rate(each['mbits'])}" * bool(each["mbits"])
             traits = f"{each['kind']}{rate}, MTU {each['mtu']}" + ", in use" * each["in_use"]
             yield "interface", f"{each['name']} {each['address']}: {traits}"
     for port in host["infiniband"]:
-        rate = spell_rate(port["gbits"] * 1000)
+        rate = format_rate(port["gbits"] * 1000)
         yield "InfiniBand", f"{port['name']}: {port['state']}, {port['link_layer']}, {rate}"
     if not host["infiniband"]:
         yield "InfiniBand", "none"

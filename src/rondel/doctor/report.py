@@ -5,6 +5,7 @@ from operator import itemgetter
 from typing import Any
 
 from rondel.bootstrap import banner, rendezvous
+from rondel.bootstrap.placement import Placement
 from rondel.doctor import facts, findings, links
 from rondel.doctor.findings import Finding
 from rondel.errors import HorovodInternalError, StartError
@@ -13,11 +14,11 @@ from rondel.text import startup
 _FORMAT = 1
 
 
-def examine() -> dict[str, Any] | None:
-    """Collective. Rank 0 gets the report. A StartError if the ranks cannot even meet."""
+def collect() -> dict[str, Any] | None:
+    """Collective. Rank 0 gets the report. A StartError if the ranks cannot find each other."""
     with contextlib.closing(rendezvous.meet()) as info:
-        report, uses = _collect(info)
-        found = findings.draw(report)
+        report, uses = _gather_facts(info)
+        found = findings.diagnose(report)
         if _can_train(report["hosts"]):
             report["transport"], report["rdma"], error = _try_allreduce()
             if errors := [text for text in info.exchange("doctor/allreduce", error) if text]:
@@ -29,24 +30,31 @@ def examine() -> dict[str, Any] | None:
     if info.failed_probes:
         problem = f"a better network was passed over: {info.failed_probes[0]}."
         found.append(Finding("warning", [], problem, "Repair it, or name another in --network-interface."))
-    return conclude(report, found) if info.rank == 0 else None
+    return _with_findings(report, found) if info.rank == 0 else None
 
 
-def _collect(info: rendezvous.JobInfo) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def for_failed_start(place: Placement, error: ValueError) -> dict[str, Any]:
+    problem, _, fix = str(error).rpartition("\n")
+    fault = Finding("fault", [], problem or "the job cannot start.", fix)
+    return _with_findings(_empty(place.launcher, place.size), [fault])
+
+
+def _gather_facts(info: rendezvous.JobInfo) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """A report with hosts and links, and each host's use of its networks."""
     mine: dict[str, Any] = {"rank": facts.of_rank(info)}
-    info.exchange("doctor/loaded", None)  # importing torch beside a measurement would spoil it
+    info.exchange("doctor/loaded", None)  # a barrier: a rank that imports torch would slow a measurement
     if info.rank in info.leaders:
         mine |= {"host": facts.of_host(info), "use": banner.network_use(info)}
         mine["links"] = links.measure(info) if len(info.hosts) > 1 else []
-    told = info.exchange("doctor/facts", mine)
-    leaders = [told[rank] for rank in info.leaders]
-    report = blank(info.launcher, info.size)
+    gathered = info.exchange("doctor/facts", mine)
+    leaders = [gathered[rank] for rank in info.leaders]
+    report = _empty(info.launcher, info.size)
     report["links"] = sorted(
         (link for each in leaders for link in each["links"]), key=itemgetter("from", "to")
     )
     report["hosts"] = [
-        {**told[ranks[0]]["host"], "ranks": [told[rank]["rank"] for rank in ranks]} for ranks in info.hosts
+        {**gathered[ranks[0]]["host"], "ranks": [gathered[rank]["rank"] for rank in ranks]}
+        for ranks in info.hosts
     ]
     return report, [each["use"] for each in leaders]
 
@@ -56,12 +64,12 @@ def _can_train(hosts: list[dict[str, Any]]) -> bool:
     return len(versions) == 1 and not any(rank["torch_error"] for host in hosts for rank in host["ranks"])
 
 
-def blank(launcher: str, size: int) -> dict[str, Any]:
+def _empty(launcher: str, size: int) -> dict[str, Any]:
     unknown: dict[str, Any] = {"transport": None, "rdma": False, "hosts": [], "links": []}
     return {"format": _FORMAT, "launcher": launcher, "size": size, **unknown}
 
 
-def conclude(report: dict[str, Any], found: list[Finding]) -> dict[str, Any]:
+def _with_findings(report: dict[str, Any], found: list[Finding]) -> dict[str, Any]:
     names = [host["name"] for host in report["hosts"]]
     return {
         **report,

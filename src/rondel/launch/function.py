@@ -1,4 +1,4 @@
-"""`horovod.run`: a job whose ranks call a Python function. It and its results travel through the store."""
+"""`horovod.run`: a job whose ranks call a Python function. The function and results go through the store."""
 
 import base64
 import os
@@ -25,7 +25,7 @@ def _put(store: Any, key: str, value: Any) -> None:
     store.set(key, len(starts))
 
 
-def _take(store: Any, key: str) -> Any:
+def _get(store: Any, key: str) -> Any:
     """Only holders of the job's secret can write to the store, and they run the user's code anyway."""
     parts = (f"{key}/{number}" for number in range(store.get([key])[key]))
     return pickle.loads(b"".join(base64.b64decode(store.get([part])[part]) for part in parts))
@@ -34,9 +34,9 @@ def _take(store: Any, key: str) -> Any:
 def main() -> None:
     store = elastic_client.connect()
     number = os.environ.get("RONDEL_WORKER") or os.environ["HOROVOD_RANK"]
-    executable, path = _take(store, "run/path")
+    executable, path = _get(store, "run/path")
     sys.path[:] = dict.fromkeys(path + sys.path if executable == sys.executable else sys.path + path)
-    func, args, kwargs = _take(store, "run/call")
+    func, args, kwargs = _get(store, "run/call")
     _put(store, f"run/result/{number}", func(*args, **kwargs))
 
 
@@ -79,7 +79,7 @@ def run(
     from rondel.launch.plan import plan
     from rondel.launch.supervisor import Supervisor
 
-    def newest(old_name: str, old: Any, new_name: str, new: Any) -> Any:
+    def renamed(old_name: str, old: Any, new_name: str, new: Any) -> Any:
         if old is None:
             return new
         warnings.warn(f"{old_name} is deprecated; use {new_name}", DeprecationWarning, stacklevel=3)
@@ -90,10 +90,10 @@ def run(
     if not isinstance(network_interfaces, str | None):
         network_interfaces = ",".join(network_interfaces)
     values = {
-        "num-proc": newest("np", np, "num_proc", num_proc),
-        "min-np": newest("min_np", min_np, "min_num_proc", min_num_proc),
-        "max-np": newest("max_np", max_np, "max_num_proc", max_num_proc),
-        "network-interfaces": newest(
+        "num-proc": renamed("np", np, "num_proc", num_proc),
+        "min-np": renamed("min_np", min_np, "min_num_proc", min_num_proc),
+        "max-np": renamed("max_np", max_np, "max_num_proc", max_num_proc),
+        "network-interfaces": renamed(
             "network_interface", network_interface, "network_interfaces", network_interfaces
         ),
         "slots-per-host": slots,
@@ -128,4 +128,4 @@ def run(
     numbers = store.get(["members"]).get("members", range(job.size))
     keys = [f"run/result/{number}" for number in numbers[: job.elastic.least if job.elastic else None]]
     found = store.get(keys)
-    return [_take(store, key) if key in found else None for key in keys]  # None after sys.exit(0)
+    return [_get(store, key) if key in found else None for key in keys]  # None after sys.exit(0)

@@ -1,6 +1,6 @@
 """Finds MASTER_ADDR for plain torch.distributed: an address of rank 0's host that the other hosts reach.
 
-Names cannot be trusted for this: many hosts resolve their own to 127.0.1.1, and ssh aliases resolve nowhere.
+Host names will not do: many hosts resolve their own to 127.0.1.1, and ssh aliases resolve nowhere.
 """
 
 import contextlib
@@ -31,13 +31,14 @@ def offer(secret: bytes, named: Sequence[str]) -> dict[str, wire.Listener]:
 
 
 def probe(secret: bytes, ports: dict[str, int]) -> dict[str, str]:
-    """The offered addresses that answer, each with this host's own address on the way there."""
+    """The offered addresses that answer, each with the local address from which it was reached."""
     results = probing.dial({address: (port, secret) for address, port in ports.items()}, _STRAGGLER_SECONDS)
     return {address: own for address, own in results.items() if isinstance(own, str)}
 
 
 def gloo_interface(address: str, named: bool) -> str | None:
-    """The interface with `address`, if it is `named` or if torch's Gloo cannot go by the host's name."""
+    """The value for GLOO_SOCKET_IFNAME: the interface with `address`. None if the user has `named` none and
+    the host's name resolves to more than loopback, so that Gloo's own choice works."""
     with contextlib.suppress(OSError):
         own = None if named else socket.getaddrinfo(socket.gethostname(), None)[0][4][0]
         if own and not ipaddress.ip_address(own).is_loopback:

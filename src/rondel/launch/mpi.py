@@ -1,4 +1,4 @@
-"""`--mpi`: the job is one mpirun, since MPI serves only processes that its own launcher has started."""
+"""Builds the mpirun command for `--mpi`. MPI works only in processes that its own launcher has started."""
 
 import dataclasses
 import importlib.util
@@ -36,7 +36,7 @@ def under_mpirun(job: JobSpec, words: list[str], binding: list[str]) -> JobSpec:
     ssh += agent_commands.host_key_options(job.hosts[-1], ssh)
     if re.search(rb"Open ?(MPI|RTE)|IBM Spectrum", version):
         line = ["--allow-run-as-root", "--oversubscribe", "-H", hosts]
-        # As variables, these give way to the same settings in --mpi-args.
+        # Set as variables, so that --mpi-args overrides them.
         defaults = {f"{prefix}_MCA_plm_rsh_args": " ".join(ssh) for prefix in ("OMPI", "PRTE")}
         defaults["PRTE_MCA_plm_ssh_args"] = " ".join(ssh)
         if interfaces := job.variables.get("HOROVOD_GLOO_IFACE"):
@@ -50,7 +50,7 @@ def under_mpirun(job: JobSpec, words: list[str], binding: list[str]) -> JobSpec:
     bound = bool(binding) or any(word.lstrip("-") == "bind-to" for word in words)
     line += [*([] if bound else ["--bind-to", "none"]), *binding, *words, "-np", str(len(job.hosts))]
     mode = "bound" if bound else "bind" if job.bind else "free"
-    labels = "labels" if job.labels or job.output_directory else "plain"  # they sort lines into the files
+    labels = "labels" if job.labels or job.output_directory else "plain"  # labels pick each line's file
     variables = {name: value for name, value in defaults.items() if name not in os.environ}
     return dataclasses.replace(
         job,

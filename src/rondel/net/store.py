@@ -13,7 +13,7 @@ from rondel.net import wire
 
 
 class StoreServer:
-    """Lives in the launcher, or in rank 0 where another launcher started the job."""
+    """Runs in `rondel run`, or in rank 0 under another launcher."""
 
     def __init__(self, address: str, secret: bytes, port: int = 0) -> None:
         self._values: dict[str, Any] = {}
@@ -62,7 +62,7 @@ class StoreServer:
             return dict(values)
 
     def flush(self, topic: str) -> None:
-        """Wait until the replies to a finished `gather` are on their way."""
+        """Wait until all replies to a finished `gather` have been sent."""
         for request, sent in self._pending.copy().values():
             if request == ["gather", topic]:
                 sent.wait(10)
@@ -99,7 +99,7 @@ class StoreServer:
             channel.close()
 
     def close(self) -> None:
-        """Clients that wait get what there is, so that they too can tell who is missing."""
+        """Waiting clients get a partial result, so that they too can name the missing ranks."""
         if os.getpid() != self._owner:  # a forked child has neither the threads nor the sockets
             return
         self.stop_listening()
@@ -121,11 +121,11 @@ class Store:
 
     def __init__(self, channel: wire.Channel, prefix: str = "") -> None:
         self._channel = channel
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self.prefix = prefix
 
     def _ask(self, *request: Any, wait: float = 0) -> Any:
-        with self._turn:
+        with self._lock:
             self._channel.send(json.dumps(request).encode())
             reply = None
             try:

@@ -184,7 +184,7 @@ def allow_connections(count: int) -> None:
 
 
 def derive(secret: bytes, purpose: str) -> bytes:
-    """A secret of its own, so that a peer that dials for one purpose is not admitted to another."""
+    """A separate secret for each purpose, so that one service's client is not admitted to another."""
     return hmac.digest(secret, b"derive " + purpose.encode(), "sha256")
 
 
@@ -225,7 +225,8 @@ def _check_user(sock: socket.socket) -> Channel:
 def dial(
     address: str, port: int, secret: bytes, timeout: float = _HANDSHAKE_SECONDS, reach: float | None = None
 ) -> Channel:
-    """`reach` is a shorter limit for connecting, which the peer's kernel does however busy the peer is."""
+    """`timeout` limits the handshake. `reach` is a shorter limit for the TCP connect, which is quick even if
+    the peer's process is busy."""
     sock = socket.create_connection((address, port), reach or timeout)
     return _handshake(sock, secret, b"dial", b"listen", timeout)
 

@@ -1,4 +1,4 @@
-"""This host's identity, network interfaces and InfiniBand ports."""
+"""Reads this host's identity, network interfaces and InfiniBand ports."""
 
 import hashlib
 import ipaddress
@@ -48,7 +48,7 @@ class InfiniBandPort:
 
 
 def machine() -> str:
-    """Equal for processes that share a kernel and a loopback interface. Host names prove neither."""
+    """Equal for processes that share a kernel and a loopback interface. Equal host names do not show that."""
     identity = read(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
     return hashlib.sha256(f"{identity} {os.stat('/proc/self/ns/net').st_ino}".encode()).hexdigest()[:16]
 
