@@ -69,7 +69,7 @@ def test_a_host_file_takes_bare_ipv6_addresses_and_ranges():
     assert hosts.parse_file("fd00::2 slots=4") == [("fd00::2", 4)]
 
 
-@pytest.mark.parametrize("line", ["a b", "10.0.0.1 10.0.0.2", "10.0.0.1, b", "10.0.0.1:1 b", "a:1 [::2]"])
+@pytest.mark.parametrize("line", ["a b", "10.0.0.1 10.0.0.2", "10.0.0.1, b", "10.0.0.1:1 b", "[::2] n[1]"])
 def test_a_line_may_hold_several_hosts(line):
     assert len(hosts.parse_file(line)) == 2
 

@@ -71,7 +71,7 @@ def parse_list(text: str, default_slots: int = 1) -> list[Host]:
 
 
 def _pairs_address_and_name(line: str) -> bool:
-    pair = re.match(r"([\w.-]+|\[\S+\])\s+([\w.-]+|\[\S+\])", line)
+    pair = re.match(r"([\w.-]+|\[\S+\])\s+([\w.-]+|\[\S+\])(?![^\s:,;])", line)
     return pair is not None and sum(bool(_ADDRESS.fullmatch(word)) for word in pair.groups()) == 1
 
 

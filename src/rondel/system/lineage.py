@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 
@@ -24,6 +25,9 @@ def command_line(pid: int) -> list[str]:
     return list(_ask(pid, "cmdline", []))
 
 
-def mapped_files(part: str, pid: int | None = None) -> list[str]:
+def mapped_files(part: str, pid: int | str = "self") -> list[str]:
     """The libraries and devices with `part` in their path that a process, by default this one, has mapped."""
-    return [each.path for each in _ask(pid, "memory_maps", []) if part in each.path]
+    with contextlib.suppress(OSError):  # not psutil's memory_maps, which walks every page of a large process
+        lines = Path(f"/proc/{pid}/maps").read_text(errors="replace").splitlines()
+        return [line.split(maxsplit=5)[5] for line in lines if part in line]
+    return []

@@ -72,7 +72,7 @@ def _await_all() -> None:
 
     if connected:
         barrier = MPI.COMM_WORLD.Ibarrier()
-        while not barrier.Test():
+        while not barrier.Test():  # MPI_Wait would spin on a core for as long as another rank works
             time.sleep(0.005)
         pmi.barrier()  # MPICH 4.0 over TCP hangs if one rank finalizes while another is in any MPI call
 
