@@ -133,14 +133,11 @@ def test_a_loader_a_split_and_a_record_give_the_same_samples(release):
     assert load(release / "record.pickle")["numbers"].tolist() == [0, 1]
 
 
-MOVED = pytest.mark.xfail(raises=ModuleNotFoundError, reason="the pickle names rondel.data.region.Region")
-
-
 @pytest.mark.parametrize(
     ("name", "values", "want"),
     [
-        pytest.param("npy", lambda row: row, [[0, 1], [2, 3], [4, 5]], marks=MOVED),
-        pytest.param("tfrecord", lambda record: record["numbers"], [[0], [0, 1], [0, 1, 2]], marks=MOVED),
+        ("npy", lambda row: row, [[0, 1], [2, 3], [4, 5]]),
+        ("tfrecord", lambda record: record["numbers"], [[0], [0, 1], [0, 1, 2]]),
         ("frame", lambda item: item[0], [[1, 2, 3]]),
     ],
 )
