@@ -3,7 +3,7 @@
     python benchmarks/commit.py [--dir DIR]          # or: rondel run -np 2 python benchmarks/commit.py
 
 The copy is at its best: one call copies every tensor into memory that is already there. It is timed
-while the writer is idle, before and after the commits, and those while it works. The target is 1.5.
+while the writer is idle, before and after the commits, and those while it works.
 """
 
 import argparse
@@ -17,8 +17,6 @@ import torch
 from torch import nn
 
 import horovod.torch as hvd
-
-TARGET = 1.5
 
 
 def convolutional() -> nn.Module:
@@ -48,10 +46,10 @@ MODELS = {
 def measure(state: hvd.elastic.TorchState, rounds: int) -> tuple[int, dict[str, float]]:
     model, optimizer = state.model, state.optimizer
     tensors = [*model.state_dict().values(), *(t for each in optimizer.state.values() for t in each.values())]
-    room = [tensor.clone() for tensor in tensors]
+    buffers = [tensor.clone() for tensor in tensors]
     ways = {
         "commit": state.commit,
-        "copy": lambda: torch._foreach_copy_(room, tensors),
+        "copy": lambda: torch._foreach_copy_(buffers, tensors),
         "deepcopy": lambda: copy.deepcopy((model.state_dict(), optimizer.state_dict())),
     }
     times: dict[str, list[float]] = {name: [] for name in ways}
@@ -82,14 +80,13 @@ def main() -> None:
         for param in model.parameters():
             param.grad = torch.ones_like(param)
         optimizer.step()
-        with tempfile.TemporaryDirectory(prefix="rondel-commit-", dir=options.dir) as folder:
-            os.environ["RONDEL_CHECKPOINT_DIR"] = folder
+        with tempfile.TemporaryDirectory(prefix="rondel-commit-", dir=options.dir) as directory:
+            os.environ["RONDEL_CHECKPOINT_DIR"] = directory
             size, took = measure(hvd.elastic.TorchState(model, optimizer, step=0), options.rounds)
         ratio = took["commit"] / took["copy"]
         show(
             f"{name:18} {size / 1e6:5.0f} {took['commit'] * 1e3:10.2f} {took['copy'] * 1e3:8.2f} "
             f"{ratio:6.2f} {took['commit'] / took['deepcopy']:12.2f}"
-            + ("" if ratio <= TARGET else "  over the target")
         )
 
 

@@ -22,7 +22,7 @@ from collections import Counter
 from pathlib import Path
 
 RANKS, EPOCHS, STEPS_AN_EPOCH, KILLS_A_RUN = 2, 4, 12, 5
-PATIENCE = 120
+TIMEOUT_SECONDS = 120
 
 
 def train() -> None:
@@ -76,7 +76,7 @@ def train() -> None:
 class Job:
     """One launcher. `seen` holds the words that its present attempt has printed."""
 
-    def __init__(self, python: list[str], folder: Path) -> None:
+    def __init__(self, python: list[str], directory: Path) -> None:
         flags = ["-np", str(RANKS), "--checkpoint-dir", "checkpoints", "--max-restarts", str(KILLS_A_RUN)]
         command = [
             sys.executable,
@@ -90,7 +90,7 @@ class Job:
         ]
         self.process = subprocess.Popen(
             command,
-            cwd=folder,
+            cwd=directory,
             env={**os.environ, "OMP_NUM_THREADS": "1"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -115,7 +115,7 @@ class Job:
         return [words[1:] for words in self.seen if words[:1] == [word]]
 
     def until(self, done) -> None:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not done():
             if time.monotonic() > deadline or not (self._reader.is_alive() or done()):
                 raise RuntimeError("the job has ended or hangs:\n" + "".join(self.log[-60:]))
@@ -131,17 +131,17 @@ class Job:
         self.process.stdout.close()
 
 
-def kill(job: Job, folder: Path, dice: random.Random) -> str:
+def kill(job: Job, directory: Path, rng: random.Random) -> str:
     """Wait for a random moment, kill, and say what was hit."""
-    target = dice.choice(["rank", "rank", "writer", "writer", "launcher"])
-    steps, delay, rank = dice.choice([0, *range(2, 40, 2)]), dice.random(), dice.randrange(RANKS)
+    target = rng.choice(["rank", "rank", "writer", "writer", "launcher"])
+    steps, delay, rank = rng.choice([0, *range(2, 40, 2)]), rng.random(), rng.randrange(RANKS)
     job.until(lambda: len(job.said("pid")) == RANKS)
     pids, restarts = {int(rank): int(pid) for rank, pid in job.said("pid")}, job.restarts
     job.until(lambda: len(job.said("step")) >= steps or job.said("held"))
     time.sleep(delay * (0.02 if steps else 0.3))
-    before = set(folder.glob("checkpoints/*.part"))
+    before = set(directory.glob("checkpoints/*.part"))
     if target == "writer":
-        job.until(lambda: set(folder.glob("checkpoints/*.part")) - before or job.said("held"))
+        job.until(lambda: set(directory.glob("checkpoints/*.part")) - before or job.said("held"))
     if target == "launcher":
         job.process.kill()
         return "the launcher"
@@ -150,24 +150,26 @@ def kill(job: Job, folder: Path, dice: random.Random) -> str:
     )
     os.kill(pids[0 if target == "writer" else rank], signal.SIGKILL)
     time.sleep(0.05)
-    torn = (target == "writer" or rank == 0) and job.said("step") and any(folder.glob("checkpoints/*.part"))
+    torn = (
+        (target == "writer" or rank == 0) and job.said("step") and any(directory.glob("checkpoints/*.part"))
+    )
     job.until(lambda: job.restarts > restarts)
     return "rank 0 in mid-write" if torn else f"a rank {moment}"
 
 
-def run(python: list[str], kills: int, dice: random.Random, hits: Counter[str]) -> list[list[str]]:
+def run(python: list[str], kills: int, rng: random.Random, hits: Counter[str]) -> list[list[str]]:
     """Each rank's final weights."""
     with tempfile.TemporaryDirectory(prefix="rondel-soak-") as name, contextlib.ExitStack() as jobs:
-        folder = Path(name)
-        (folder / "hold").touch()
-        job = jobs.enter_context(Job(python, folder))
+        directory = Path(name)
+        (directory / "hold").touch()
+        job = jobs.enter_context(Job(python, directory))
         for _ in range(kills):
-            hits[hit := kill(job, folder, dice)] += 1
+            hits[hit := kill(job, directory, rng)] += 1
             if hit == "the launcher":
-                job = jobs.enter_context(Job(python, folder))
-        (folder / "hold").unlink()
+                job = jobs.enter_context(Job(python, directory))
+        (directory / "hold").unlink()
         job.until(lambda: len(job.said("weights")) == RANKS)
-        status, log = job.process.wait(PATIENCE), "".join(job.log)
+        status, log = job.process.wait(TIMEOUT_SECONDS), "".join(job.log)
         hits["resumes"] += "resuming from" in log.rpartition("starting the job again")[2]
         if status or "damaged" in log:
             raise RuntimeError(f"the job has failed, or a kill has damaged a checkpoint:\n{log}")
