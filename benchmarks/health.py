@@ -18,7 +18,7 @@ from rondel.runtime import job
 
 BLOCKS = 9
 BLOCK_SECONDS = 0.3
-IDLE_SECONDS = 5
+IDLE_SECONDS = 20
 
 
 def switch():
@@ -52,22 +52,14 @@ def compare(name, work, on):
 
 
 def idle():
-    started = psutil.Process().create_time()
-    watchdogs = [
-        each
-        for each in psutil.process_iter(["cmdline", "create_time"])
-        if "monitor.main()" in " ".join(each.info["cmdline"] or ()) and each.info["create_time"] >= started
-    ]
-    before = [sum(each.cpu_times()[:2]) for each in watchdogs]
-    own = time.process_time()
+    monitor = psutil.Process().parent()  # the launcher's agent
+    used, own = sum(monitor.cpu_times()[:2]), time.process_time()
     time.sleep(IDLE_SECONDS)
-    lines = [f"an idle rank: {(time.process_time() - own) / IDLE_SECONDS:.2%} of a core"]
-    for each, used in zip(watchdogs, before, strict=True):
-        share = (sum(each.cpu_times()[:2]) - used) / IDLE_SECONDS
-        lines.append(
-            f"a watchdog: {share:.2%} of a core, {each.memory_info().rss >> 20} MiB, {used:.2f} s to start"
-        )
-    return lines
+    share = (sum(monitor.cpu_times()[:2]) - used) / IDLE_SECONDS
+    return [
+        f"an idle rank: {(time.process_time() - own) / IDLE_SECONDS:.2%} of a core",
+        f"the agent and monitor: {share:.2%} of a core, {monitor.memory_info().rss >> 20} MiB",
+    ]
 
 
 def main():

@@ -97,7 +97,7 @@ class Job:
             output.write(f"{text}\n")
 
     def processes(self):
-        """Its ranks and watchdogs."""
+        """Its ranks and monitors."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):

@@ -188,6 +188,30 @@ def leaves_by_os_exit():
     time.sleep(3 if rank > 1 else 0.5)
 
 
+def sleeps():
+    time.sleep(600)  # sleeps
+
+
+def busy(work):
+    """Every rank sleeps, except that the culprit does `work`. That outlasts the shutdown time."""
+
+    def scene():
+        while not Path("done").exists():
+            work() if rank == culprit else time.sleep(0.3)
+            if rank == culprit and time.monotonic() > begun + 5:
+                Path("done").touch()
+        check_sum()
+        Path("done").unlink(missing_ok=True)
+
+    return scene
+
+
+def paces():
+    for _ in range(12):
+        time.sleep(0.4)
+        check_sum()
+
+
 def survives():
     if rank == culprit:
         os.kill(os.getpid(), signal.SIGKILL)
@@ -235,6 +259,10 @@ SCENES = {
     "is stopped": stalled(_stop),
     "is stuck": stalled(lambda: until("never")),
     "holds the GIL": stalled(_hold_the_gil),
+    "all hold the GIL": _hold_the_gil,
+    "computes": busy(lambda: (sum(range(10**6)), time.sleep(0.03))),
+    "prints": busy(lambda: (tell("."), time.sleep(0.3))),
+    "crashes": fatal(lambda: ctypes.string_at(0)),
     **{
         scene.__name__.replace("_", " "): scene
         for scene in (
@@ -242,6 +270,8 @@ SCENES = {
             slow,
             deadlock,
             leaves_by_os_exit,
+            sleeps,
+            paces,
             survives,
             outlasts,
             loops,
@@ -249,6 +279,13 @@ SCENES = {
         )
     },
 }
+
+
+def _enter_pid_namespace():
+    """The monitor then cannot learn this rank's exit status, as on most kernels before Linux 6.15."""
+    assert ctypes.CDLL(None).unshare(0x20000000) == 0
+    if pid := os.fork():
+        os._exit(abs(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
 
 
 def _nursery():
@@ -269,7 +306,9 @@ def _nursery():
                     for stream in (1, 2):
                         os.dup2(os.open("output", os.O_WRONLY | os.O_APPEND), stream)
                     sys.argv[1:] = arguments
-                    # The watchdog must learn this status, which shows only after Python's clearing up.
+                    if env.get("HIDDEN") == env["RANK"]:
+                        _enter_pid_namespace()
+                    # The monitor must learn this status, which shows only after Python's clearing up.
                     return contextlib.nullcontext() if "exits with 3" in arguments else haste
                 children[pid] = Path(folder, "output"), env["RANK"]
             while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -291,5 +330,6 @@ if __name__ == "__main__":
         check_sum()
         tell(f"rank {rank} has begun")
         check_sum()
+        begun = time.monotonic()
         SCENES[sys.argv[2]]()
         tell(f"rank {rank} finished")

@@ -2,17 +2,16 @@
 
 import math
 import random
-import signal
 
 import pytest
 
 from rondel.cli import status
-from rondel.health import process, stalls, survey
+from rondel.health import stalls, survey
 
 HOSTS = [f"node{rank // 8}" for rank in range(1000)]
 
 
-def card(state, *calls, share=0.5, step=7, line=1):
+def rank_in(state, *calls, share=0.5, step=7, line=1):
     stack = [("/a/train.py", line + depth, f"level{depth}") for depth in range(40)]
     return {"state": state, "step": step, "waiting_share": share, "calls": list(calls), "stack": stack}
 
@@ -39,41 +38,45 @@ def test_a_stall_is_reported_at_the_warning_time_at_each_doubling_and_at_the_shu
 
 
 def test_a_stall_that_has_just_ended_is_not_reported():
-    assert not stalls.examine([card("waiting", call(seconds=0.1)), card("running")], HOSTS[:2], 60, 60)
+    assert not stalls.examine([rank_in("waiting", call(seconds=0.1)), rank_in("running")], HOSTS[:2], 60, 60)
 
 
 def test_the_end_of_a_chain_of_waits_is_blamed():
-    cards = [card("waiting", call(members=[0, 1])), card("waiting", call(members=[1, 2])), card("running")]
-    found = stalls.examine([*cards, card("running")], HOSTS[:4], 60, 60)
+    ranks = [
+        rank_in("waiting", call(members=[0, 1])),
+        rank_in("waiting", call(members=[1, 2])),
+        rank_in("running"),
+    ]
+    found = stalls.examine([*ranks, rank_in("running")], HOSTS[:4], 60, 60)
     assert found.fault[0] == 2
-    assert "for rank 1\n" in found.report and "rank 3" not in found.report
+    assert "for rank 1\n" in found.text and "rank 3" not in found.text
 
 
 def test_a_rank_that_has_joined_is_not_missing():
-    cards = [card("waiting", call()), card("waiting", call("join", 1)), card("running")]
-    assert survey.awaited(cards, 30)[0][1] == [2]
+    ranks = [rank_in("waiting", call()), rank_in("waiting", call("join", 1)), rank_in("running")]
+    assert survey.awaited(ranks, 30)[0][1] == [2]
 
 
 def test_a_stopped_rank_that_only_passes_calls_on_is_blamed():
-    waiting = card("waiting", call(members=[1, 2]))
+    waiting = rank_in("waiting", call(members=[1, 2]))
     assert stalls.examine([survey.blank("stopped"), waiting, waiting], HOSTS[:3], 60, 60).fault[0] == 0
 
 
 def test_with_nobody_missing_the_network_is_named():
-    found = stalls.examine([card("waiting", call())] * 2, HOSTS[:2], 60, math.inf)
-    assert "the network" in found.report and not found.fault
+    found = stalls.examine([rank_in("waiting", call())] * 2, HOSTS[:2], 60, math.inf)
+    assert "the network" in found.text and not found.fault
 
 
 @pytest.mark.parametrize("missing", [1, 8, 500, 999])
 def test_a_thousand_ranks_fit_a_screen(missing):
     draw = random.Random(missing)
-    cards = [card("waiting", call(f"call{draw.randrange(30)}"), share=draw.random()) for _ in HOSTS]
+    ranks = [rank_in("waiting", call(f"call{draw.randrange(30)}"), share=draw.random()) for _ in HOSTS]
     for rank in (late := draw.sample(range(1000), missing)):
-        cards[rank] = card("running", step=draw.randrange(50), line=draw.randrange(50))
-    found = stalls.examine(cards, HOSTS, 60, 60)
+        ranks[rank] = rank_in("running", step=draw.randrange(50), line=draw.randrange(50))
+    found = stalls.examine(ranks, HOSTS, 60, 60)
     assert found.fault[0] == min(late)
-    job = {"command": "train.py", "launcher": "srun", "started": 0, "hosts": HOSTS, "cards": cards}
-    for text in found.report, status.describe(job, 1, stacks=False, every=False):
+    job = {"command": "train.py", "launcher": "srun", "started": 0, "hosts": HOSTS, "ranks": ranks}
+    for text in found.text, status.describe(job, 1, stacks=False, every=False):
         assert len(text.split("\n")) <= 50 and max(map(len, text.split("\n"))) <= 200, text
 
 
@@ -81,18 +84,4 @@ def test_a_thousand_ranks_fit_a_screen(missing):
     ("shares", "want"), [([0.5, 0.02], [1]), ([0.1, 0.12, 0.05], []), ([0.6, 0.1, 0.7, 0.65, 0.2], [1, 4])]
 )
 def test_a_straggler_waits_clearly_less_than_most(shares, want):
-    assert survey.stragglers([card("running", share=share) for share in shares]) == want
-
-
-@pytest.mark.parametrize(
-    ("code", "kills", "short"),
-    [
-        (-signal.SIGKILL, (0, 5), False),
-        (-signal.SIGKILL, (0, 6), True),
-        (None, (0, 6), True),
-        (1, (0, 6), False),  # somebody else's
-        (1, (1, 6), True),  # a loader worker's
-    ],
-)
-def test_out_of_memory_is_told_apart(code, kills, short):
-    assert ("Out of memory" in process.ending(code, (0, 5), kills)) == short
+    assert survey.stragglers([rank_in("running", share=share) for share in shares]) == want

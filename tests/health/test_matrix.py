@@ -27,11 +27,20 @@ STALLS = {
     "is stuck": ("is running outside rondel", "dawdles"),
     "holds the GIL": ("is not answering", "holds the GIL"),
 }
+HANGS = {
+    "sleeps": ("are running outside rondel", "sleeps"),
+    "all hold the GIL": ("are not answering", "holds the GIL"),
+}
+BUSY = ("computes", "prints", "paces")  # no faults
 WARN = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 0.5}
 LIMITS = {"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 4, "RONDEL_HEARTBEAT_SECONDS": 4}
 # Each scene's variables, the longest scenes first.
 SCENES = {
-    **{scene: WARN | LIMITS for scene in STALLS},
+    **{scene: WARN | LIMITS for scene in (*HANGS, *STALLS)},
+    **{
+        scene: {"HOROVOD_STALL_CHECK_TIME_SECONDS": 2, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 2}
+        for scene in BUSY
+    },
     "slow": WARN,
     "survives": {},
     "outlasts": {"HOROVOD_ELASTIC": 1},
@@ -40,22 +49,18 @@ SCENES = {
     "deadlock": WARN,
     "loops": {"HOROVOD_STALL_CHECK_TIME_SECONDS": 4, **LIMITS},
 }
-# Every other scene is a variant of one of these, and takes each door and each number of hosts only once.
-IN_FULL = ("raises", "exits with 0", "is killed", "is stopped", "is stuck", "slow", "deadlock")
 
 
 def cells(scene, hosts):
     """Door, hosts and culprit. Calls between hosts pass through ranks 0 and 2, so those are the culprits."""
     turn = len(scene) % 2
-    if scene == "outlasts":
-        return [("horovod", hosts, 1)]
-    if scene == "leaves by os exit":
-        return [(door, hosts, 0) for door in DOORS]
+    if scene in ("outlasts", "leaves by os exit"):
+        return [(door, count, int(scene == "outlasts")) for door in DOORS for count in {1, hosts}]
     on_one = [("horovod", 1, turn), ("backend", 1, 1 - turn)]
     on_two = [("horovod", 2, 2 * turn), ("backend", 2, 2 - 2 * turn)]
     if hosts == 1:
         return on_one
-    return on_one + on_two if scene in IN_FULL else [on_one[turn], on_two[1 - turn]]
+    return [on_one[turn], on_two[1 - turn]] if scene in BUSY else on_one + on_two
 
 
 @pytest.fixture(scope="module")
@@ -110,12 +115,30 @@ def test_a_stall_is_reported_with_the_stack_and_then_ends_the_job(matrix, scene)
         assert all(job.finish()), job.output()
         output = job.output()
         assert output.count("so the job ends") == 1, output
+        assert len(set(re.findall(r"ranks have waited for (\d+) s", output))) >= 2, output
         last = output.rpartition("rondel: ranks have waited")[2]
         row = rf"{name_ranks(job.others)} +allreduce +scenes.py:{line_of(f'{job.door} blocking')} +for rank"
         assert re.search(f"{row} {job.culprit}", last), output
         stack = rf"(?s){re.escape(job.name)} {state}.*line {line_of(comment)}, .*job ends"
         assert re.search(stack, last), output
         assert job.blamed() == {job.culprit}, output
+
+
+@pytest.mark.parametrize("scene", HANGS)
+def test_a_job_whose_ranks_are_all_idle_is_reported_with_the_stacks_and_ends(matrix, scene):
+    state, comment = HANGS[scene]
+    for job in matrix[scene]:
+        assert all(job.finish()), job.output()
+        said = job.said()
+        assert len(said) >= 2 and all(text.startswith("no rank has computed") for text in said), job.output()
+        stack = rf"(?s)ranks 0-{job.size - 1} .*{state}.*line {line_of(comment)}, .*so the job ends"
+        assert re.search(stack, job.output().rpartition("rondel: ")[2]), job.output()
+
+
+@pytest.mark.parametrize("scene", BUSY)
+def test_a_job_in_which_a_rank_computes_prints_or_makes_calls_is_left_alone(matrix, scene):
+    for job in matrix[scene]:
+        assert not any(job.finish()) and not job.said(), job.output()
 
 
 @pytest.mark.parametrize("scene", ["slow"])
@@ -156,6 +179,16 @@ def test_ranks_that_can_go_on_keep_their_processes(matrix, scene):
         assert not any(codes[rank] for rank in job.others), job.output()
         blamed = [["rank", str(job.culprit)]] * len(job.others) if scene == "survives" else []
         assert [text.split()[:2] for text in job.caught()] == blamed
+
+
+def test_an_exit_with_an_unknown_status_ends_the_job_only_if_the_rank_is_needed(two_hosts):
+    unneeded, needed = (
+        Job(two_hosts, "horovod", 2, scene, 1, HIDDEN=1) for scene in ("leaves by os exit", "crashes")
+    )
+    assert not any(unneeded.finish()) and not unneeded.said(), unneeded.output()
+    assert all(needed.finish()) and needed.blamed() == {1}, needed.output()
+    (said,) = needed.said()
+    assert said.startswith(f"{needed.name} has died without an exception")
 
 
 def test_a_lost_link_ends_the_ranks_on_both_sides(two_hosts):

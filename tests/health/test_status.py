@@ -68,10 +68,10 @@ def test_a_job_answers_only_its_own_user(two_hosts):
         import os, socket, time
         from rondel.health import survey
         from rondel.net import wire
-        while not survey.find():
+        while not any(survey.ask(name, False)["jobs"] for name in survey.find()):
             time.sleep(0.05)
         (name,) = survey.find()
-        print(len(survey.ask(name, True)["cards"]))
+        print(len(survey.ask(name, True)["jobs"][0]["ranks"]))
         os.seteuid(65534)
         with socket.socket(socket.AF_UNIX) as sock:
             sock.connect("\\0" + name)

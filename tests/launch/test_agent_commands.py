@@ -159,12 +159,13 @@ def test_a_missing_directory_or_python_is_named_with_its_host(cluster):
 
 
 def test_a_login_that_hangs_ends_at_the_start_timeout(cluster):
-    (profile := cluster.directory / "home/.bashrc").write_text("cat >/dev/null; exit")
+    (profile := cluster.directory / "home/.bashrc").write_text("echo Which cluster; cat >/dev/null; exit")
     try:
         result = cluster.run("node1", *RUN, "-H", "node2,node3", "--start-timeout", 1, "true")
     finally:
         profile.unlink()
     assert (result.returncode, "node2, node3: no answer within 1 s" in result.stderr) == (1, True)
+    assert "Which cluster" in result.stderr
     assert not cluster.leftovers()
 
 
@@ -195,6 +196,13 @@ def test_nothing_outlives_the_launcher_on_any_host(cluster, script, tmp_path, ho
     finally:
         if how == "srun":
             cluster.run("node1", "scancel", job_id)
+
+
+def test_nothing_outlives_a_remote_agent_that_is_killed_with_its_reaper(cluster, script):
+    body = "breed(); os.killpg(os.getpgid(os.getppid()), signal.SIGKILL); time.sleep(600)"
+    result = cluster.run("node1", *RUN, "-H", "node2", "python", script(body))
+    assert (result.returncode, "lost node2, the host of rank 0" in result.stderr) == (1, True)
+    assert not cluster.leftovers()
 
 
 def test_a_lost_link_ends_the_job_on_both_sides(cluster, script):

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -35,6 +36,17 @@ def test_arguments_and_variables_arrive_intact(launcher, script):
     assert arguments == ODD
     assert env.items() <= seen.items()
     assert "BASH_FUNC_f%%" not in seen
+
+
+def test_text_that_the_locale_cannot_encode_arrives_as_utf_8(launcher):
+    line = ["run", "-np", "1", "--output-filename", "lög", "--timeline-filename", "tïme", "sh", "-c"]
+    line += ['echo "$HOROVOD_TIMELINE $0 $1"', "ünï"]
+    code = f"import sys, rondel.cli; sys.argv[1:1] = {line!a}; sys.exit(rondel.cli.main())"
+    env = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [PYTHON, "-c", code, "räw".encode()]
+    result = subprocess.run(command, env=env, cwd=launcher.directory, capture_output=True, timeout=60)
+    assert result.stdout == "[0]<stdout>:tïme ünï räw\n".encode(), result.stderr
+    assert (launcher.directory / os.fsdecode("lög/rank.0/stdout".encode())).read_bytes() == result.stdout
 
 
 def test_modules_in_the_working_directory_do_not_break_the_agent(launcher, tmp_path):
@@ -154,6 +166,46 @@ def test_the_errors_that_a_failure_sets_off_in_real_peers_are_not_reported(clust
     assert (result.returncode, "rank 1 on localhost exited with status 5" in result.stderr) == (5, True)
 
 
+def test_the_agent_is_the_only_monitor_through_many_inits_and_ends_a_hung_job(cluster, warm, script):
+    body = """
+        import psutil, horovod.torch as hvd
+        plain_exit, open_files = os._exit, []
+        for _ in range(8):
+            hvd.shutdown()
+            hvd.init()
+            hvd.barrier()
+            agent = _wire.dial_unix(os.environ["RONDEL_MONITOR"].split()[1])
+            open_files.append(psutil.Process(_wire.peer(agent.socket)[0]).num_fds())
+            agent.close()
+        monitors = [p for p in psutil.process_iter() if "monitor_main" in " ".join(p.cmdline())]
+        print(json.dumps([len(monitors), open_files[-1] - open_files[0] < 7, os._exit is plain_exit]))
+        time.sleep(600)
+    """
+    stall = "--stall-check-warning-time-seconds", 2, "--stall-check-shutdown-time-seconds", 2
+    result = cluster.run("node1", "rondel", "run", "-H", "node1,node2", *stall, *warm, script(body))
+    assert (result.returncode, result.stdout.count("[0, true, true]")) == (1, 2), result
+    assert "ranks 0-1 are running outside rondel:" in result.stderr
+    assert result.stderr.endswith("rondel: the job hung: no rank has computed or printed for 2 s.\n")
+
+
+def test_ranks_that_a_rank_spawns_share_the_agents_monitor(cluster, warm, script):
+    body = """
+        import psutil, torch, torch.distributed as dist, rondel.backend
+        def work(rank):
+            dist.init_process_group("rondel", "tcp://127.0.0.1:29517", rank=rank, world_size=2)
+            dist.barrier()
+            if rank:
+                print(sum("monitor_main" in " ".join(p.cmdline()) for p in psutil.process_iter()), flush=True)
+                os.kill(os.getpid(), signal.SIGKILL)
+            dist.barrier()
+        ranks = [torch.multiprocessing.get_context("fork").Process(target=work, args=(n,)) for n in range(2)]
+        [each.start() for each in ranks], [each.join() for each in ranks]
+    """
+    result = cluster.run("node1", "rondel", "run", "-np", 1, *warm, script(body), check=True)
+    assert result.stdout.endswith(":0\n")
+    assert re.search(r"\[0\]<stderr>:rondel: rank 1 \(node1\) (was killed|has died)", result.stderr), result
+
+
 def test_a_rank_that_leaves_before_init_does_not_keep_the_others_waiting(launcher, script):
     result = launcher.run(
         "-np", 2, PYTHON, script("from rondel.bootstrap.rendezvous import meet; rank or meet()")
@@ -214,9 +266,11 @@ def test_a_second_ctrl_c_ends_ranks_that_ignore_the_first(launcher, script):
     assert (job.communicate(timeout=60)[0], job.returncode) == ("", 130)
 
 
-def test_nothing_outlives_a_killed_agent(launcher, script):
+@pytest.mark.parametrize("with_reaper", [False, True], ids=["alone", "with its reaper"])
+def test_nothing_outlives_a_killed_agent(launcher, script, with_reaper):
     job = launcher.start("-np", 1, PYTHON, script("breed(); print(os.getppid()); time.sleep(600)"))
-    os.kill(int(job.stdout.readline().partition(":")[2]), signal.SIGKILL)
+    agent = int(job.stdout.readline().partition(":")[2])
+    os.kill(-os.getpgid(agent) if with_reaper else agent, signal.SIGKILL)
     assert "lost localhost, the host of rank 0" in job.communicate(timeout=60)[1]
     assert job.returncode == 1
 
@@ -232,6 +286,18 @@ def test_user_signals_and_ctrl_z_reach_the_ranks(launcher, script):
     job.send_signal(signal.SIGUSR1)
     job.communicate(timeout=60)
     assert job.returncode == 0
+
+
+def test_a_suspension_is_no_hang(launcher, script):
+    body = "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0)); print('up'); time.sleep(600)"
+    job = launcher.start("-np", 1, "--stall-check-shutdown-time-seconds", 2, PYTHON, script(body))
+    job.stdout.readline()
+    job.send_signal(signal.SIGTSTP)
+    time.sleep(5)
+    job.send_signal(signal.SIGCONT)
+    time.sleep(0.5)
+    job.send_signal(signal.SIGUSR1)
+    assert (job.communicate(timeout=60)[1], job.returncode) == ("", 0)
 
 
 def test_a_closed_pipe_ends_the_job(launcher):

@@ -1,8 +1,9 @@
-"""`rondel status`."""
+"""`rondel status`: shows what each rank of the running jobs is doing."""
 
 import argparse
 import json
 import socket
+import sys
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -12,6 +13,7 @@ from rondel.health import survey
 from rondel.text import tables
 from rondel.text.messages import say
 
+_JSON_VERSION = 1
 _MAX_ROWS = 32
 _EPILOG = """columns:
   step          the steps that the rank's optimizer has taken
@@ -25,17 +27,17 @@ The exit status is 1 if no job answers."""
 
 
 def _ranks(job: dict[str, Any]) -> list[dict[str, Any]]:
-    cards = job["cards"]
-    slow, waits = set(survey.stragglers(cards)), survey.awaited(cards, 0)
+    statuses = job["ranks"]
+    slow, waits = set(survey.stragglers(statuses)), survey.awaited(statuses, 0)
     rows = []
-    for rank, card in enumerate(cards):
+    for rank, status in enumerate(statuses):
         row = {"rank": rank, "host": job["hosts"][rank], "straggler": rank in slow, "call": None}
         if rank in waits:
             call, holders = waits[rank]
             seconds = round(call["seconds"], 1)
             row["call"] = {"name": call["call"], "line": call["line"], "seconds": seconds}
-            row["call"]["missing"] = holders if seconds >= 1 else []  # before that, cards are out of date
-        rows.append(row | {name: card[name] for name in ("state", "step", "waiting_share", "stack")})
+            row["call"]["missing"] = holders if seconds >= 1 else []  # a younger call may be under way
+        rows.append(row | {name: status[name] for name in ("state", "step", "waiting_share", "stack")})
     return rows
 
 
@@ -76,7 +78,7 @@ def describe(job: dict[str, Any], now: float, stacks: bool, every: bool) -> str:
         if slow := [row["rank"] for row in rows if row["straggler"]]:
             lines.append(f"The others wait for {tables.who(slow, hosts)}.")
     if stacks:
-        lines += survey.whereabouts(dict(enumerate(job["cards"])), hosts, brief=False)
+        lines += survey.describe_stacks(dict(enumerate(job["ranks"])), hosts, brief=False)
     return "\n".join(lines)
 
 
@@ -96,21 +98,23 @@ def main(argv: Sequence[str]) -> int:
     jobs = []
     for name in survey.find():
         try:
-            job = survey.ask(name, options.stacks)
+            answer = survey.ask(name, options.stacks)
         except OSError as error:
             say(f"a job does not answer ({error}). It may be suspended.")
             continue
-        if job and job["version"] != survey.VERSION:
+        if answer and answer["version"] != survey.PROTOCOL:
             say("a job runs another release of rondel. Use that release's `rondel status`.")
-        elif job:
-            jobs.append(job)
+        elif answer:
+            jobs += answer["jobs"]
     jobs.sort(key=lambda job: job["started"])
     if options.json:
         facts = ("command", "launcher", "started")
         listed = [{name: job[name] for name in facts} | {"ranks": _ranks(job)} for job in jobs]
-        print(json.dumps({"version": survey.VERSION, "jobs": listed}))
+        print(json.dumps({"version": _JSON_VERSION, "jobs": listed}))
     elif jobs:
-        print("\n\n".join(describe(job, time.time(), options.stacks, options.all) for job in jobs))
+        text = "\n\n".join(describe(job, time.time(), options.stacks, options.all) for job in jobs)
+        encoding = sys.stdout.encoding or "utf-8"  # a job's arguments and paths need not fit this locale
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
     else:
         say(
             f"no job of yours answers on {socket.gethostname()}. Run this on one of the job's hosts; "

@@ -1,1 +1,1 @@
-"""The monitor process of each host: heartbeats, stalls and `rondel status`. It never imports torch."""
+"""The monitor of each host: heartbeats, stalls and `rondel status`. It never imports torch."""

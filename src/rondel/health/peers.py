@@ -1,36 +1,61 @@
-"""Whom a watchdog talks to: the ranks of its host, and other hosts' watchdogs."""
+"""A monitor's connections in one job: to the ranks of its host, and to other hosts' monitors."""
 
-import contextlib
-import json
+import itertools
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from rondel.net import wire
-
-
-def in_thread(work: Callable[..., object], *arguments: Any) -> None:
-    threading.Thread(target=work, args=arguments, daemon=True).start()
+from rondel.health.connection import Connection
 
 
 class Peers:
-    """A peer leaves `links` when its connection ends. Any thread may use this."""
+    """A rank goes by its number, and a monitor by its host's first rank. Any thread may use this."""
 
-    def __init__(self, links: dict[int, wire.Channel], here: list[int]) -> None:
-        self.links, self.here = links, set(here)
-        self.head = None if 0 in self.here else 0  # None on the head itself, and once that has gone
+    def __init__(self, links: dict[int, Connection], local: list[int]) -> None:
+        self.links, self.local = links, set(local)
+        self.head = None if 0 in self.local else 0  # None on the head itself, and once that has gone
         self.left: set[int] = set()  # ranks for which nobody waits any more
         self.finished: set[int] = set()  # ranks that are no longer watched
+        self.changed = threading.Condition()  # by a reply, or the end of a link
+        self._requests = itertools.count()
+        self._replies: dict[int, dict[int, Any]] = {}
 
     def ranks(self) -> list[int]:
-        return [peer for peer in list(self.links) if peer in self.here]
+        return [peer for peer in list(self.links) if peer in self.local]
+
+    def active(self) -> list[int]:
+        return [rank for rank in self.ranks() if rank not in self.left]
 
     def hosts(self) -> list[int]:
-        return [peer for peer in list(self.links) if peer not in self.here]
+        return [peer for peer in list(self.links) if peer not in self.local]
+
+    def remove(self, peer: int) -> None:
+        with self.changed:
+            del self.links[peer]
+            if peer == self.head:
+                self.head = None
+            self.changed.notify_all()
 
     def send(self, peers: Iterable[int], *message: Any) -> None:
-        data = json.dumps(message).encode()
         for peer in peers:
             if link := self.links.get(peer):
-                with contextlib.suppress(OSError):  # its reader finds out
-                    link.send(data)
+                link.send(*message)
+
+    def ask(self, peers: list[int], verb: str, content: Any, seconds: int) -> Callable[[], dict[int, Any]]:
+        """Send a request. Returns a function that waits up to `seconds` and returns the replies by peer."""
+        number = next(self._requests)
+        replies = self._replies[number] = {}
+        self.send(peers, verb, number, content)
+
+        def wait() -> dict[int, Any]:
+            with self.changed:
+                for _ in range(seconds):  # so that a suspension of the job uses up only one second
+                    self.changed.wait_for(lambda: all(p in replies or p not in self.links for p in peers), 1)
+                return self._replies.pop(number)
+
+        return wait
+
+    def on_reply(self, peer: int, number: int, content: Any) -> None:
+        with self.changed:
+            self._replies.get(number, {})[peer] = content
+            self.changed.notify_all()

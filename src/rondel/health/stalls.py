@@ -8,13 +8,14 @@ from rondel.health import survey
 from rondel.health.survey import RankStatus
 from rondel.text import tables
 
+REPORT_SECONDS = 0.25  # the least time between two messages that a rank still waits
 _SHUTDOWN = "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"
 
 
-class Finding(NamedTuple):
+class StallReport(NamedTuple):
     seconds: float
-    report: str
-    fault: tuple[int, str] | None  # whom to blame for what, if the job must end
+    text: str
+    fault: tuple[int, str] | None  # the rank to blame and why, if its peers' calls must fail
 
 
 def due(waited: float, since_report: float, reported: float, warning: float, shutdown: float) -> bool:
@@ -26,30 +27,49 @@ def due(waited: float, since_report: float, reported: float, warning: float, shu
 
 
 def examine(
-    cards: Sequence[RankStatus], hosts: Sequence[str], warning: float, shutdown: float
-) -> Finding | None:
+    statuses: Sequence[RankStatus], hosts: Sequence[str], warning: float, shutdown: float
+) -> StallReport | None:
     """None if the stall has ended meanwhile."""
-    waits = survey.awaited(cards, warning / 2)
+    waits = survey.awaited(statuses, warning / 2)
     longest = max((call["seconds"] for call, _ in waits.values()), default=0)
     if not waits or longest < warning:
         return None
     holders = sorted({rank for _, ranks in waits.values() for rank in ranks})
-    holders = [rank for rank in holders if cards[rank]["state"] != "waiting"] or holders
+    holders = [rank for rank in holders if statuses[rank]["state"] != "waiting"] or holders
     named = {call["key"]: ranks for call, ranks in waits.values()}
     words = {key: f"for {tables.who(ranks, hosts) if ranks else 'data'}" for key, ranks in named.items()}
     rows = {rank: (call["call"], call["line"], words[call["key"]]) for rank, (call, _) in waits.items()}
     lines = [f"ranks have waited for {longest:.0f} s.", tables.table(rows, hosts)]
-    lines += survey.whereabouts({rank: cards[rank] for rank in holders}, hosts, brief=True)
+    lines += survey.describe_stacks({rank: statuses[rank] for rank in holders}, hosts, brief=True)
     if not holders:
         lines.append("Every rank has made the call, so the network or a device is slow, or has failed.")
     fault = None
     if longest >= shutdown:
-        lines.append(f"That is the limit, so the job ends. To wait longer, raise {_SHUTDOWN}.")
-        rank = min(holders or waits, key=lambda rank: cards[rank]["state"] == "running")
-        what = f"is {survey.state(cards[rank])}, and has held up the job" if holders else "has had no data"
+        rank = min(holders or waits, key=lambda rank: statuses[rank]["state"] == "running")
+        what = f"is {survey.state(statuses[rank])}, and has held up the job" if holders else "has had no data"
         fault = rank, f"{what} for {shutdown:g} s, the limit that {_SHUTDOWN} sets."
-    elif math.isinf(shutdown):
-        lines.append(f"The job goes on waiting. To end it after a time, set {_SHUTDOWN}.")
-    else:
-        lines.append(f"The job goes on waiting, and ends if this lasts {shutdown:g} s.")
-    return Finding(longest, "\n".join(lines), fault)
+    return StallReport(longest, "\n".join([*lines, _outlook(longest, shutdown)]), fault)
+
+
+def idle_interval(warning: float) -> float:
+    """How often a monitor measures whether its ranks are idle."""
+    return min(5, max(0.5, warning / 8))
+
+
+def examine_idle(
+    statuses: Sequence[RankStatus], hosts: Sequence[str], seconds: float, shutdown: float
+) -> StallReport | None:
+    """For a job whose ranks have all been idle for `seconds`. None if one has made a call meanwhile."""
+    if any(status["calls"] for status in statuses):
+        return None
+    lines = [f"no rank has computed, printed or made a call for {seconds:.0f} s."]
+    lines += survey.describe_stacks(dict(enumerate(statuses)), hosts, brief=True)
+    return StallReport(seconds, "\n".join([*lines, _outlook(seconds, shutdown)]), None)
+
+
+def _outlook(seconds: float, shutdown: float) -> str:
+    if seconds >= shutdown:
+        return f"That is the limit, so the job ends. To wait longer, raise {_SHUTDOWN}."
+    if math.isinf(shutdown):
+        return f"The job goes on waiting. To end it after a time, set {_SHUTDOWN}."
+    return f"The job goes on waiting, and ends if this lasts {shutdown:g} s."

@@ -1,17 +1,19 @@
-"""Runs on each host: starts and signals ranks on request, and relays their output and store requests.
+"""The launcher's process on each host. It starts and signals ranks, relays their output and store requests,
+and is the host's monitor.
 
-It talks to the supervisor on stdin and stdout, one JSON list a line, so that a pipe, ssh and srun can all
-carry it. The first item is a verb: a public method of `Agent` one way, and the other way one of
+It talks to the supervisor on stdin and stdout, which a pipe, ssh and srun can all carry, and ends when stdin
+does. A message's verb is a public method of `Agent` one way, and the other way one of
 
-    ready FACTS, reply VALUE, output RANK STREAM DATA, exit RANK CODE NOTE, store ID REQUEST, beat IDLE
+    ready FACTS, reply VALUE, output RANK STREAM DATA, exit RANK STATUS NOTE, store ID REQUEST,
+    hung SECONDS, beat IDLE_SECONDS
 
-Bytes travel as Latin-1 text, so the hosts' locales do not matter. The agent ends when stdin does.
+Bytes travel as Latin-1 text, so the hosts' locales do not matter.
 """
 
 import contextlib
 import errno
 import itertools
-import json
+import math
 import os
 import queue
 import select
@@ -20,44 +22,25 @@ import subprocess
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import rondel
+from rondel.compat import stack_dump
+from rondel.health import monitor
+from rondel.health.connection import Connection
 from rondel.launch import master_addr, reaper
 from rondel.net import wire
 from rondel.system import machine, network
+from rondel.system.processes import IdleTimer, in_thread, send_signal
 
 BEAT_SECONDS = 0.5
-_OOM_MEMORY_SECONDS = 15
-_IDLE_SHARE = 0.05  # of a core, for each rank: Gloo's threads use a little while they wait
-
-
-def encode(*message: Any) -> bytes:
-    return json.dumps(message).encode() + b"\n"
-
-
-def in_thread(work: Callable[..., object], *arguments: Any) -> threading.Thread:
-    thread = threading.Thread(target=work, args=arguments, daemon=True)
-    thread.start()
-    return thread
+GREETING = b"rondel agent\n"  # the line that parts a login script's output from the messages
 
 
 def _raw(text: str) -> bytes:
     return text.encode("latin-1")
-
-
-def memory_note(code: int, before: tuple[int, int], now: tuple[int, int]) -> str:
-    """A kill in the job's own control group may have hit a loader worker, so it counts for any exit."""
-    if now[0] > before[0]:
-        where = "in this job's control group"
-    elif now[1] > before[1] and code == -signal.SIGKILL:
-        where = "on that host"
-    else:
-        return ""
-    return f"Out of memory: the kernel has just killed a process {where}. Use less, or ask for more."
 
 
 def _identity() -> str:
@@ -75,68 +58,49 @@ class Agent:
 
     def __init__(self, rank_0_input: int) -> None:
         self._rank_0_input = rank_0_input
-        self._sending = threading.Lock()
-        self._ranks: dict[int, subprocess.Popen[bytes]] = {}
+        self._launcher = Connection(wire.PipeChannel(0, 1))
+        self._send = self._launcher.send
+        self._monitor = monitor.Monitor(stack_dump.read, self._send)
+        self._ranks: dict[int, int] = {}  # the pid of each that runs
         self._requests = itertools.count()
         self._waiting: dict[int, queue.SimpleQueue[str]] = {}
-        self._oom_kills = deque([machine.oom_kills()], int(_OOM_MEMORY_SECONDS / BEAT_SECONDS))
-        self._patience = self._silence = self._idle = 0.0
-
-    def _send(self, *message: Any) -> None:
-        try:
-            with self._sending:
-                sys.stdout.buffer.write(encode(*message))
-                sys.stdout.buffer.flush()
-        except OSError:
-            os._exit(1)
-
-    def _beat(self) -> None:
-        while True:
-            time.sleep(BEAT_SECONDS)
-            self._send("beat", self._idle)
-
-    def measure_idleness(self) -> None:
-        in_thread(self._measure)
-
-    def _measure(self) -> None:
-        used = reaper.cpu_seconds()
-        while True:
-            time.sleep(1)
-            before, used = used, reaper.cpu_seconds()
-            busy = not self._ranks or abs(used - before) > _IDLE_SHARE * len(self._ranks)
-            self._idle = 0 if busy else self._idle + 1
-
-    def _pass_on(self, rank: int, stream: str, data: str) -> None:
-        self._idle = 0
-        self._send("output", rank, stream, data)
-
-    def _watch(self) -> None:
-        while not 0 < self._patience < self._silence:
-            time.sleep(BEAT_SECONDS)
-            self._silence += BEAT_SECONDS  # counted, not read from a clock: a suspended job is not a lost one
-            self._oom_kills.append(machine.oom_kills())
-        os._exit(1)
+        self._idle, self._suspended = IdleTimer(count_writes=False), False
 
     def _serve(self) -> None:
         for number in reaper.PASSED_ON:
             signal.signal(number, lambda number, _: self.signal(list(self._ranks), number, False))
-        print(flush=True)  # ends whatever a login script has printed
-        cores = {"nodes": machine.numa_nodes(), "quota": machine.cpu_quota()}
-        self._send("ready", {"version": rondel.__version__, "identity": _identity(), **cores})
+        os.write(1, b"\n" + GREETING)
+        facts = {"version": rondel.__version__, "identity": _identity(), "monitor": self._monitor.address}
+        self._send("ready", {**facts, "nodes": machine.numa_nodes(), "quota": machine.cpu_quota()})
         in_thread(self._beat)
-        in_thread(self._watch)
-        for line in sys.stdin.buffer:
-            self._silence = 0
-            if line.endswith(b"\n"):
-                verb, *arguments = json.loads(line)
-                getattr(self, verb)(*arguments)
+        for verb, *arguments in self._launcher.messages(BEAT_SECONDS):
+            getattr(self, verb)(*arguments)
+
+    def _beat(self) -> None:
+        while True:
+            time.sleep(BEAT_SECONDS)
+            self._send("beat", self._idle.seconds)
+
+    def _pass_on(self, rank: int, stream: str, data: str) -> None:
+        self._idle.reset()
+        self._send("output", rank, stream, data)
 
     def beat(self) -> None:
         pass
 
-    def patience(self, seconds: float) -> None:
+    def set_timeout(self, seconds: float) -> None:
         """End the ranks if the supervisor stays silent this long; never if 0."""
-        self._patience = seconds
+        self._launcher.timeout = seconds or math.inf
+
+    def measure_idleness(self) -> None:
+        """For ranks that do not use rondel, and so hand no job to the monitor."""
+
+        def measure() -> None:
+            while True:
+                time.sleep(1)
+                self._idle.sample([] if self._suspended else list(self._ranks.values()), 1)
+
+        in_thread(measure)
 
     def prepare(self, secret: str, directory: str, variables: dict[str, str]) -> None:
         """Replies with what is wrong, or null."""
@@ -147,7 +111,7 @@ class Agent:
             self._send("reply", f"cannot enter {os.fsdecode(_raw(directory))}: {error.strerror}")
             return
         store = f"127.0.0.1:{wire.Listener('127.0.0.1', self._secret, self._relay).port}"
-        variables = variables | {"RONDEL_STORE": store, "RONDEL_SECRET": secret}
+        variables |= {"RONDEL_STORE": store, "RONDEL_SECRET": secret, monitor.VARIABLE: self._monitor.address}
         self._environment = {**os.environb, **{_raw(name): _raw(value) for name, value in variables.items()}}
         self._send("reply", None)
 
@@ -190,7 +154,7 @@ class Agent:
                 os.sched_setaffinity(0, cpus)
 
         try:
-            self._ranks[rank] = subprocess.Popen(
+            process = subprocess.Popen(
                 [_raw(word) for word in command],
                 env=self._environment | {_raw(name): _raw(value) for name, value in variables.items()},
                 stdin=self._rank_0_input if rank == 0 else subprocess.DEVNULL,
@@ -207,20 +171,20 @@ class Agent:
                 note += " Put `python` in front of a script." * command[0].endswith(".py")
                 in_thread(self._send, "exit", rank, 127 if error.errno == errno.ENOENT else 126, note)
         else:
-            in_thread(self._attend, rank, self._ranks[rank])
+            self._ranks[rank], self._monitor.children[process.pid] = process.pid, process
+            in_thread(self._wait_for, rank, process)
 
     def signal(self, ranks: list[int], number: int, with_children: bool) -> None:
-        for rank in ranks:
-            if process := self._ranks.get(rank):
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    (os.killpg if with_children else os.kill)(process.pid, number)
+        self._suspended = number == signal.SIGSTOP
+        for pid in filter(None, map(self._ranks.get, ranks)):
+            send_signal(-pid if with_children else pid, number)
 
-    def _attend(self, rank: int, process: subprocess.Popen[bytes]) -> None:
+    def _wait_for(self, rank: int, process: subprocess.Popen[bytes]) -> None:
         pipes = {"stdout": process.stdout, "stderr": process.stderr}
         pumps = [_Pump(pipe, partial(self._pass_on, rank, name)) for name, pipe in pipes.items()]
         code = process.wait()
-        del self._ranks[rank]
-        note = memory_note(code, self._oom_kills[0], machine.oom_kills())
+        del self._ranks[rank], self._monitor.children[process.pid]
+        note = self._monitor.oom.note(code)
         for pump in pumps:
             pump.catch_up()
         self._send("exit", rank, code, note)
@@ -231,12 +195,12 @@ class _Pump:
 
     def __init__(self, pipe: Any, deliver: Callable[[str], None]) -> None:
         self._pipe, self._deliver = pipe, deliver
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         os.set_blocking(pipe.fileno(), False)
         self._thread = in_thread(self._run)
 
     def _move(self) -> bool:
-        with self._turn:
+        with self._lock:
             data = None if self._pipe.closed else self._pipe.raw.read(1 << 16)
             if data:
                 self._deliver(data.decode("latin-1"))
@@ -257,6 +221,6 @@ class _Pump:
 
 
 def main() -> None:
-    reaper.fork_under_keeper()
+    reaper.fork_under_reaper()
     Agent(int(sys.argv[1]) if sys.argv[1:] else subprocess.DEVNULL)._serve()
     os._exit(0)

@@ -1,21 +1,19 @@
 """The command lines that start an agent: here, through ssh, or through srun."""
 
-import importlib.util
 import os
 import shlex
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 from rondel.bootstrap import slurm
-from rondel.launch.job_spec import inherited
+from rondel.launch.job_spec import inherited, system_path
+from rondel.system.processes import package_homes
 
 
 def python(module: str) -> list[str]:
     """Runs `main` of one of the launcher's modules, whatever the directory and PYTHONPATH hold."""
-    specs = filter(None, map(importlib.util.find_spec, ("rondel", "psutil")))
-    homes = ":".join(dict.fromkeys(str(Path(spec.origin or "").parents[1]) for spec in specs))
+    homes = ":".join(dict.fromkeys(package_homes()))
     path = "import os, sys; sys.path += sys.argv.pop(1).split(os.pathsep)"
     return [sys.executable, "-I", "-c", f"{path}; from rondel.launch.{module} import main; main()", homes]
 
@@ -23,22 +21,22 @@ def python(module: str) -> list[str]:
 def ssh_options(port: int | None, identity_file: str | None) -> list[str]:
     options = ["-o", "BatchMode=yes"]
     options += ["-p", str(port)] if port else []
-    options += ["-i", identity_file] if identity_file else []
+    options += ["-i", system_path(identity_file)] if identity_file else []
     return options
 
 
 def host_key_options(host: str, options: list[str]) -> list[str]:
-    """Nobody can answer ssh's question about a new host, so say yes, unless the user has a rule."""
-    if not shutil.which("ssh"):  # mpirun may not need it, and whoever does will say so
+    """Accept the key of a new host where ssh would ask, since nobody can answer its question."""
+    if not shutil.which("ssh"):  # mpirun may not need ssh; if it is needed, starting it fails
         return []
     told = subprocess.run(["ssh", "-G", *options, "--", host], capture_output=True, stdin=subprocess.DEVNULL)
     return ["-o", "StrictHostKeyChecking=accept-new"] if b"stricthostkeychecking ask" in told.stdout else []
 
 
-def ssh(host: str, options: list[str]) -> list[str]:
-    # An interpreter from `module load` does not start without this. All else travels on stdin.
+def ssh(host: str, options: list[str], module: str = "agent") -> list[str]:
+    # A Python from `module load` needs LD_LIBRARY_PATH to start. The other variables travel on stdin.
     needed = [f"LD_LIBRARY_PATH={os.environ['LD_LIBRARY_PATH']}"] if "LD_LIBRARY_PATH" in os.environ else []
-    remote = shlex.join(["exec", "env", *needed, *python("agent")])
+    remote = shlex.join(["exec", "env", *needed, *python(module)])
     return ["ssh", "-T", *options, *host_key_options(host, options), "--", host, remote]
 
 

@@ -1,8 +1,6 @@
 """The supervisor's end of the connection to one agent."""
 
 import contextlib
-import json
-import math
 import os
 import queue
 import shlex
@@ -15,9 +13,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import IO, Any
 
+from rondel.health.connection import Connection
 from rondel.launch import agent_commands, hosts, reaper
-from rondel.launch.agent import BEAT_SECONDS, encode, in_thread
+from rondel.launch.agent import BEAT_SECONDS, GREETING
 from rondel.launch.job_spec import JobSpec, inherited
+from rondel.net import wire
+from rondel.system.processes import in_thread, send_signal
+
+_SSH_FAILED = 255  # also when a signal has killed the remote command
+_SWEEP_SECONDS = 5
 
 
 class AgentLink:
@@ -29,28 +33,31 @@ class AgentLink:
         self.local = False
         self.command: list[str] = []
         self.facts: dict[str, Any] = {}  # from the agent, once it is ready
-        self.silence = 0.0  # seconds, not counting any that the launcher itself was held up
         self.idle = 0.0  # seconds since the host's ranks last computed or printed
         self.ended = threading.Event()
         self._said: deque[str] = deque(maxlen=10)
-        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self._connection: Connection | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._receive = receive
         in_thread(self._run, job)
 
+    @property
+    def silence(self) -> float:
+        """Seconds since the agent's last message, not counting any in which the launcher was held up."""
+        return self._connection.silence if self._connection else 0
+
     def send(self, *message: Any) -> None:
-        self._outbox.put(encode(*message))
+        self._outbox.put(message)
 
     def close(self) -> None:
         """The agent ends, and with it every process that it started."""
-        self._outbox.put(b"")
+        self._outbox.put(())
 
-    def cut(self) -> None:
-        """Give up on ssh or srun. A local agent is left to finish its cleaning."""
-        if self._process and not self.local:
-            with contextlib.suppress(ProcessLookupError):
-                if self._process.poll() is None:
-                    os.killpg(self._process.pid, signal.SIGKILL)
+    def kill(self) -> None:
+        """Kill ssh or srun. A local agent is left to end its ranks."""
+        if self._process and not self.local and self._process.poll() is None:
+            send_signal(-self._process.pid, signal.SIGKILL)
 
     def said(self) -> str:
         """What ssh, srun or a login script printed."""
@@ -62,17 +69,21 @@ class AgentLink:
             return shlex.join([*self.command[:-1], sys.executable])
         return shlex.join(self.command[: self.command.index(sys.executable) + 1])
 
+    def _ssh(self, job: JobSpec, module: str) -> list[str]:
+        options = agent_commands.ssh_options(job.ssh_port, job.ssh_identity_file)
+        return agent_commands.ssh(self.host, options, module)
+
     def _spawn(self, job: JobSpec) -> subprocess.Popen[bytes]:
         pipe = subprocess.PIPE
-        # A session of its own: a signal to the launcher's whole group must leave somebody to clean up.
-        start: Any = partial(subprocess.Popen, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
+        # In its own session, the agent survives a signal to the launcher's process group, and cleans up.
+        start: Any = partial(
+            subprocess.Popen, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+        )
         if job.through_srun:
             self.command = agent_commands.srun(self.host)
             return start(self.command, env=agent_commands.srun_environment())
         if not hosts.is_local(self.host):
-            self.command = agent_commands.ssh(
-                self.host, agent_commands.ssh_options(job.ssh_port, job.ssh_identity_file)
-            )
+            self.command = self._ssh(job, "agent")
             return start(self.command, preexec_fn=partial(reaper.die_with, os.getpid()))
         self.local = True
         self.command = agent_commands.python("agent")
@@ -81,55 +92,61 @@ class AgentLink:
             return start([*self.command, str(number)], pass_fds=[number], env=inherited())
 
     def _run(self, job: JobSpec) -> None:
+        status = 0
         try:
             self._process = process = self._spawn(job)
             assert process.stdin and process.stdout and process.stderr
-            in_thread(self._write, process.stdin)
-            errors = in_thread(self._overhear, process.stderr)
+            self._connection = Connection(wire.PipeChannel(process.stdout.fileno(), process.stdin.fileno()))
+            in_thread(self._write, self._connection, process.stdin)
+            errors = in_thread(self._keep_errors, process.stderr)
             with process.stdout:
-                self._read(process.stdout)
+                self._keep_text(process.stdout)
+                self._read(self._connection)
             self.close()
-            process.wait()
+            status = process.wait()
             errors.join(0.5)
         except (OSError, ValueError) as error:
             self._said.append(str(error))
             self.close()
         finally:
-            self.ended.set()
             self._receive(self, "lost")
+            if self.facts and not job.through_srun and (status < 0 if self.local else status == _SSH_FAILED):
+                self._sweep(job)
+            self.ended.set()
 
-    def _read(self, pipe: IO[bytes]) -> None:
-        for line in pipe:
-            if not self.facts and not line.startswith(b'["ready"'):
-                self._note(line)
-            elif line.endswith(b"\n"):
-                self.silence = -math.inf  # a full terminal or pipe may hold this thread up
-                verb, *arguments = json.loads(line)
-                if verb == "ready":
-                    self.facts = arguments[0]
-                if verb == "beat":
-                    self.idle = arguments[0]
-                else:
-                    self._receive(self, verb, *arguments)
-                self.silence = 0
+    def _sweep(self, job: JobSpec) -> None:
+        """Start another reaper, since the agent's own may have been killed. Slurm cleans up by itself."""
+        command = agent_commands.python("reaper") if self.local else self._ssh(job, "reaper")
+        mark, null = self.facts["monitor"].encode(), subprocess.DEVNULL
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):  # the host is out of reach
+            subprocess.run(command, input=mark, stdout=null, stderr=null, timeout=_SWEEP_SECONDS)
 
-    def _note(self, line: bytes) -> None:
-        if line.strip():
-            self._said.append(line.decode(errors="replace").strip())
+    def _keep_text(self, pipe: IO[bytes]) -> None:
+        """Read lines up to the agent's greeting. Those of a login that hangs are shown at the timeout."""
+        while (line := pipe.readline()) not in (b"", GREETING):
+            if line.strip():
+                self._said.append(line.decode(errors="replace").strip())
 
-    def _overhear(self, pipe: IO[bytes]) -> None:
+    def _keep_errors(self, pipe: IO[bytes]) -> None:
         with pipe:
-            for line in pipe:
-                self._note(line)
+            self._keep_text(pipe)
 
-    def _write(self, pipe: IO[bytes]) -> None:
-        with contextlib.suppress(OSError), pipe:  # the reader reports a broken connection
+    def _read(self, connection: Connection) -> None:
+        for verb, *arguments in connection.messages(BEAT_SECONDS):
+            if verb == "ready":
+                self.facts = arguments[0]
+            if verb == "beat":
+                self.idle = arguments[0]
+            else:
+                self._receive(self, verb, *arguments)
+
+    def _write(self, connection: Connection, pipe: IO[bytes]) -> None:
+        with pipe:
             while True:
                 try:
-                    data = self._outbox.get(timeout=BEAT_SECONDS)
+                    message = self._outbox.get(timeout=BEAT_SECONDS)
                 except queue.Empty:
-                    data = encode("beat")
-                if not data:
+                    message = ("beat",)
+                if not message:
                     return
-                pipe.write(data)
-                pipe.flush()
+                connection.send(*message)

@@ -1,6 +1,6 @@
 """The agents of a job: reaching their hosts, asking them things, and noticing when one is lost.
 
-Links report from their own threads into one queue. All else happens in the thread that calls `until`.
+Links report from their own threads into one queue. All else happens in the thread that calls `wait`.
 """
 
 import contextlib
@@ -15,26 +15,26 @@ from typing import Any
 
 import rondel
 from rondel import settings
-from rondel.launch.agent import in_thread
 from rondel.launch.agent_link import AgentLink
 from rondel.launch.job_spec import JobSpec, LaunchError, passed_on, portable
 from rondel.launch.launcher_store import LauncherStore
 from rondel.launch.output import Output
 from rondel.net import wire
+from rondel.system.processes import in_thread
 
 TICK_SECONDS = 0.1
 _CLOSE_SECONDS = 6.0
 
 
 class AgentPool:
-    """Calls `handle(verb, *arguments)` for each rank's "exit", and for whatever is given to `post`."""
+    """Calls `handle(verb, *arguments)` for each "exit" and "hung", and for whatever is given to `post`."""
 
     def __init__(self, job: JobSpec, output: Output, handle: Callable[..., None]) -> None:
         self.lost: dict[AgentLink, str] = {}  # and why
         self.cancelled = False  # set it to end a start-up
         self._job, self._output, self._handle = job, output, handle
         self._secret = os.urandom(32)
-        self.store = LauncherStore(self._secret)
+        self.store = LauncherStore(self._secret, lambda: self.post("store"))
         self._heartbeat = settings.heartbeat_timeout()
         self._events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         self._links: list[AgentLink] = []
@@ -67,25 +67,29 @@ class AgentPool:
             self._replies[arguments[0]] = arguments[1]
         elif verb == "lost":
             self.lost.setdefault(arguments[0], arguments[0].said() or "its agent ended")
-        elif verb != "ready":
+        elif verb not in ("ready", "store"):  # those only end a wait
             self._handle(verb, *arguments)
+
+    def wait(self, deadline: float = math.inf) -> None:
+        """Handle the next events. Returns at the next tick at the latest, for the caller's timeouts."""
+        with contextlib.suppress(queue.Empty):
+            pause = min(deadline, self._tick + TICK_SECONDS) - time.monotonic()
+            self._dispatch(*self._events.get(timeout=max(0, pause)))
+            for _ in range(self._events.qsize()):
+                self._dispatch(*self._events.get())
+        if time.monotonic() >= self._tick + TICK_SECONDS:
+            self._tick = time.monotonic()
+            self._output.refresh()
+            self.give_up_on_silent(self._heartbeat or math.inf)
 
     def until(self, done: Callable[[], object], seconds: float = math.inf) -> None:
         deadline = time.monotonic() + seconds
         while not done() and time.monotonic() < deadline:
-            with contextlib.suppress(queue.Empty):
-                pause = min(deadline, self._tick + TICK_SECONDS) - time.monotonic()
-                self._dispatch(*self._events.get(timeout=max(0, pause)))
-            if time.monotonic() >= self._tick + TICK_SECONDS:
-                self._tick = time.monotonic()
-                self._output.refresh()
-                for link in self._links:
-                    link.silence += TICK_SECONDS
-                self.give_up_on_silent(self._heartbeat or math.inf)
+            self.wait(deadline)
 
     def give_up_on_silent(self, seconds: float) -> None:
         for link in self._links:
-            if link.facts and not link.local and seconds < link.silence:
+            if link.facts and not link.local and seconds <= link.silence:
                 self.lost.setdefault(link, f"it has been silent for {link.silence:.0f} s.")
 
     def _late(self) -> str:
@@ -125,7 +129,7 @@ class AgentPool:
         return link
 
     def ready(self, link: AgentLink) -> bool:
-        """Take an opened agent a step towards starting ranks, without waiting. May raise LaunchError."""
+        """Whether an opened agent can start ranks. Advances its start-up, and may raise LaunchError."""
         late = link not in self._replies and time.monotonic() > self._opened[link] + self._job.start_timeout
         if late or link in self.lost:
             reason = self.lost.get(link, f"{self._late()}\n{link.said()}".strip())
@@ -139,10 +143,10 @@ class AgentPool:
         return link in self._replies
 
     def release(self, link: AgentLink) -> None:
-        """End one agent while the job goes on."""
+        """End one agent, without waiting for it."""
         link.close()
         if link in self.lost or not link.facts:
-            link.cut()
+            link.kill()
         self._links = [each for each in self._links if not each.ended.is_set()]
 
     def connect(self, names: Iterable[str]) -> dict[str, AgentLink]:
@@ -171,7 +175,7 @@ class AgentPool:
     def expect_beats(self, wanted: bool) -> None:
         """Whether the other hosts end their ranks when the launcher falls silent."""
         for link in self._links:
-            link.send("patience", self._heartbeat if wanted and not link.local else 0)
+            link.send("set_timeout", self._heartbeat if wanted and not link.local else 0)
 
     def find_master(
         self, master: AgentLink, others: Collection[AgentLink]
@@ -201,16 +205,11 @@ class AgentPool:
         """Returns when every host that still answers has no process of the job left."""
         self.store.close()
         for link in self._links:
-            link.close()
+            self.release(link)
         deadline = time.monotonic() + _CLOSE_SECONDS
-        while left := [link for link in self._links if not link.ended.is_set()]:
-            late = time.monotonic() > deadline
-            for link in left:
-                if late or not link.facts or link in self.lost:
-                    link.cut()
-            if late:
-                return
-            left[0].ended.wait(TICK_SECONDS)
+        for link in self._links:
+            if not link.ended.wait(deadline - time.monotonic()):
+                link.kill()
 
 
 def _check_version(link: AgentLink) -> None:

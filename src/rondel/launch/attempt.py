@@ -1,6 +1,6 @@
 """The processes of one attempt at a job: starting them, passing signals on, and stopping them.
 
-Each has a number for life. In a fixed job that is its rank.
+Each process keeps one number, which in a fixed job is its rank.
 """
 
 import signal
@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rondel.errors import name_ranks
+from rondel.launch import blame
 from rondel.launch.agent_link import AgentLink
 from rondel.launch.agent_pool import TICK_SECONDS, AgentPool
 from rondel.launch.blame import Blame, Exit
@@ -17,7 +18,7 @@ from rondel.launch.job_spec import JobSpec, portable
 from rondel.launch.output import Output
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# After a failure, these and the agents' last sweep must fit into 5 s. Both count from the failure.
+# Both count from a failure. With the reapers' sweep, the job must be over within 5 s of it.
 SUSPECT_SECONDS = 2.5
 KILL_SECONDS = 3.0
 
@@ -25,19 +26,20 @@ KILL_SECONDS = 3.0
 class Attempt:
     def __init__(self, job: JobSpec, output: Output) -> None:
         self.job, self.output = job, output
-        self.fleet = AgentPool(job, output, self._handle)
-        self.store = self.fleet.store
-        self.homes: dict[int, AgentLink] = {}
+        self.pool = AgentPool(job, output, self._handle)
+        self.store = self.pool.store
+        self.links: dict[int, AgentLink] = {}
         self.running: set[int] = set()
         self.exits: dict[int, Exit] = {}
         self.failed = False
+        self.hung: Blame | None = None
         self._signalled: int | None = None
         self._stopped: set[int] = set()
-        self._impatient = False
+        self._second_ctrl_c = False
 
     def start(self, number: int, link: AgentLink, variables: dict[str, str], cpus: list[int] | None) -> None:
         link.send("start", number, [portable(word) for word in self.job.command], variables, cpus)
-        self.homes[number] = link
+        self.links[number] = link
         self.running.add(number)
 
     def _handle(self, verb: str, *arguments: Any) -> None:
@@ -46,27 +48,29 @@ class Attempt:
             self.running.discard(number)
             self.exits[number] = Exit(code, time.monotonic(), note, number in self._stopped)
             self.failed |= code != 0
+        elif verb == "hung":
+            self.hung = blame.hung(arguments[1])
         elif (received := arguments[0]) in ENDING:
-            self._impatient |= self._signalled == received == signal.SIGINT
+            self._second_ctrl_c |= self._signalled == received == signal.SIGINT
             self._signalled = self._signalled or received
-            self.fleet.cancelled = True
+            self.pool.cancelled = True
         elif received == signal.SIGTSTP:
             self._suspend()
         else:
             self._signal(self.running, received, with_children=False)
 
     def _suspend(self) -> None:
-        self.fleet.expect_beats(False)
+        self.pool.expect_beats(False)
         self._signal(self.running, signal.SIGSTOP)
-        time.sleep(TICK_SECONDS)  # the links' threads have yet to send that
+        time.sleep(TICK_SECONDS)  # the links' threads must send that before this process stops
         signal.raise_signal(signal.SIGSTOP)
         self._signal(self.running, signal.SIGCONT)
-        self.fleet.expect_beats(True)
+        self.pool.expect_beats(True)
 
     def _signal(self, numbers: Iterable[int], sent: int, with_children: bool = True) -> None:
         by_link = defaultdict(list)
         for number in numbers:
-            by_link[self.homes[number]].append(number)
+            by_link[self.links[number]].append(number)
         for link, there in by_link.items():
             link.send("signal", there, sent, with_children)
 
@@ -77,11 +81,11 @@ class Attempt:
 
     def stranded(self) -> set[int]:
         """Those that were running on a host when it was lost."""
-        lost = self.fleet.lost
-        return {number for number in self.running if self.homes[number] in lost} if lost else set()
+        lost = self.pool.lost
+        return {number for number in self.running if self.links[number] in lost} if lost else set()
 
     def await_end(self, seconds: float) -> None:
-        self.fleet.until(lambda: self._impatient or len(self.running) == len(self.stranded()), seconds)
+        self.pool.until(lambda: self._second_ctrl_c or len(self.running) == len(self.stranded()), seconds)
 
     def interrupted(self) -> Blame | None:
         """Whether a signal is ending the job. Slurm sends its own to the ranks, which then say so."""
@@ -96,7 +100,7 @@ class Attempt:
             # A rank needs its loader workers to reach the commit at which it saves.
             self.stop(self.running, sent, with_children=not (self.job.durable and sent == signal.SIGTERM))
         self.await_end(self.job.grace_time)
-        if self._impatient or not (late := self.running - self.stranded()):
+        if self._second_ctrl_c or not (late := self.running - self.stranded()):
             return interrupted
         who, limit = name_ranks(map(self.output.rank_of, late)), self.job.grace_time
         text = f"{interrupted.text} {who} did not end within {limit:g} s (--grace-time allows more)."

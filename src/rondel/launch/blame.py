@@ -1,11 +1,10 @@
 """Decides which rank is to blame for a failed job. Pure: times are arguments."""
 
-import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rondel.launch.reaper import shell_status
+from rondel.system.processes import describe_exit, shell_status
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Exit:
 class Blame:
     status: int
     text: str = ""
-    witness: int | None = None  # the rank whose last words to show
+    witness: int | None = None  # the rank whose traceback to show
     final: bool = False  # a restart would be wrong, or of no use
 
 
@@ -39,15 +38,8 @@ def suspects(exits: Mapping[int, Exit], raised: Mapping[int, float], culprit: in
     return {rank for rank, time in raised.items() if time < first} - exits.keys()
 
 
-def _ending(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    names = {member.value: member.name for member in signal.Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')}"
-
-
 def describe(who: str, end: Exit) -> str:
-    return f"{who} {_ending(end.code)}. {end.note}".strip()
+    return f"{who} {describe_exit(end.code, end.note)}"
 
 
 def of_exit(who: str, end: Exit, witness: int) -> Blame:
@@ -55,9 +47,14 @@ def of_exit(who: str, end: Exit, witness: int) -> Blame:
     return Blame(shell_status(end.code), describe(who, end), witness, final=unstartable)
 
 
+def hung(seconds: float) -> Blame:
+    return Blame(1, f"the job hung: no rank has computed or printed for {seconds:g} s.")
+
+
 def accusation(cause: Any) -> str:
+    """The store's "cause" as a sentence."""
     text = str(cause.get("text") or "")
-    return f"rank {cause['rank']} {text}" if text and not text.startswith("rank") else text  # "has left. ..."
+    return f"rank {cause['rank']} {text}" if text and not text.startswith("rank") else text
 
 
 def judge(exits: Mapping[int, Exit], raised: Mapping[int, float], cause: Any, hosts: Sequence[str]) -> Blame:

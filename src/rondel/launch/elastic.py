@@ -1,7 +1,7 @@
 """One attempt at an elastic job: workers come and go, and each round gives ranks to those that are there.
 
-A worker's `init` asks for a rank through the store (see rondel/membership.py). A round begins when every
-worker asks. New workers start beside the running round, which is told to reset only once they ask.
+A worker's `init` asks for a rank through the store (see bootstrap/elastic_client.py). A round begins when
+every worker asks. New workers start beside the running round, which is told to reset only once they ask.
 """
 
 import math
@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 from rondel import settings
 from rondel.launch import blame, discovery, hosts
 from rondel.launch.agent_link import AgentLink
-from rondel.launch.agent_pool import TICK_SECONDS
 from rondel.launch.attempt import KILL_SECONDS, Attempt
 from rondel.launch.blame import Blame
 from rondel.launch.discovery import Blacklist, Discovery, Place
@@ -28,9 +27,9 @@ class Worker:
     place: Place
     machine: str
     started: float = 0
-    local_rank: int = -1  # for life, since it may have chosen a GPU
-    answers: int = 0
-    asks: bool = False
+    local_rank: int = -1  # never changes, since the script may have chosen a GPU by it
+    answers: int = 0  # how many of its requests for a rank have been answered
+    asks: bool = False  # it waits in `init` for a rank
     trained: bool = False  # it holds the job's state
 
 
@@ -45,40 +44,40 @@ def in_rank_order(workers: Sequence[Worker]) -> list[Worker]:
     return [first, *(worker for worker in ordered if worker is not first)]
 
 
-def run(crew: Attempt) -> Blame:
-    assert crew.job.elastic
-    found = Discovery(crew.job.elastic, crew.output.say)
+def run(attempt: Attempt) -> Blame:
+    assert attempt.job.elastic
+    found = Discovery(attempt.job.elastic, attempt.output.say)
     try:
-        rounds = _Rounds(crew, crew.job.elastic, found)
-        while not (interrupted := crew.interrupted()):
-            if result := rounds.advance(time.monotonic()):
-                crew.stop(crew.running)
-                crew.await_end(KILL_SECONDS)
+        rounds = _Rounds(attempt, attempt.job.elastic, found)
+        while not (interrupted := attempt.interrupted()):
+            if result := attempt.hung or rounds.advance(time.monotonic()):
+                attempt.stop(attempt.running)
+                attempt.await_end(KILL_SECONDS)
                 return result
-            crew.fleet.until(lambda: False, TICK_SECONDS / 2)
-        return crew.wind_down(interrupted)
+            attempt.pool.wait()
+        return attempt.wind_down(interrupted)
     finally:
         found.close()
 
 
 class _Rounds:
-    def __init__(self, crew: Attempt, rules: Elastic, found: Discovery) -> None:
-        self._crew, self._rules, self._found, self._say = crew, rules, found, crew.output.say
+    def __init__(self, attempt: Attempt, rules: Elastic, found: Discovery) -> None:
+        self._attempt, self._rules, self._found, self._say = attempt, rules, found, attempt.output.say
         self._blacklist = Blacklist(rules.cooldown)
         self._links: dict[str, AgentLink] = {}
         self._workers: list[Worker] = []  # those that count; not the failed, finished or dismissed
         self._members: list[Worker] = []  # of the last round, by rank, also those that have ended since
         self._round = 0
         self._finished = self._begun = False
-        self._loss: Blame | None = None  # of a member of this round, where no exit tells of it
+        self._loss: Blame | None = None  # a failure in this round that no member's exit shows
         self._since: dict[str, float] = {}
 
     def advance(self, now: float) -> Blame | None:
-        """Act on all that has happened. Returns a verdict once the job is over."""
+        """Act on all that has happened. Returns the result once the job is over."""
         if self._found.problem:
             raise LaunchError(self._found.problem)
         self._note_endings(now)
-        asks = self._crew.store.get([f"asks/{each.number}/{each.answers}" for each in self._workers])
+        asks = self._attempt.store.get([f"asks/{each.number}/{each.answers}" for each in self._workers])
         for worker in self._workers:
             if (trained := asks.get(f"asks/{worker.number}/{worker.answers}")) is not None:
                 worker.asks, worker.trained = True, worker.trained or trained
@@ -117,8 +116,8 @@ class _Rounds:
             return f"rank {self._members.index(worker)} on {worker.place[0]}"
         return f"a new worker on {worker.place[0]}"
 
-    def _bar(self, host: str, slot: int | None, now: float, news: str) -> None:
-        if all(listed.name != host for listed in self._found.hosts or ()):  # it was being taken away
+    def _exclude(self, host: str, slot: int | None, now: float, news: str) -> None:
+        if all(listed.name != host for listed in self._found.hosts or ()):  # discovery has dropped it
             return self._say(news)
         seconds = self._blacklist.add(host, slot, now)
         what = "The host" if slot is None else "Its slot"
@@ -129,22 +128,22 @@ class _Rounds:
     def _remove(self, worker: Worker) -> None:
         self._workers.remove(worker)
         if worker in self._members:
-            self._crew.store.abandon(f"{self._round}/")  # the others may still be in init()
+            self._attempt.store.abandon(f"{self._round}/")  # the others may still be in init()
 
     def _note_endings(self, now: float) -> None:
-        crew = self._crew
+        attempt = self._attempt
         for name, link in list(self._links.items()):
-            if link in crew.fleet.lost and (there := [w for w in self._workers if w.place[0] == name]):
-                news = f"lost {name}: {crew.fleet.lost[link]}"
-                self._bar(name, None, now, news)
-                crew.fleet.release(self._links.pop(name))
+            if link in attempt.pool.lost and (there := [w for w in self._workers if w.place[0] == name]):
+                news = f"lost {name}: {attempt.pool.lost[link]}"
+                self._exclude(name, None, now, news)
+                attempt.pool.release(self._links.pop(name))
                 for worker in there:
                     self._loss = self._loss or (Blame(1, news) if worker in self._members else None)
                     self._remove(worker)
-        for worker in [each for each in self._workers if each.number in crew.exits]:
-            end = crew.exits[worker.number]
+        for worker in [each for each in self._workers if each.number in attempt.exits]:
+            end = attempt.exits[worker.number]
             if end.code or (self._round and worker not in self._members):
-                self._bar(*worker.place, now, blame.describe(self._name(worker), end))
+                self._exclude(*worker.place, now, blame.describe(self._name(worker), end))
                 if not self._round:
                     self._loss = self._loss or blame.of_exit(self._name(worker), end, worker.number)
                 self._remove(worker)
@@ -154,11 +153,11 @@ class _Rounds:
 
     def _end_laggards(self, now: float) -> None:
         """A stopped or stuck worker never asks for the next round, so it would hold up all others."""
-        cause = self._crew.store.get(["cause"]).get("cause")
+        cause = self._attempt.store.get(["cause"]).get("cause")
         culprit = blame.named(cause, len(self._members))
         resetting = any(worker.asks for worker in self._members if worker in self._workers)
         waited = self._waited("reset", now) if resetting else 0
-        limit = float(self._crew.job.variables.get("HOROVOD_START_TIMEOUT", settings.start_timeout()))
+        limit = float(self._attempt.job.variables.get("HOROVOD_START_TIMEOUT", settings.start_timeout()))
         for worker in [each for each in self._workers if not each.asks and not self._finished]:
             if worker not in self._members:
                 expected = any(each.asks for each in self._workers)
@@ -170,19 +169,19 @@ class _Rounds:
                 late = waited > self._rules.timeout
                 why = f"did not come to a reset within {self._rules.timeout:g} s (--elastic-timeout)."
             if late:
-                self._bar(*worker.place, now, f"{self._name(worker)} was killed, because it {why}")
-                self._crew.stop({worker.number}, signal.SIGKILL)
+                self._exclude(*worker.place, now, f"{self._name(worker)} was killed, because it {why}")
+                self._attempt.stop({worker.number}, signal.SIGKILL)
                 self._remove(worker)
 
     def _answer(self, worker: Worker, answer: list[int] | None) -> None:
-        self._crew.store.set(f"answers/{worker.number}/{worker.answers}", answer)
+        self._attempt.store.set(f"answers/{worker.number}/{worker.answers}", answer)
         worker.answers, worker.asks = worker.answers + 1, False
 
     def _dismiss(self, worker: Worker) -> None:
         if worker in self._members:
             self._answer(worker, None)  # it exits by itself
         else:
-            self._crew.stop({worker.number}, signal.SIGKILL)
+            self._attempt.stop({worker.number}, signal.SIGKILL)
         self._workers.remove(worker)
 
     def _finish(self) -> Blame | None:
@@ -196,14 +195,18 @@ class _Rounds:
                 )
             if self._round:
                 self._dismiss(worker)
-        ending = {worker.number for worker in self._members} & (self._crew.running - self._crew.stranded())
+        ending = {worker.number for worker in self._members} & (
+            self._attempt.running - self._attempt.stranded()
+        )
         return None if self._workers or ending else self._blame()
 
     def _blame(self) -> Blame:
-        crew, numbers = self._crew, [worker.number for worker in self._members]
-        exits = {rank: crew.exits[number] for rank, number in enumerate(numbers) if number in crew.exits}
-        raised = {numbers.index(n): at for n, at in crew.output.raised().items() if n in numbers}
-        cause = crew.store.get(["cause"]).get("cause")
+        attempt, numbers = self._attempt, [worker.number for worker in self._members]
+        exits = {
+            rank: attempt.exits[number] for rank, number in enumerate(numbers) if number in attempt.exits
+        }
+        raised = {numbers.index(n): at for n, at in attempt.output.raised().items() if n in numbers}
+        cause = attempt.store.get(["cause"]).get("cause")
         result = blame.judge(exits, raised, cause, [worker.place[0] for worker in self._members])
         return self._loss or replace(
             result, witness=None if result.witness is None else numbers[result.witness]
@@ -225,35 +228,35 @@ class _Rounds:
 
     def _recruit(self, wanted: list[Place], now: float) -> bool:
         """Reach hosts, and start workers in free slots. Returns whether some host has yet to answer."""
-        crew, names = self._crew, dict.fromkeys(name for name, _ in wanted)
-        in_use = {crew.homes[number] for number in crew.running}
+        attempt, names = self._attempt, dict.fromkeys(name for name, _ in wanted)
+        in_use = {attempt.links[number] for number in attempt.running}
         for name in [name for name, link in self._links.items() if name not in names and link not in in_use]:
-            crew.fleet.release(self._links.pop(name))
+            attempt.pool.release(self._links.pop(name))
         ready = set()
         for name in names:
-            link = self._links[name] = self._links.get(name) or crew.fleet.open(name)
+            link = self._links[name] = self._links.get(name) or attempt.pool.open(name)
             try:
-                ready |= {name} if crew.fleet.ready(link) else set()
+                ready |= {name} if attempt.pool.ready(link) else set()
             except LaunchError as error:
-                self._bar(name, None, now, str(error))
-                crew.fleet.release(self._links.pop(name))
+                self._exclude(name, None, now, str(error))
+                attempt.pool.release(self._links.pop(name))
         connecting = len(ready) < len(names)
-        if self._round or not connecting:  # the first workers start together, so their variables are true
+        if self._round or not connecting:  # the first workers start together, so WORLD_SIZE is right
             self._start([place for place in wanted if place[0] in ready], now)
         return connecting
 
     def _start(self, places: list[Place], now: float) -> None:
-        crew, taken = self._crew, {worker.place for worker in self._workers}
+        attempt, taken = self._attempt, {worker.place for worker in self._workers}
         new = [
             Worker(number, place, self._links[place[0]].facts["identity"], now)
-            for number, place in enumerate((each for each in places if each not in taken), len(crew.homes))
+            for number, place in enumerate((each for each in places if each not in taken), len(attempt.links))
         ]
         if not new:
             return
         self._workers += new
         order = in_rank_order(self._workers)
         sizes = Counter(worker.machine for worker in order)
-        environment = passed_on(crew.job, remote=False)
+        environment = passed_on(attempt.job, remote=False)
         for worker, slot in zip(order, hosts.place([each.machine for each in order]), strict=True):
             if worker in new:
                 link = self._links[worker.place[0]]
@@ -261,16 +264,16 @@ class _Rounds:
                 worker.local_rank = min(set(range(len(used) + 1)) - used)
                 slot = slot._replace(hostname=link.host, local_rank=worker.local_rank)
                 share = machine.share(link.facts["nodes"], sizes[worker.machine], link.facts["quota"])[0]
-                variables = identity(slot) | cores(crew.job, share, environment)[1]
-                crew.output.show_as(worker.number, slot.rank)
-                crew.start(worker.number, link, variables | {"RONDEL_WORKER": str(worker.number)}, None)
+                variables = identity(slot) | cores(attempt.job, share, environment)[1]
+                attempt.output.show_as(worker.number, slot.rank)
+                attempt.start(worker.number, link, variables | {"RONDEL_WORKER": str(worker.number)}, None)
 
     def _announce(self, wanted: list[Place]) -> None:
         """Have the running round reset at its next commit, if there is a change to take in."""
         new = [worker for worker in self._workers if worker not in self._members]
         added = bool(new) and all(worker.asks for worker in new)
         if self._round and (added or any(worker.place not in wanted for worker in self._workers)):
-            self._crew.store.set(f"{self._round}/notice", {"added": bool(new)})
+            self._attempt.store.set(f"{self._round}/notice", {"added": bool(new)})
 
     def _next_round(self) -> Blame | None:
         limit = self._rules.reset_limit
@@ -281,14 +284,14 @@ class _Rounds:
         self._members, self._loss = in_rank_order(self._workers), None
         self._round += 1
         self._since.clear()
-        self._crew.store.discard("cause")
-        self._crew.store.set("members", [worker.number for worker in self._members])
+        self._attempt.store.discard("cause")
+        self._attempt.store.set("members", [worker.number for worker in self._members])
         if self._round > 1:
             counts = Counter(worker.place[0] for worker in self._members)
             listed = ", ".join(f"{name}:{count}" for name, count in counts.items())
             self._say(f"reset {self._round - 1}: going on with {listed}.")
         for rank, worker in enumerate(self._members):
             worker.trained |= self._round == 1
-            self._crew.output.show_as(worker.number, rank)
+            self._attempt.output.show_as(worker.number, rank)
             self._answer(worker, [self._round, rank, len(self._members)])
         return None

@@ -62,9 +62,19 @@ class JobSpec:
         return self.elastic.first if self.elastic else self.mpi_ranks or len(self.hosts)
 
 
+def system_path(text: str) -> str:
+    """`text` in a form that system calls accept. What the locale cannot encode, such as a config file's
+    non-ASCII value under LC_ALL=C, becomes UTF-8."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return os.fsdecode(text.encode("utf-8", "surrogateescape"))
+    return text
+
+
 def portable(text: str) -> str:
     """The bytes that the system would see, as the Latin-1 text that agents expect."""
-    return os.fsencode(text).decode("latin-1")
+    return os.fsencode(system_path(text)).decode("latin-1")
 
 
 def inherited() -> dict[str, str]:

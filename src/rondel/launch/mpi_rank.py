@@ -9,10 +9,10 @@ import sys
 from typing import BinaryIO
 
 from rondel.launch import reaper
-from rondel.launch.agent import in_thread
 from rondel.launch.job_spec import JobSpec, cores
 from rondel.launch.output import Stream
 from rondel.system import machine
+from rondel.system.processes import in_thread, shell_status
 
 
 def main() -> None:
@@ -22,9 +22,9 @@ def main() -> None:
     if not (child := os.fork()):
         for number, (_, writer) in pipes.items():
             os.dup2(writer, number)
-        os.setsid()  # mpirun kills the whole process group, so the keeper stays outside it
+        os.setsid()  # mpirun kills the whole process group, so the reaper stays outside it
         reaper.die_with(outer, reaper.ORPHANED)
-        reaper.fork_under_keeper()
+        reaper.fork_under_reaper()
         _become_rank(sys.argv[2], sys.argv[3:])
     for number in reaper.PASSED_ON:
         signal.signal(number, lambda number, _: os.kill(child, number))
@@ -35,7 +35,7 @@ def main() -> None:
         threads.append(in_thread(_label, reader, getattr(sys, name).buffer, prefix.encode()))
     for thread in threads:
         thread.join()
-    os._exit(reaper.shell_status(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
+    os._exit(shell_status(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
 
 
 def _label(reader: int, file: BinaryIO, prefix: bytes) -> None:
@@ -58,7 +58,7 @@ def _become_rank(mode: str, command: list[str]) -> None:
         os.sched_setaffinity(0, cpus)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would keep that
         signal.signal(number, signal.SIG_DFL)
-    for name in ("RONDEL_STORE", "RONDEL_SECRET"):  # mpirun's own, as the one process of the outer job
+    for name in ("RONDEL_STORE", "RONDEL_SECRET"):  # meant for mpirun, the launcher's only rank
         os.environ.pop(name, None)
     try:
         os.execvpe(command[0], command, {**os.environ, **threads})

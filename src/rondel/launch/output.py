@@ -1,4 +1,4 @@
-"""The ranks' output: whole lines with a prefix, copies in files, and the last words of a failed rank."""
+"""The ranks' output: whole lines with a prefix, copies in files, and a failed rank's traceback."""
 
 import contextlib
 import io
@@ -12,7 +12,7 @@ from collections import defaultdict, deque
 from pathlib import Path
 from typing import TextIO
 
-from rondel.launch.job_spec import JobSpec, LaunchError
+from rondel.launch.job_spec import JobSpec, LaunchError, system_path
 from rondel.launch.screen import MAX_LINE, Pane, Screen
 
 _STREAMS = ("stdout", "stderr")
@@ -51,8 +51,8 @@ class Stream:
         self._returned = False
 
     def cut(self, data: bytes) -> tuple[bool, list[bytes]]:
-        """The lines that `data` finishes, each with its end; a carriage return ends a line too. Before
-        them, whether `data` begins with the line feed for a line that was ended so."""
+        """Returns whether `data` begins with the line feed for a line that a carriage return has ended, and
+        the lines that `data` finishes, each with its line feed or carriage return."""
         data = self._rest + data
         if closes := self._returned and re.match(rb"\r*\n", data):
             data, self._returned = data[closes.end() :], False
@@ -75,7 +75,7 @@ class Output:
     def __init__(self, job: JobSpec) -> None:
         self.broken = False
         self._job = job
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._files = {name: getattr(sys, name) or io.StringIO() for name in _STREAMS}  # None if closed
         self._terminal = [
             name
@@ -86,7 +86,7 @@ class Output:
         self._streams = defaultdict[tuple[int, str], Stream](Stream)
         self._ranks: dict[int, int] = {}  # of the processes of an elastic job, by their numbers
         self._active: set[tuple[int, str]] = set()  # streams whose pane holds something
-        self._on_bar: tuple[int, str] | None = None  # whose line, ended by a carriage return, came last
+        self._on_bar: tuple[int, str] | None = None  # the stream whose progress bar was written last
         self._paths: dict[tuple[int, str], Path | None] = {}
         for rank in range(job.size):
             self._create_files(rank)
@@ -94,7 +94,8 @@ class Output:
     def _create_files(self, rank: int) -> None:
         if not self._job.output_directory or (rank, "stdout") in self._paths:
             return
-        folder = Path(self._job.output_directory).absolute() / f"rank.{rank:0{len(str(self._job.size - 1))}}"
+        directory = Path(system_path(self._job.output_directory)).absolute()
+        folder = directory / f"rank.{rank:0{len(str(self._job.size - 1))}}"
         try:
             for name in _STREAMS:
                 path = folder / name
@@ -114,7 +115,7 @@ class Output:
 
     def forget(self) -> None:
         """What the ranks have written so far belongs to an earlier attempt."""
-        with self._turn:
+        with self._lock:
             self._streams.clear()
             self._ranks.clear()
 
@@ -156,7 +157,7 @@ class Output:
 
     def feed(self, rank: int, name: str, data: bytes) -> None:
         key = rank, name
-        with self._turn:
+        with self._lock:
             self._log(key, data)
             if name in self._terminal:
                 self._active.add(key)
@@ -206,18 +207,18 @@ class Output:
 
     def refresh(self) -> None:
         """Redraw the progress bars. Call several times a second."""
-        if self._active and self._turn.acquire(blocking=False):
+        if self._active and self._lock.acquire(blocking=False):
             try:
                 panes = {key: self._streams[key].pane for key in sorted(self._active)}
                 finished = b"".join(self._label(key, pane.settle()) for key, pane in panes.items())
                 self._active = {key for key, pane in panes.items() if pane.cursor or pane.live()}
                 self._draw(finished)
             finally:
-                self._turn.release()
+                self._lock.release()
 
     def end(self, rank: int) -> None:
         """Finish the lines that a rank has left open."""
-        with self._turn:
+        with self._lock:
             for name in _STREAMS:
                 stream = self._streams[rank, name]
                 if stream.unfinished():
@@ -226,17 +227,17 @@ class Output:
                     stream.pane = Pane()
                     self._draw(self._label((rank, name), left))
 
-    def say(self, text: str, last_words_of: int | None = None) -> None:
+    def say(self, text: str, traceback_of: int | None = None) -> None:
         data = f"rondel: {text}\n".encode(errors="backslashreplace")
-        with self._turn:
-            if last_words_of is not None and (lines := self._last_words(last_words_of)[1]):
-                data += self._label((last_words_of, "stderr"), lines, b"")
+        with self._lock:
+            if traceback_of is not None and (lines := self._last_traceback(traceback_of)[1]):
+                data += self._label((traceback_of, "stderr"), lines, b"")
             if "stderr" in self._terminal:
                 self._draw(data)
             else:
                 self._plain((-1, "stderr"), data)
 
-    def _last_words(self, rank: int) -> tuple[float | None, list[bytes]]:
+    def _last_traceback(self, rank: int) -> tuple[float | None, list[bytes]]:
         """When the rank's last traceback began, and its lines. Without one, the last few lines."""
         tail = list(self._streams[rank, "stderr"].tail)
         tail = [(at, line) for at, line in tail if at > time.monotonic() - _RECENT_SECONDS]
@@ -251,5 +252,7 @@ class Output:
 
     def raised(self) -> dict[int, float]:
         """For each rank that has just printed a traceback, when."""
-        times = {rank: self._last_words(rank)[0] for rank, name in list(self._streams) if name == "stderr"}
+        times = {
+            rank: self._last_traceback(rank)[0] for rank, name in list(self._streams) if name == "stderr"
+        }
         return {rank: time for rank, time in times.items() if time is not None}

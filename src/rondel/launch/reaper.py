@@ -1,15 +1,17 @@
-"""Sees to it that no process outlives its job, however the job ends."""
+"""The parent of each agent and MPI rank, which kills every process that its child leaves behind."""
 
-import contextlib
 import ctypes
 import os
 import signal
+import sys
 import time
-from collections import defaultdict
-from pathlib import Path
+from collections.abc import Callable
+
+from rondel.health import monitor
+from rondel.system.processes import send_signal, shell_status
 
 PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-ORPHANED = signal.SIGALRM  # tells a keeper to kill its child
+ORPHANED = signal.SIGALRM  # tells a reaper to kill its child
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
 
@@ -21,51 +23,34 @@ def die_with(parent: int, number: int = signal.SIGKILL) -> None:
         os._exit(1)
 
 
-def shell_status(code: int) -> int:
-    return code if code >= 0 else 128 - code
-
-
-def _descendants() -> dict[int, int]:
-    """By id, the clock ticks of CPU time that each has used."""
-    children = defaultdict(list)
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError):  # it has just ended
-            fields = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()
-            children[int(fields[1])].append((int(name), sum(map(int, fields[11:15]))))
-    found = children.pop(os.getpid(), [])
-    for pid, _ in found:
-        found += children.pop(pid, [])
-    return dict(found)
-
-
-def cpu_seconds() -> float:
-    """What all descendants of this process have used."""
-    return sum(_descendants().values()) / os.sysconf("SC_CLK_TCK")
-
-
-def _alone_within(seconds: float) -> bool:
+def _children_end_within(seconds: float) -> bool:
+    """SIGCHLD must be blocked."""
     deadline = time.monotonic() + seconds
     try:
-        while time.monotonic() < deadline:
+        while (left := deadline - time.monotonic()) > 0:
             if not os.waitpid(-1, os.WNOHANG)[0]:
-                time.sleep(0.005)
+                signal.sigtimedwait([signal.SIGCHLD], left)
     except ChildProcessError:
         return True
     return False
 
 
-def _sweep() -> None:
+def _descendants() -> list[int]:
+    import psutil  # most jobs leave nothing, and need not wait for this
+
+    return [process.pid for process in psutil.Process().children(recursive=True)]
+
+
+def _sweep(find: Callable[[], list[int]], end_within: Callable[[float], bool]) -> None:
     # The first pause lets the helpers of multiprocessing and torch remove their files from /dev/shm.
-    steps = [(0.2, signal.SIGTERM), (0.5, signal.SIGKILL)] + [(0.1, signal.SIGKILL)] * 50
-    for pause, number in steps:
-        if _alone_within(pause):
+    for pause, number in [(0.2, signal.SIGTERM), (0.5, signal.SIGKILL)] + [(0.1, signal.SIGKILL)] * 50:
+        if end_within(pause):
             return
-        for pid in _descendants():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, number)
+        for pid in find():
+            send_signal(pid, number)
 
 
-def fork_under_keeper() -> None:
+def fork_under_reaper() -> None:
     """Return in a child. The parent adopts its orphans, and ends them all when the child has ended."""
     _prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -79,5 +64,20 @@ def fork_under_keeper() -> None:
         pass
     for number in (*PASSED_ON, ORPHANED):
         signal.signal(number, signal.SIG_IGN)
-    _sweep()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    _sweep(_descendants, _children_end_within)
     os._exit(shell_status(os.waitstatus_to_exitcode(ended[1])))
+
+
+def main() -> None:
+    """Stands in for a reaper that was killed. Stdin has its agent's RONDEL_MONITOR, which the ranks and their
+    descendants have inherited."""
+    import psutil
+
+    mark = sys.stdin.read()
+
+    def find() -> list[psutil.Process]:
+        listed = psutil.process_iter(["environ"])
+        return [each for each in listed if mark == (each.info["environ"] or {}).get(monitor.VARIABLE)]
+
+    _sweep(lambda: [each.pid for each in find()], lambda pause: not psutil.wait_procs(find(), pause)[1])

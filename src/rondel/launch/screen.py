@@ -12,7 +12,7 @@ MAX_LINE = 1 << 20
 @dataclass
 class _Row:
     text: bytes = b""
-    redrawn: bool = False  # a progress bar, then
+    redrawn: bool = False  # and so taken for a progress bar
     overwrite: bool = False
 
 

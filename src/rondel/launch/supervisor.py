@@ -20,9 +20,9 @@ class Supervisor:
         self.signalled: int | None = None  # the signal that ended the job
         self._job = job
         self._output = Output(job)
-        self.crew = self._new_crew(0)
+        self.attempt = self.crew = self._new_attempt(0)  # launch/function.py reads `crew`
 
-    def _new_crew(self, restarts: int) -> Attempt:
+    def _new_attempt(self, restarts: int) -> Attempt:
         variables = {**self._job.variables, "RONDEL_RESTART_COUNT": str(restarts)}
         return Attempt(dataclasses.replace(self._job, variables=variables), self._output)
 
@@ -31,24 +31,24 @@ class Supervisor:
         restarts, limit = 0, self._job.max_restarts
         with self._taking_signals():
             while True:
-                result = self._attempt(first=not restarts)
+                result = self._run_attempt(first=not restarts)
                 if not result.status or result.final or restarts == limit or self.signalled:
                     return result
                 restarts += 1
                 self._output.say(f"starting the job again: restart {restarts} of {limit}.")
                 self._output.forget()
-                self.crew = self._new_crew(restarts)
-                if self.signalled:  # it went to the last crew
-                    self.crew.fleet.post("signal", self.signalled)
+                self.attempt = self._new_attempt(restarts)
+                if self.signalled:  # the signal went to the previous attempt
+                    self.attempt.pool.post("signal", self.signalled)
 
-    def _attempt(self, first: bool) -> Blame:
+    def _run_attempt(self, first: bool) -> Blame:
         try:
-            result = elastic.run(self.crew) if self._job.elastic else fixed.run(self.crew)
+            result = elastic.run(self.attempt) if self._job.elastic else fixed.run(self.attempt)
         except LaunchError as error:  # a host that has once been reached may come back
-            result = self.crew.interrupted() or Blame(1, str(error), final=first)
+            result = self.attempt.interrupted() or Blame(1, str(error), final=first)
         finally:
-            self.crew.fleet.close()
-        for number in self.crew.homes:
+            self.attempt.pool.close()
+        for number in self.attempt.links:
             self._output.end(number)
         if result.text:
             self._output.say(result.text, result.witness)
@@ -57,7 +57,7 @@ class Supervisor:
     def _on_signal(self, number: int, _: object) -> None:
         if number in ENDING:
             self.signalled = self.signalled or number
-        self.crew.fleet.post("signal", number)
+        self.attempt.pool.post("signal", number)
 
     @contextlib.contextmanager
     def _taking_signals(self) -> Iterator[None]:

@@ -1,9 +1,9 @@
-"""A rank's side of the health checks: it starts its host's watchdog, talks to it, and acts on its news."""
+"""A rank's side of the monitor: hands the job to it, reports to it, and acts on its messages."""
 
 import atexit
 import contextlib
-import functools
 import json
+import math
 import os
 import random
 import socket
@@ -11,44 +11,33 @@ import subprocess
 import sys
 import threading
 import time
-from typing import Any, NoReturn
+from typing import Any
 
-import rondel
 from rondel import settings
-from rondel.bootstrap import tree
+from rondel.bootstrap import placement, tree
 from rondel.bootstrap.rendezvous import JobInfo
+from rondel.compat import stack_dump
 from rondel.errors import PeerError, brief
-from rondel.health import monitor, process
+from rondel.health import monitor, stalls
+from rondel.health.connection import Connection
+from rondel.health.job_monitor import JobConfig
 from rondel.net import wire
 from rondel.runtime.activity import SAMPLE_SECONDS, Activity
 from rondel.runtime.engine import Engine
+from rondel.system import machine
+from rondel.system.processes import package_homes
 
 _NEWS_SECONDS = 1.5  # for which a rank waits to learn why another has gone, or to be heard itself
 _LEAST_WARNING = 0.5
-# The shell leaves the watchdog no rank's child, and deaf to the signals that are meant for ranks.
+# The shell exits at once, so the monitor is no rank's child. It ignores the signals that are meant for ranks.
 _DETACH = ["/bin/sh", "-c", "trap '' HUP INT TERM USR1 USR2; \"$@\" &", "sh"]
+# Without `site`, for a quick start. The arguments are the directories that hold rondel and psutil.
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[1], *filter(None, sys.path); "
-    "import rondel; sys.path.pop(0); from rondel.health import monitor; monitor.main()"
+    "import sys; sys.path[:] = sys.argv[1], *filter(None, sys.path), sys.argv[2]; import rondel; "
+    "sys.path.pop(0); from rondel.runtime import monitor_main; monitor_main.main()"
 )
 
 _watched: "Health | None" = None
-
-
-@functools.cache
-def _announce_exits() -> None:
-    """Most kernels tell only its parent how a process ended, so there os._exit(0) would look like a kill."""
-    plain_exit = os._exit
-
-    @functools.wraps(plain_exit)
-    def announced_exit(status: int) -> NoReturn:
-        try:
-            if _watched and isinstance(status, int):
-                _watched._tell_in_time("exit", status & 0xFF)
-        finally:
-            plain_exit(status)
-
-    os._exit = announced_exit
 
 
 def _forget() -> None:
@@ -63,41 +52,51 @@ def _warning_time() -> float:
     return max(_LEAST_WARNING, settings.stall_warning_time())
 
 
+def _start_monitor() -> wire.Channel:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        command = [*_DETACH, sys.executable, "-S", "-c", _BOOT, *package_homes(), str(theirs.fileno())]
+        subprocess.run(command, stdout=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True)
+    return wire.Channel(ours)
+
+
 def connect(info: JobInfo) -> wire.Channel:
-    """Collective. The first rank of each host hands its branch of the tree to a watchdog, and joins that."""
+    """Collective. The first rank of each host hands its connections of the tree to the host's monitor."""
     launcher_acts = info.launcher == "rondel" or settings.elastic() or info.size == 1
+    # A notebook may rest, and so may a rank that `comm` has left out.
+    may_rest = info.size == 1 and (info.launcher == "alone" or placement.launched().size > 1)
     times = _warning_time(), settings.stall_shutdown_time(), settings.heartbeat_timeout()
-    me = process.introduce()
+    namespace = os.stat("/proc/self/ns/pid").st_ino
     branch = tree.connect(info, "health")
-    processes = info.exchange("processes", me)  # nothing is sent before this, so nothing is half read
+    # No rank sends on the tree before this, so no message is half read when its socket is handed over.
+    processes = info.exchange("processes", [namespace, *stack_dump.register()])
     host = next(ranks for ranks in info.hosts if info.rank in ranks)
     if info.rank != host[0]:
         return branch.links[host[0]]
-    ours, theirs = socket.socketpair()
-    sockets = {peer: link.socket for peer, link in branch.links.items()} | {info.rank: theirs}
-    plan = monitor.Plan(
-        {"command": " ".join(sys.argv)[:200], "launcher": info.launcher, "started": time.time()},
-        info.host_names,
-        info.hosts,
-        info.rank,
-        [(peer, sock.detach()) for peer, sock in sockets.items()],
-        [(rank, *processes[rank][1:]) for rank in host if processes[rank][0] == me[0]],
-        *times,
-        None if launcher_acts else settings.grace_time(),
-    )
-    descriptors = [descriptor for _, descriptor in plan.links]
-    home = os.path.dirname(os.path.dirname(rondel.__file__))  # in an editable install, __path__ has more
-    command = [sys.executable, "-S", "-c", _BOOT, home, str(descriptors[-1])]
-    try:
-        subprocess.run(
-            _DETACH + command, stdout=subprocess.DEVNULL, pass_fds=descriptors, start_new_session=True
+    visible = [[rank, *processes[rank][1:]] for rank in host if processes[rank][0] == namespace]
+    with contextlib.ExitStack() as ours:
+        sockets = [ours.enter_context(link.socket).fileno() for link in branch.links.values()]
+        pidfds = {}  # opened here, since a rank may end and be reaped before a new monitor has started
+        for _, pid, *_ in visible:
+            with contextlib.suppress(OSError):  # before Linux 5.3
+                pidfds[pid] = machine.process_handle(pid)
+                ours.callback(os.close, pidfds[pid])
+        config = JobConfig(
+            {"command": " ".join(sys.argv)[:200], "launcher": info.launcher, "started": time.time()},
+            info.host_names,
+            info.hosts,
+            info.rank,
+            list(branch.links),
+            visible,
+            list(pidfds),
+            *times,
+            grace=None if launcher_acts else settings.grace_time(),
+            check_idle=times[0] < math.inf and not may_rest,
         )
-    finally:
-        for descriptor in descriptors:
-            os.close(descriptor)
-    link = wire.Channel(ours)
-    link.send(json.dumps(plan).encode())
-    return link
+        stderr = 2 if sys.__stderr__ else ours.enter_context(open(os.devnull, "w")).fileno()
+        channel = monitor.dial_agent() or _start_monitor()
+        monitor.hand_over(channel, config, [*sockets, *pidfds.values(), stderr])
+    return channel
 
 
 class Health:
@@ -106,27 +105,26 @@ class Health:
         if _watched:
             _watched._release()
         _watched = self
-        _announce_exits()
         self._link, self._engine, self._activity = link, engine, Activity(engine)
+        self._tell = Connection(link).send
         self._warning = _warning_time()
         self._blamed: tuple[int, str] | None = None
-        self._gone: dict[int, str] = {}  # ranks that have ended well, but without leaving
+        self._gone: dict[int, str] = {}  # ranks that have ended without leaving, perhaps with status 0
         self._left = False
-        self._heard = threading.Event()
+        self._synced, self._news = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="rondel-health", daemon=True)
         self._thread.start()
 
     def blame(self, rank: int, text: str) -> None:
         """Note why communication has ended. If this rank is the cause, tell all others."""
         self._blamed = self._blamed or (rank, text)
+        self._news.set()
         if rank == self._engine.rank:
             self._tell("failed", rank, text)
 
     def inquire(self, rank: int, text: str) -> tuple[int, str]:
         """The cause behind a lost connection to `rank`, which may only have passed on another's messages."""
-        deadline = time.monotonic() + _NEWS_SECONDS
-        while not (self._blamed or self._gone) and time.monotonic() < deadline:
-            time.sleep(0.005)
+        self._news.wait(_NEWS_SECONDS)
         return self._blamed or next(iter(self._gone.items()), (rank, text))
 
     def leave(self) -> None:
@@ -147,39 +145,39 @@ class Health:
     def _release(self) -> None:
         atexit.unregister(self._at_exit)
         _forget()
-        self._tell_in_time("done")
+        self._tell("done")
+        self._sync()
         self._link.close()
         self._thread.join(5)
 
     def _at_exit(self) -> None:
         if _watched is self:
-            self._tell_in_time(*self._last_words() or ["exiting"])
+            self._report_uncaught()
+            self._sync()
             with contextlib.suppress(OSError):
-                os.dup(self._link.fileno())  # so that the watchdog sees the process end, not Python
+                os.dup(self._link.fileno())  # keeps the socket open until the process ends, not Python
 
-    def _last_words(self) -> list[Any]:
+    def _report_uncaught(self) -> bool:
+        """If an exception has ended the main thread, have the monitor end the job."""
         error = getattr(sys, "last_value", None)
         if threading.main_thread().is_alive() or hasattr(sys, "ps1") or not isinstance(error, Exception):
-            return []
+            return False
         echo = isinstance(error, PeerError) or (self._blamed and self._blamed[1] in str(error))
-        return ["fatal", *((echo and self._blamed) or (self._engine.rank, f"raised {brief(error)}"))]
+        self._tell("fatal", *((echo and self._blamed) or (self._engine.rank, f"raised {brief(error)}")))
+        return True
 
-    def _tell(self, *message: Any) -> None:
-        with contextlib.suppress(OSError):  # `_watch` reports it
-            self._link.send(json.dumps(message).encode())
-
-    def _tell_in_time(self, *message: Any) -> None:
-        """Wait until it has been passed on: a launcher may kill the watchdog as soon as this rank ends."""
+    def _sync(self) -> None:
+        """Wait until the monitor has passed everything on: a launcher may kill it once this rank ends."""
         if self._thread.is_alive():
-            self._heard.clear()
-            self._tell(*message)
+            self._synced.clear()
             self._tell("sync")
-            self._heard.wait(_NEWS_SECONDS)
+            self._synced.wait(_NEWS_SECONDS)
 
     def _watch(self) -> None:
         engine, jitter = self._engine, random.Random()
-        sampled = reported = time.monotonic()
-        aware, last_words, lost = False, list[Any](), False
+        sampled = reported = active_at = time.monotonic()
+        active_interval, position = stalls.idle_interval(self._warning) / 2, -1
+        aware = raised = lost = False
         while not (lost and (self._left or engine.failure)):
             try:
                 pause = SAMPLE_SECONDS * (0.5 + jitter.random())  # or samples could keep time with steps
@@ -189,29 +187,32 @@ class Health:
                     self._act(*json.loads(message))
             except OSError:
                 lost = True
-                self._heard.set()
-                self._gone.setdefault(engine.rank, "has lost its host's watchdog process.")
+                self._synced.set()
+                self._act("gone", engine.rank, "has lost its host's monitor process.")
             now = time.monotonic()
             waited, sampled = self._activity.sample(now - sampled), now
-            if not last_words and (last_words := self._last_words()):  # a thread keeps the process alive
-                self._tell(*last_words)
-            if not aware and not last_words and (aware := engine.has_raised()):
+            raised = raised or self._report_uncaught()  # another thread may keep the process alive
+            if not aware and not raised and (aware := engine.has_raised()):
                 self._tell("aware")
             if self._left or engine.failure:
                 continue
+            if now - active_at >= active_interval and (waited or position != engine.log.position()):
+                active_at, position = now, engine.log.position()
+                self._tell("active")
             if self._gone and waited > _NEWS_SECONDS:
                 engine.fail(*next(iter(self._gone.items())))
-            elif waited >= self._warning and now - reported >= monitor.REPORT_SECONDS:
+            elif waited >= self._warning and now - reported >= stalls.REPORT_SECONDS:
                 reported = now
                 self._tell("waited", waited)
 
     def _act(self, verb: str, *arguments: Any) -> None:
-        if verb == "survey":
+        if verb == "status":
             number, with_stack = arguments
-            self._tell("cards", number, [(self._engine.rank, self._activity.status(with_stack))])
+            self._tell("reply", number, self._activity.status(with_stack))
         elif verb == "failed":
             self._engine.fail(*arguments)
         elif verb == "gone":
             self._gone.setdefault(*arguments)
+            self._news.set()
         else:
-            self._heard.set()
+            self._synced.set()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # the same on every architecture
+_PIDFD_OPEN = 434  # the same on every architecture
 
 Core = tuple[int, ...]  # the hardware threads of one physical core
 
@@ -20,7 +20,7 @@ class Share(NamedTuple):
 
 
 def read(path: Path) -> str:
-    """A file of the kernel's, or nothing: containers lack some, and drivers refuse what they do not know."""
+    """A file in /proc or /sys. Empty if it is missing, as in containers, or if its driver refuses."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -109,7 +109,7 @@ def _descriptor(result: int) -> int:
     return result
 
 
-# These three go through libc, since conda's Python is built without them.
+# These two go through libc, since conda's Python is built without them.
 
 
 def memory_file(name: str) -> int:
@@ -120,8 +120,3 @@ def memory_file(name: str) -> int:
 def process_handle(pid: int) -> int:
     """`os.pidfd_open`."""
     return _descriptor(_libc.syscall(_PIDFD_OPEN, pid, 0))
-
-
-def signal_handle(handle: int, number: int) -> None:
-    """`signal.pidfd_send_signal`. A process that has ended is no error."""
-    _libc.syscall(_PIDFD_SEND_SIGNAL, handle, number, None, 0)
