@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from torch.utils.mkldnn import to_mkldnn
 
 import rondel.cpu
-from rondel.cpu import ab_timing, allocator
+from rondel.cpu import ab_timing, allocator, fusing
 
 FIXTURE = Path(__file__).with_name("choice_v1.json")
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -244,6 +244,7 @@ def on_ranks(door, folder):
             if wrapped_first:
                 optimize(model, optimizer, batch(rank))
                 optimize(model, optimizer, choice=choice)
+            assert fusing.stock_class(optimizer) is torch.optim.SGD
             weights.append(train(model, optimizer, batch(rank)))
         return rondel.cpu.chosen(slow), weights
     finally:

@@ -16,6 +16,7 @@ from torch.utils.data import ChainDataset, ConcatDataset, DataLoader
 
 from rondel.bootstrap import placement
 from rondel.data import Loader, NpyDataset, split
+from rondel.text.messages import say_once
 
 both_ways = pytest.mark.parametrize("workers", [0, 2])
 
@@ -324,16 +325,17 @@ def test_draws_are_those_of_the_first_release(write):
     assert list(first_draws(write.npy("a.npy", np.arange(8)))) == want
 
 
-def test_a_closures_generator_leaves_the_loop_its_numbers_and_a_second_one_is_named(capsys):
+def test_a_closures_generator_is_seeded_with_a_message_and_leaves_the_loop_its_numbers(capsys):
+    say_once.cache_clear()
     first, second = np.random.default_rng(0), random.Random(0)
     dataset = Noisy()
     dataset.noise = lambda index: first.random() if index > 20 else 0.0
     alone, forked = (flat(epoch(Loader(dataset, 4, num_workers=workers))) for workers in (0, 2))
     assert alone == forked and len(set(alone)) == 4
-    assert first.random() == np.random.default_rng(0).random() and not capsys.readouterr().err
+    assert first.random() == np.random.default_rng(0).random()
+    assert "make it an attribute" in capsys.readouterr().err
     dataset.noise = lambda _: first.random() + second.random()
     assert len(set(flat(epoch(Loader(dataset, 4)), epoch(Loader(dataset, 4, seed=1, num_workers=2))))) == 48
-    assert "only closures hold" in capsys.readouterr().err
 
 
 def test_a_sample_is_read_once():

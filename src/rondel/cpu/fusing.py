@@ -15,10 +15,9 @@ from rondel.text.messages import say_once
 
 def stock_class(optimizer: Optimizer | None) -> type[Optimizer] | None:
     """The class with a fused kernel that this optimizer is, beneath any DistributedOptimizer."""
-    own = (
-        each for each in type(optimizer).__mro__ if not each.__module__.startswith(("horovod.", "rondel."))
-    )
-    return found if (found := next(own)) in (SGD, Adagrad, Adam, AdamW) else None
+    stepper = getattr(optimizer, "_stepper", None)  # rondel.torch.optimizer keeps the wrapped one there
+    kind = type(getattr(stepper, "plain", optimizer))
+    return kind if kind in (SGD, Adagrad, Adam, AdamW) else None
 
 
 def left_to_default(group: dict[str, Any]) -> bool:

@@ -14,7 +14,7 @@ SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 _MAX_PIXELS = 1 << 28
 # libjpeg's warnings about files that real cameras and encoders write, and that every viewer shows.
 _HARMLESS = re.compile("extraneous bytes|unknown JFIF revision|Invalid SOS parameters|Unknown Adobe")
-_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")  # the start of a JPEG segment, or its end
+_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")  # starts a JPEG segment, or ends the picture
 _BETWEEN_SCANS = re.compile(rb"\xff[\xc4\xcc\xda-\xdd\xe0-\xef\xfe]")  # tables, scans and comments
 
 

@@ -52,7 +52,6 @@ class Seeder:
         self._all = {_salt(number): _adapt(each) for number, each in enumerate(sources.values())}
         self._used: dict[int, _Generator] = {}
         self._watched = list(map(_adapt, others))  # left alone, unless reading a batch changes their state
-        self._adopted = 0
         self._restore, self._probed = restore, False
         with self._restoring_states():
             self._idle = self._first_numbers(0)
@@ -68,7 +67,7 @@ class Seeder:
                 generator.set_state(state)
 
     def run(self, read_batch: Callable[[], Any]) -> Any:
-        """Call `read_batch`, which uses `seed` and `map`. Repeat it if it drew from an unseeded generator."""
+        """Call `read_batch`, which uses `seed` and `map`. Repeat it if it drew from a watched generator."""
         while True:
             states = [(generator, generator.get_state()) for generator in self._watched]
             with self._restoring_states() if self._restore else nullcontext():
@@ -83,12 +82,12 @@ class Seeder:
                 self._watched.remove(generator)
                 salt = _salt(len(self._all))
                 self._all[salt] = self._used[salt] = generator
-                self._adopted += 1
-            if self._adopted > 1:  # their order, and so their seeds, can differ between processes
-                say_once(
-                    "the dataset draws from several generators that only closures hold, so its random "
-                    "numbers may differ between runs. Make them attributes of the dataset or its transform."
-                )
+            # Several would be numbered in no fixed order, and another thread may have been the one to draw.
+            say_once(
+                "a random generator that is no attribute of the dataset or its transform was used while a "
+                "batch was read, and is now seeded for each sample. If the dataset uses it, make it an "
+                "attribute, so that every run gives the same numbers."
+            )
 
     def seed(self, seed: int) -> None:
         for salt, generator in self._all.items():
