@@ -11,35 +11,22 @@ from rondel.net import wire
 MESSAGES = [b"", b"\n", bytes(range(256)), b"\n\0" * 200_000]
 ECHO = """if True:
     from rondel.net import wire
-    print("Welcome!", end="", flush=True)
     channel = wire.PipeChannel(0, 1)
-    channel.send(b"hello")
     while (message := channel.receive()) != b"bye":
         channel.send(message)
 """
 
 
-@contextlib.contextmanager
-def piped(*command):
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
-        yield wire.PipeChannel(child.stdout.fileno(), child.stdin.fileno())
-
-
-def test_pipes_carry_any_bytes_after_a_login_scripts_output():
-    with piped(sys.executable, "-c", ECHO) as channel:
-        assert channel.skip_past(b"hello") == b"Welcome!"
+def test_pipes_carry_any_bytes():
+    with subprocess.Popen(
+        [sys.executable, "-c", ECHO], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as child:
+        channel = wire.PipeChannel(child.stdout.fileno(), child.stdin.fileno())
         assert channel.receive(0) is None
         for message in MESSAGES:
             channel.send(message)
             assert channel.receive(30) == message
         channel.send(b"bye")
-        with pytest.raises(ConnectionError):
-            channel.receive()
-
-
-def test_what_a_command_printed_instead_of_its_greeting_is_kept():
-    with piped("echo", "no such account") as channel:
-        assert channel.skip_past(b"hello") == b"no such account\n"
         with pytest.raises(ConnectionError):
             channel.receive()
 

@@ -117,7 +117,7 @@ def run(
     if use_mpi:
         say("use_mpi: not needed, because horovod.run uses shared memory, and Gloo between hosts.")
     supervisor = Supervisor(job)
-    store = supervisor.crew.store
+    store = supervisor.attempt.store
     _put(store, "run/path", (sys.executable, [os.path.abspath(entry) for entry in sys.path]))
     _put(store, "run/call", (func, args, kwargs or {}))
     result = supervisor.run()

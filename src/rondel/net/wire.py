@@ -155,14 +155,6 @@ class PipeChannel(_Framed):
         message = super().receive(timeout)
         return message and message[:-1]
 
-    def skip_past(self, greeting: bytes) -> bytes:
-        """Wait for the message `greeting`, and return what came before it, such as a login script's output.
-        If the pipe ends first, that is all of it, and the next `receive` raises."""
-        while (sought := frame(greeting + b"\n")) not in self._buffer and (data := self._read()):
-            self._buffer += data
-        before, _, self._buffer = self._buffer.partition(sought)
-        return bytes(before)
-
     def _read(self) -> bytes:
         return os.read(self._reading, _READ_BYTES)
 
@@ -170,10 +162,6 @@ class PipeChannel(_Framed):
 def peer(sock: socket.socket) -> tuple[int, int]:
     """The process and the user at the other end of a Unix socket."""
     return struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[:2]
-
-
-def same_user(sock: socket.socket) -> bool:
-    return peer(sock)[1] == os.geteuid()
 
 
 def allow_connections(count: int) -> None:
@@ -216,7 +204,7 @@ def _handshake(sock: socket.socket, secret: bytes, me: bytes, other: bytes, time
 
 
 def _check_user(sock: socket.socket) -> Channel:
-    if not same_user(sock):
+    if peer(sock)[1] != os.geteuid():
         sock.close()
         raise PermissionError("the socket belongs to another user")
     return Channel(sock)
