@@ -141,7 +141,7 @@ def projection(hosts, each):
 
     spec = "allreduce", {"op": "Average"}, (("float32", "cpu", (1,)),)
     entry, ranks = events.encode(events.POST, (None, "allreduce", "loss"), spec), range(hosts * each)
-    host, root, matcher = Batch(ranks[:each]), Batch(ranks), Matcher(len(ranks))
+    host, root, matcher = Batch(ranks[:each], False), Batch(ranks, True), Matcher(ranks)
     for batch, members in ((host, ranks[:each]), (root, ranks)):
         for rank in members:
             batch.add(rank, entry)

@@ -6,8 +6,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "collectives.h"
+#include "fast_path.h"
 #include "log.h"
-#include "shortcuts.h"
 
 using namespace rondel;
 
@@ -27,12 +27,12 @@ std::vector<Span> spans(const Spans& given) {
   return result;
 }
 
-nb::object meet(Log& log, const nb::bytes& entry, size_t head, size_t members, double patience) {
+nb::object agree(Log& log, const nb::bytes& entry, size_t head, size_t members, double patience) {
   std::vector<Entry> entries;
-  Log::Met met;
+  Log::Agreement met;
   {
     nb::gil_scoped_release released;
-    met = log.meet(view(entry), head, members, Seconds(patience), &entries);
+    met = log.agree(view(entry), head, members, Seconds(patience), &entries);
   }
   if (met != Log::kAgreed) return nb::int_(static_cast<int>(met));
   nb::dict notes;
@@ -40,17 +40,16 @@ nb::object meet(Log& log, const nb::bytes& entry, size_t head, size_t members, d
   return notes;
 }
 
-PyObject* take_shortcut(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+PyObject* run_cached(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   if (count != 5) return PyErr_Format(PyExc_TypeError, "expected five arguments");
   try {
-    nb::inst_ptr<Shortcuts>(self)->allreduce(args[0], args[1], args[2], args[3], args[4]);
+    return PyBool_FromLong(nb::inst_ptr<FastPath>(self)->run_cached(args[0], args[1], args[2], args[3], args[4]));
   } catch (nb::python_error& error) {
     error.restore();
     return nullptr;
   } catch (const std::exception& error) {
     return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
   }
-  Py_RETURN_NONE;
 }
 
 }  // namespace
@@ -81,9 +80,9 @@ NB_MODULE(_core, module) {
       .def("position", &Log::position)
       .def("wait", [](Log& log, uint64_t at, double limit, bool spin) { return log.wait(at, Seconds(limit), spin); },
            Released())
-      .def("meet", meet)
-      .def("summon", &Log::summon)
-      .def("await_summons", [](Log& log, double limit) { return log.await_summons(Seconds(limit)); }, Released())
+      .def("agree", agree)
+      .def("wake", &Log::wake)
+      .def("await_wakeup", [](Log& log, double limit) { return log.await_wakeup(Seconds(limit)); }, Released())
       .def("leave", &Log::leave);
 
   nb::class_<Stage>(module, "Stage")
@@ -109,17 +108,20 @@ NB_MODULE(_core, module) {
         group.exchange(spans(sources), spans(targets), longest);
       }, Released());
 
-  nb::class_<Shortcut>(module, "Shortcut")
-      .def("__init__", [](Shortcut* self, Log& log, Group& group, const Reduction& how, const nb::bytes& entry,
-                          size_t bytes, double patience) {
-        new (self) Shortcut{log, group, how, std::string(view(entry)), bytes, Seconds(patience)};
-      }, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
+  nb::class_<CachedCall>(module, "CachedCall")
+      .def(nb::init<nb::object, nb::object, Log&, Group&, const nb::bytes&, double, size_t, size_t>(),
+           nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
+      .def("reduce_with", &CachedCall::reduce_with);
 
   // A plain method: nanobind's dispatch of arguments that may be None costs a tenth of the whole call.
-  static PyMethodDef allreduce{"allreduce", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(take_shortcut)),
-                               METH_FASTCALL, nullptr};
-  nb::class_<Shortcuts>(module, "Shortcuts")
-      .def(nb::init<nb::object, nb::object, nb::object>())
-      .def_ro("known", &Shortcuts::known)
-      .def_prop_ro("allreduce", [](nb::handle self) { return nb::steal(PyCFunction_New(&allreduce, self.ptr())); });
+  static PyMethodDef plain{"run_cached", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run_cached)),
+                           METH_FASTCALL, nullptr};
+  nb::class_<FastPath>(module, "FastPath")
+      .def(nb::init<nb::object>())
+      .def_ro("cached", &FastPath::cached)
+      .def_ro("current", &FastPath::current)
+      .def("run", [](FastPath& path, nb::handle call, nb::handle head, nb::handle entry) {
+        return static_cast<int>(path.run(call, head, entry));
+      })
+      .def_prop_ro("run_cached", [](nb::handle self) { return nb::steal(PyCFunction_New(&plain, self.ptr())); });
 }

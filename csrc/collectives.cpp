@@ -61,7 +61,7 @@ void Group::announce(uint32_t times) {
   for (const int r : members_) {
     mine[r].store(mine[r].load(std::memory_order_relaxed) + times, std::memory_order_release);
   }
-  segment_.seat(segment_.rank).arrival.ring();
+  segment_.state(segment_.rank).arrival.notify();
 }
 
 void Group::await_arrivals(const std::vector<int>& ranks) {
@@ -69,7 +69,7 @@ void Group::await_arrivals(const std::vector<int>& ranks) {
     const uint32_t due = segment_.arrivals(segment_.rank)[r].load(std::memory_order_relaxed);
     const std::atomic<uint32_t>& count = segment_.arrivals(r)[segment_.rank];
     const auto arrived = [&] { return static_cast<int32_t>(count.load(std::memory_order_acquire) - due) >= 0; };
-    while (!await(segment_.seat(r).arrival, segment_.spin, Seconds(0.1), arrived)) stage_.tick(r);
+    while (!await(segment_.state(r).arrival, segment_.spin, Seconds(0.1), arrived)) stage_.tick(r);
   }
 }
 

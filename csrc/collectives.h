@@ -45,6 +45,7 @@ class Group {
   // A rank must keep one Group for each list of members.
   Group(Stage& stage, std::vector<int> members);
   size_t size() const { return members_.size(); }
+  size_t index() const { return me_; }
 
   // The operands count as one array, so many small tensors cost no more than one large one.
   void allreduce(const Operand* operands, size_t count, const Reduction& how);

@@ -18,8 +18,8 @@ bool Log::has_room(uint64_t end) {
   if (end <= room_) return true;
   room_ = kGone;
   for (int r = 0; r < segment_.ranks; ++r) {
-    const uint64_t room = segment_.seat(r).cursor.load(std::memory_order_acquire) + kLogSlots;
-    if (room < end) summon(r);
+    const uint64_t room = segment_.state(r).cursor.load(std::memory_order_acquire) + kLogSlots;
+    if (room < end) wake(r);
     room_ = std::min(room_, room);
   }
   return end <= room_;
@@ -40,7 +40,7 @@ bool Log::append(std::string_view text) {
   first.rank = segment_.rank;
   first.length = text.size();
   first.stamp.store(position + 1, std::memory_order_release);
-  header.appended.ring();
+  header.appended.notify();
   return true;
 }
 
@@ -62,12 +62,12 @@ std::optional<Entry> Log::read() {
   const uint64_t at = position();
   if (segment_.slot(at).stamp.load(std::memory_order_acquire) != at + 1) return std::nullopt;
   Entry entry{static_cast<int>(segment_.slot(at).rank), {}};
-  segment_.seat(segment_.rank).cursor.store(copy(at, entry.text), std::memory_order_release);
+  segment_.state(segment_.rank).cursor.store(copy(at, entry.text), std::memory_order_release);
   return entry;
 }
 
-Log::Met Log::meet(std::string_view text, size_t head, size_t members, Seconds limit, std::vector<Entry>* notes) {
-  if (!append(text)) return kFull;
+Log::Agreement Log::agree(std::string_view text, size_t head, size_t members, Seconds limit, std::vector<Entry>* notes) {
+  if (!append(text)) return kNotAppended;
   uint64_t at = position();
   seen_.clear();
   while (seen_.size() < members) {
@@ -79,21 +79,21 @@ Log::Met Log::meet(std::string_view text, size_t head, size_t members, Seconds l
     seen_.push_back(rank);
     if (notes) notes->push_back({static_cast<int>(rank), scratch_.substr(head)});
   }
-  segment_.seat(segment_.rank).cursor.store(at, std::memory_order_release);
+  segment_.state(segment_.rank).cursor.store(at, std::memory_order_release);
   return kAgreed;
 }
 
-void Log::summon(int rank) const {
-  Seat& seat = segment_.seat(rank);
-  seat.summoned.store(1, std::memory_order_release);
-  seat.summons.ring();
+void Log::wake(int rank) const {
+  RankState& state = segment_.state(rank);
+  state.woken.store(1, std::memory_order_release);
+  state.wakeup.notify();
 }
 
-bool Log::await_summons(Seconds limit) const {
-  Seat& seat = segment_.seat(segment_.rank);
-  return await(seat.summons, Seconds(0), limit, [&] { return seat.summoned.exchange(0) != 0; });
+bool Log::await_wakeup(Seconds limit) const {
+  RankState& state = segment_.state(segment_.rank);
+  return await(state.wakeup, Seconds(0), limit, [&] { return state.woken.exchange(0) != 0; });
 }
 
-void Log::leave() { segment_.seat(segment_.rank).cursor.store(kGone, std::memory_order_release); }
+void Log::leave() { segment_.state(segment_.rank).cursor.store(kGone, std::memory_order_release); }
 
 }  // namespace rondel

@@ -1,10 +1,10 @@
 // One ordered list of entries, which every rank of the host appends to and reads in full.
 //
 // It is a ring of slots. A writer claims slots by advancing Header::tail, fills them, and then stamps the
-// first with a release store. Each reader advances its own Seat::cursor. When the ring is full, `append`
-// summons the readers that lag and returns false: the caller may be one of them.
+// first with a release store. Each reader advances its own RankState::cursor. When the ring is full, `append`
+// wakes the readers that lag and returns false: the caller may be one of them.
 //
-// Within a rank, one thread at a time may call append, read and meet; any thread may call the rest.
+// Within a rank, one thread at a time may call append, read and agree; any thread may call the rest.
 #pragma once
 
 #include <optional>
@@ -24,23 +24,23 @@ struct Entry {
 class Log {
  public:
   static constexpr size_t kMaxEntry = 1 << 20;
-  enum Met { kFull, kAppended, kAgreed };
+  enum Agreement { kNotAppended, kAppended, kAgreed };
 
   explicit Log(Segment& segment) : segment_(segment) {}
 
   bool append(std::string_view text);
   std::optional<Entry> read();
-  uint64_t position() const { return segment_.seat(segment_.rank).cursor.load(std::memory_order_relaxed); }
+  uint64_t position() const { return segment_.state(segment_.rank).cursor.load(std::memory_order_relaxed); }
   // Waits until there is an entry at `position`.
   bool wait(uint64_t position, Seconds limit, bool spin) const;
 
   // Appends `text`. If the next `members` entries come from different ranks and start with the same `head`
   // bytes, reads them, and leaves what follows those bytes in `notes`; without `notes`, nothing may follow.
   // Otherwise it reads nothing.
-  Met meet(std::string_view text, size_t head, size_t members, Seconds limit, std::vector<Entry>* notes);
+  Agreement agree(std::string_view text, size_t head, size_t members, Seconds limit, std::vector<Entry>* notes);
 
-  void summon(int rank) const;
-  bool await_summons(Seconds limit) const;
+  void wake(int rank) const;
+  bool await_wakeup(Seconds limit) const;
   // Stops reading for good, so that writers no longer wait for this rank.
   void leave();
 

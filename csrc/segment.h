@@ -1,9 +1,9 @@
 // The memory that the ranks of one host share, and how they wait on it.
 //
-//   Header | Seat x ranks | arrival counters, a row per rank | log slots | two staging halves per rank
+//   Header | RankState x ranks | arrival counters, a row per rank | log slots | two staging halves per rank
 //
 // All of it starts as zeros. A rank writes only its own counters and staging halves. Data is published
-// by a release store and read after an acquire load. A Bell adds sleeping: the waiter announces itself
+// by a release store and read after an acquire load. A Condition adds sleeping: the waiter announces itself
 // before its last look, the publisher looks for sleepers after its store, and both do so with
 // sequential consistency, so one of them sees the other.
 #pragma once
@@ -23,21 +23,21 @@ constexpr size_t kLogSlots = 16384;
 constexpr size_t kHalfBytes = 256 << 10;  // with the tensor's own chunk, stays inside a core's L2 cache
 constexpr int kMaxRanks = kHalfBytes / 64;
 
-struct alignas(kLine) Bell {
-  std::atomic<uint32_t> rings, sleepers;
-  void ring();
-  void doze(uint32_t rings_seen, Seconds limit);
+struct alignas(kLine) Condition {
+  std::atomic<uint32_t> generation, sleepers;
+  void notify();
+  void sleep(uint32_t generation_seen, Seconds limit);
 };
 
 struct Header {
   alignas(kLine) std::atomic<uint64_t> tail;  // log slots handed out
-  Bell appended;
+  Condition appended;
 };
 
-struct Seat {
+struct RankState {
   alignas(kLine) std::atomic<uint64_t> cursor;  // log slots this rank has read
-  std::atomic<uint32_t> summoned;               // its background thread has work
-  Bell summons, arrival;
+  std::atomic<uint32_t> woken;               // its background thread has work
+  Condition wakeup, arrival;
 };
 
 struct alignas(kLine) Slot {
@@ -58,14 +58,14 @@ class Segment {
   const Seconds spin;
 
   Header& header() const { return *reinterpret_cast<Header*>(base_); }
-  Seat& seat(int r) const { return seats_[r]; }
+  RankState& state(int r) const { return states_[r]; }
   std::atomic<uint32_t>* arrivals(int r) const;
   Slot& slot(uint64_t position) const { return slots_[position % kLogSlots]; }
   char* half(int r, uint64_t round) const { return staging_ + (2 * r + round % 2) * kHalfBytes; }
 
  private:
   char *base_, *counters_, *staging_;
-  Seat* seats_;
+  RankState* states_;
   Slot* slots_;
 };
 
@@ -74,7 +74,7 @@ void yield();
 
 // Waits until `ready()`, or returns false after `limit`.
 template <class Ready>
-bool await(Bell& bell, Seconds spin, Seconds limit, Ready ready) {
+bool await(Condition& condition, Seconds spin, Seconds limit, Ready ready) {
   for (int i = spin.count() > 0 ? 256 : 1; i > 0; --i) {
     if (ready()) return true;
     relax();
@@ -93,11 +93,11 @@ bool await(Bell& bell, Seconds spin, Seconds limit, Ready ready) {
       yield();
       continue;
     }
-    const uint32_t rings = bell.rings.load();
-    bell.sleepers.fetch_add(1);
+    const uint32_t generation = condition.generation.load();
+    condition.sleepers.fetch_add(1);
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    if (!ready()) bell.doze(rings, limit - waited);
-    bell.sleepers.fetch_sub(1);
+    if (!ready()) condition.sleep(generation, limit - waited);
+    condition.sleepers.fetch_sub(1);
   }
 }
 

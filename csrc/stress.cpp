@@ -105,8 +105,8 @@ void staged(Group& group, Log& log, int rank, int step, std::mt19937 random) {
   const Operand operand{span(values).data, span(values).data, span(values).bytes};
   CHECK(group.can_stage(operand.bytes));
   group.stage(operand);
-  Log::Met met;
-  while ((met = log.meet("staged", 6, kRanks, kLimit, nullptr)) == Log::kFull) yield();
+  Log::Agreement met;
+  while ((met = log.agree("staged", 6, kRanks, kLimit, nullptr)) == Log::kNotAppended) yield();
   CHECK(met == Log::kAgreed);
   if (static_cast<int>(random() % (2 * kRanks)) == rank) group.allreduce(&operand, 1, sum);
   else group.allreduce_staged(operand, sum);
@@ -173,12 +173,12 @@ void dictate(Log& log, int rank) {
   }
 }
 
-void meet(Log& log, int rank) {
+void agree(Log& log, int rank) {
   for (int step = 0; step < 400; ++step) {
     const std::string head = "call " + std::to_string(step) + ";";
     std::vector<Entry> notes;
-    Log::Met met;
-    while ((met = log.meet(head + entry(rank, step % 100), head.size(), kRanks, kLimit, &notes)) == Log::kFull) yield();
+    Log::Agreement met;
+    while ((met = log.agree(head + entry(rank, step % 100), head.size(), kRanks, kLimit, &notes)) == Log::kNotAppended) yield();
     CHECK(met == Log::kAgreed && notes.size() == kRanks);
     for (const Entry& note : notes) CHECK(note.text == entry(note.rank, step % 100));
   }
@@ -196,15 +196,15 @@ void run(double spin) {
       Log log(segment);
       std::atomic<bool> over{false};
       std::thread background([&] {
-        while (!over) summonses += log.await_summons(kLimit);
+        while (!over) summonses += log.await_wakeup(kLimit);
       });
       orders[rank] = overfill(log, rank, refusals);
-      meet(log, rank);
+      agree(log, rank);
       dictate(log, rank);
       collectives(segment, log);
       log.leave();
       over = true;
-      log.summon(rank);
+      log.wake(rank);
       background.join();
     });
   }

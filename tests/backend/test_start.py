@@ -51,7 +51,10 @@ def test_a_script_starts_its_own_ranks(tmp_path):
 def test_the_entry_point_spares_the_import_and_leaves_other_backends_as_they_were():
     program = """if True:
         import sys, torch, torch.distributed as dist
-        print(*sorted(name for name in sys.modules if name.startswith("rondel.")))
+        print(*sorted(name[7:] for name in sys.modules if name.startswith("rondel.")))
+        handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
+        assert dist.is_backend_available("rondel") and "RONDEL" not in dist.Backend._plugins
+        assert type(dist.Backend._plugins) is dict and handlers["env"].__module__.startswith("torch.")
         try:
             dist.init_process_group("gloo")
         except ValueError as error:
@@ -59,13 +62,17 @@ def test_the_entry_point_spares_the_import_and_leaves_other_backends_as_they_wer
         dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
         print(dist.group.WORLD.name())
         dist.destroy_process_group()
+        import torch._dynamo
+        assert "RONDEL" not in dist.Backend._plugins
         dist.init_process_group("rondel")
         dist.all_reduce(tensor := torch.tensor(4.0), dist.ReduceOp.AVG)
         print(dist.group.WORLD.name(), dist.get_world_size(), tensor.item())
+        assert dist.get_backend() == dist.Backend.RONDEL == "rondel"
+        assert handlers["env"].__module__.startswith("torch.")
     """
     lines = output(sys.executable, "-c", program).splitlines()
     assert [line for line in lines if not line.startswith("[Gloo]")] == [
-        "rondel.backend rondel.errors rondel.text rondel.text.messages",
+        "backend compat compat.registration errors text text.messages",
         "True",
         "gloo",
         "rondel 1 4.0",

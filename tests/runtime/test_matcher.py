@@ -20,7 +20,7 @@ def wait(name, members=None, alone=True, calls_since=0):
 
 
 def verdicts(size, log):
-    matcher = Matcher(size)
+    matcher = Matcher(range(size))
     return [(v.outcome, sorted(v.requests)) for rank, event in log for v in matcher.feed(rank, event)]
 
 
@@ -33,7 +33,7 @@ def test_a_right_program_runs_each_call_once_under_any_schedule(seed):
     ]
     todo = {rank: [n for n, (_, members) in enumerate(calls) if rank in members] for rank in range(size)}
     blocking = {(rank, n): dice.random() < 0.6 for rank in todo for n in todo[rank]}
-    matcher, blocked, ran = Matcher(size), {}, []
+    matcher, blocked, ran = Matcher(range(size)), {}, []
     while len(ran) < len(calls):
         rank = dice.randrange(size)
         if rank in blocked and blocked[rank] not in ran:
@@ -58,7 +58,7 @@ def test_any_blocking_program_ends(seed):
     dice = random.Random(seed)
     size = dice.randint(2, 5)
     todo = {rank: dice.choices("aab", k=dice.randint(0, 5)) for rank in range(size)}
-    matcher, blocked = Matcher(size), {}
+    matcher, blocked = Matcher(range(size)), {}
     for _ in range(5000):
         rank = dice.randrange(size)
         if rank in blocked:
@@ -111,7 +111,7 @@ def test_an_offer_gives_way():
 def test_a_report_on_a_thousand_ranks_fits_a_screen():
     hosts = [f"node{rank // 4}" for rank in range(1000)]
     for shape_of, wanted in [(lambda rank: rank == 3, "rank 3 (node0)  "), (lambda rank: rank, "988 more")]:
-        matcher = Matcher(1000)
+        matcher = Matcher(range(1000))
         (verdict,) = [
             v for rank in range(1000) for v in matcher.feed(rank, post("a", shape=(shape_of(rank),)))
         ]

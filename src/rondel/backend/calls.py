@@ -1,5 +1,6 @@
 """torch's collectives as calls for the engine. They write into the caller's tensors."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rondel.compat import distributed
 from rondel.errors import MismatchError
 from rondel.runtime import collectives, layouts, reductions
-from rondel.runtime.engine import Call, Notes
+from rondel.runtime.call import Call, Notes
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
 from rondel.text.tables import who
@@ -24,7 +26,7 @@ def operation(given: Any) -> Op:
         return op
     if given.op != dist.ReduceOp.PREMUL_SUM:
         raise ValueError(f"{given.op} is not a reduce operation. Use one of {', '.join(_NAMES)}.")
-    return Op("Sum", float(given.__getstate__()[1]))
+    return Op("Sum", distributed.premul_factor(given))
 
 
 def squeezed(tensor: Tensor) -> Tensor:
@@ -35,7 +37,7 @@ def squeezed(tensor: Tensor) -> Tensor:
     return torch.atleast_1d(tensor.detach().squeeze())
 
 
-def _counted(tensor: Tensor, count: int) -> tuple[Any, ...]:
+def counted(tensor: Tensor, count: int) -> tuple[Any, ...]:
     """The description for a call in which shapes are free. A count of -1 may differ between ranks."""
     dtype, device, _ = layouts.describe(tensor)
     return ((dtype, device, (count,)),)
@@ -54,25 +56,12 @@ def _one_each(kind: str, group: Group, parts: Sequence[Any]) -> None:
         )
 
 
-def _writing(outputs: Sequence[Tensor], build: Callable[[list[Tensor]], Call]) -> Call:
+def writing(outputs: Sequence[Tensor], build: Callable[[list[Tensor]], Call]) -> Call:
     """`build` gets contiguous tensors to fill: the outputs themselves, where they are so."""
     targets = [*map(layouts.plain, outputs)]
-    call = build(targets)
-    copies = [
-        (output, target) for output, target in zip(outputs, targets, strict=True) if output is not target
-    ]
-    if copies:
-        layouts.note(outputs, outputs)  # refuses an expanded tensor
-        move = call.perform
-
-        @torch.inference_mode()
-        def perform(notes: Notes) -> None:
-            move(notes)
-            for output, target in copies:
-                output.data.copy_(target)
-
-        call.perform = perform
-    return call
+    if all(map(operator.is_, outputs, targets)):
+        return build(targets)
+    return collectives.copying_back(build(targets), targets, outputs)
 
 
 def _cut(tensor: Tensor, counts: list[int]) -> Sequence[Tensor]:
@@ -103,9 +92,7 @@ def together(calls: Sequence[Call]) -> Call:
 def allreduce(group: Group, tensors: Sequence[Tensor], op: Op) -> Call:
     if len(tensors) == 1 and tensors[0].is_sparse:
         return _sparse_allreduce(group, tensors[0], op)
-    tensors = [*map(squeezed, tensors)]
-    sources = layouts.apart(tensors) if len(tensors) > 1 else tensors
-    return collectives.allreduce(group, None, sources, tensors, op)
+    return collectives.allreduce_in_place(group, None, [*map(squeezed, tensors)], op)
 
 
 def _sparse_allreduce(group: Group, tensor: Tensor, op: Op) -> Call:
@@ -135,21 +122,10 @@ def broadcast(group: Group, tensors: Sequence[Tensor], root: int) -> Call:
     return collectives.broadcast(group, None, [*map(squeezed, tensors)], _member(group, root))
 
 
-def transfer(pair: Group, tensor: Tensor, sender: int) -> Call:
-    """`sender` is an index in `pair`."""
-    described = _counted(tensor, tensor.numel())
-
-    def build(tensors: list[Tensor]) -> Call:
-        def perform(_: Notes) -> None:
-            pair.transport(tensor.device).broadcast(tensors, sender)
-
-        return pair.call("send/recv", None, perform, tensors=described)
-
-    return build([layouts.plain(tensor)]) if sender == pair.index else _writing([tensor], build)
-
-
 def _allgather(group: Group, tensor: Tensor, targets: Sequence[Tensor]) -> Call:
-    described, source = _counted(tensor, tensor.numel()), layouts.plain(tensor)
+    described, source = counted(tensor, tensor.numel()), layouts.plain(tensor)
+    if source.data_ptr() != targets[group.index].data_ptr():  # FSDP gathers in place
+        (source,) = layouts.unaliased([source], targets)
 
     def perform(_: Notes) -> None:
         group.transport(source.device).allgather(source, targets)
@@ -159,7 +135,7 @@ def _allgather(group: Group, tensor: Tensor, targets: Sequence[Tensor]) -> Call:
 
 def allgather_single(group: Group, output: Tensor, tensor: Tensor) -> Call:
     counts = _shares("allgather", group, output, tensor)
-    return _writing([output], lambda targets: _allgather(group, tensor, _cut(targets[0], counts)))
+    return writing([output], lambda targets: _allgather(group, tensor, _cut(targets[0], counts)))
 
 
 def allgather(group: Group, outputs: Sequence[Tensor], tensor: Tensor) -> Call:
@@ -172,7 +148,7 @@ def allgather(group: Group, outputs: Sequence[Tensor], tensor: Tensor) -> Call:
             return call
         return _with_counts(group, "allgather", {}, [tensor] * group.size, targets, call.perform)
 
-    return _writing(outputs, build)
+    return writing(outputs, build)
 
 
 def _with_counts(
@@ -200,12 +176,14 @@ def _with_counts(
     # The note: the size that the description leaves open, the elements for each member, and those from each.
     counts = tuple([source.numel() for source in sources])
     note = [max(counts)], counts, tuple([target.numel() for target in targets])
-    return group.call(kind, None, perform, options, _counted(sources[0], -1), note)
+    return group.call(kind, None, perform, options, counted(sources[0], -1), note)
 
 
 def _exchange(
     group: Group, kind: str, options: dict[str, Any], sources: Sequence[Tensor], targets: Sequence[Tensor]
 ) -> Call:
+    sources = layouts.unaliased(sources, targets)
+
     def move(notes: Notes) -> None:
         longest = max([note[0][0] for note in notes.values()]) * sources[0].itemsize
         group.transport(sources[0].device).alltoall(sources, targets, longest)
@@ -220,7 +198,7 @@ def alltoall(
     _one_each(kind, group, inputs)
     _alike(kind, [*outputs, *inputs])
     sources = [*map(layouts.plain, inputs)]
-    return _writing(outputs, lambda targets: _exchange(group, kind, options, sources, targets))
+    return writing(outputs, lambda targets: _exchange(group, kind, options, sources, targets))
 
 
 def _row_counts(group: Group, tensor: Tensor, splits: Sequence[int]) -> list[int]:
@@ -245,9 +223,7 @@ def alltoall_single(
     _alike("alltoall", [output, tensor])
     sources = _cut(layouts.plain(tensor), _row_counts(group, tensor, splits))
     due = _row_counts(group, output, output_splits)
-    return _writing(
-        [output], lambda targets: _exchange(group, "alltoall", {}, sources, _cut(targets[0], due))
-    )
+    return writing([output], lambda targets: _exchange(group, "alltoall", {}, sources, _cut(targets[0], due)))
 
 
 def _only(group: Group, tensor: Tensor, index: int | None) -> list[Tensor]:
@@ -265,7 +241,7 @@ def gather_single(group: Group, output: Tensor, tensor: Tensor, root: int) -> Ca
     if root != group.index:
         return gather(group, [], tensor, root)
     counts = _shares("gather", group, output, tensor)
-    return _writing([output], lambda targets: gather(group, _cut(targets[0], counts), tensor, root))
+    return writing([output], lambda targets: gather(group, _cut(targets[0], counts), tensor, root))
 
 
 def scatter(group: Group, output: Tensor, inputs: Sequence[Tensor], root: int) -> Call:
@@ -279,12 +255,15 @@ def _reducescatter(
     reductions.check(op, [output])
 
     def build(targets: list[Tensor]) -> Call:
+        in_place = targets[0].data_ptr() == sources[group.index].data_ptr()
+        parts = sources if in_place and not layouts.overlap(sources) else layouts.unaliased(sources, targets)
+
         def perform(_: Notes) -> None:
-            reductions.reducescatter(group, op, sources, targets[0])
+            reductions.reducescatter(group, op, parts, targets[0])
 
-        return group.call("reducescatter", None, perform, options, _counted(output, count))
+        return group.call("reducescatter", None, perform, options, counted(output, count))
 
-    return _writing([output], build)
+    return writing([output], build)
 
 
 def reducescatter_single(group: Group, output: Tensor, tensor: Tensor, op: Op) -> Call:

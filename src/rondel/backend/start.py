@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 from rondel import settings
 from rondel.backend.process_group import ProcessGroupRondel
-from rondel.backend.timeouts import Timeouts
 from rondel.bootstrap import placement
 from rondel.errors import StartError, name_ranks
 from rondel.runtime import job
@@ -66,7 +65,6 @@ class _World:
     def __init__(self, options: Any) -> None:
         self.job, members = _enter(options.store, options.group_rank, options.group_size)
         self.ranks = dict(zip(options.global_ranks_in_group or range(len(members)), members, strict=True))
-        self.timeouts = Timeouts(self.job.engine)
 
 
 _world: _World | None = None
@@ -83,15 +81,14 @@ def create(options: Any) -> ProcessGroupRondel:
         )
     if 1 < len(ranks) < world.job.size:
         world.job.engine.saw_subgroup = True
-    space = options.group_id
-    world.timeouts.limits[space] = options.timeout.total_seconds()
+    name, timeouts = options.group_id, world.job.engine.timeouts
+    timeouts[name] = options.timeout.total_seconds()
 
     def close() -> None:
         global _world
-        if world.timeouts.limits.pop(space, None) is not None and not world.timeouts.limits:
-            world.timeouts.close()
+        if not timeouts:  # it was the last group
             _world = None
             job.leave(_DOOR)
 
     members = tuple(world.ranks[rank] for rank in ranks)
-    return ProcessGroupRondel(world.job.group(members, space), space, world.timeouts, close)
+    return ProcessGroupRondel(world.job.group(members, name), name, close)

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.futures import Future
 
 from rondel.errors import HorovodInternalError
-from rondel.runtime import reports
-from rondel.runtime.engine import Call, Engine
+from rondel.runtime import events, reports
+from rondel.runtime.call import Call
+from rondel.runtime.engine import Engine
 
 
 class Finished(dist.Work):
@@ -42,7 +43,7 @@ class Work(dist.Work):
         call = self._call
         if timeout and not call.done:
             deadline = time.monotonic() + timeout.total_seconds()
-            self._engine.until(lambda _: call.done or time.monotonic() > deadline)
+            self._engine.until(call, lambda: call.done or time.monotonic() > deadline)
             if not call.done:
                 raise HorovodInternalError(
                     f"{reports.title(call.key, call.spec)} did not finish within "
@@ -60,6 +61,7 @@ class Work(dist.Work):
         return True
 
     def is_completed(self) -> bool:
+        self._engine.start_deferred()
         return self._call.done
 
     def is_success(self) -> bool:
@@ -73,13 +75,14 @@ class Work(dist.Work):
         return self._outputs
 
     def get_future(self) -> Future[Any]:
+        self._engine.start_deferred()
         self._promises.append(promise := Future[Any]())
         if not self._call.done:
             self._call.on_done = self._hand_over
         # C++ would take an exception set on a future for its value, but sees one raised by a callback.
         future = promise.then(self._value)
         self._keep_promises()
-        if torch._C._current_graph_task_id() >= 0 and self._call.spec[0] != "send/recv":
+        if torch._C._current_graph_task_id() >= 0 and self._call.spec[0] != events.P2P:
             # DDP waits for its futures in C++ when the backward pass ends. Waiting just before that tells
             # the other ranks, so a deadlock is found, and lets errors keep their class.
             torch.autograd.Variable._execution_engine.queue_callback(self.wait)  # type: ignore[arg-type]

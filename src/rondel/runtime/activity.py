@@ -1,4 +1,4 @@
-"""What this rank is doing, found by looking at its engine from another thread, which costs a call nothing."""
+"""Reads the engine's record of calls from another thread, for timeouts, stall reports and `rondel status`."""
 
 import gc
 import sys
@@ -11,15 +11,14 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rondel.health.survey import PendingCall, RankStatus
-from rondel.runtime import reports
-from rondel.runtime.engine import Call, Engine
-from rondel.runtime.events import Key, Spec
-from rondel.runtime.group import Group
+from rondel.runtime import events, reports
+from rondel.runtime.call import Call
+from rondel.runtime.engine import Engine
+from rondel.text.tables import who
 
 SAMPLE_SECONDS = 0.1
 _SAMPLES = 300
 _LONGEST_GAP = 0.5  # more time between two samples is a suspension, or a call that held the GIL
-_OPEN_ENDED = ("join", "send/recv")  # these may stay pending for as long as other calls go on
 
 _steps: Counter[int] = Counter()
 
@@ -32,88 +31,87 @@ def _count_step(optimizer: object, *_: object) -> None:
 register_optimizer_step_post_hook(_count_step)
 
 
-def _frames() -> dict[int, FrameType]:
-    collecting = gc.isenabled()
-    gc.disable()  # before Python 3.12, a collection inside this call can deadlock
-    try:
-        return sys._current_frames()
-    finally:
-        if collecting:
-            gc.enable()
-
-
-def _call_in(frame: FrameType) -> tuple[Key, Spec] | None:
-    """The call that a thread is in. The quick paths record it nowhere but in their variables."""
-    for each, _ in traceback.walk_stack(frame):
-        if each.f_code in (Engine.run.__code__, Engine.wait.__code__):
-            return each.f_locals["call"].key, each.f_locals["call"].spec
-        # The shortcut is native and has no frame, so its caller's must serve.
-        if "shortcut" in each.f_code.co_names and isinstance(group := each.f_locals.get("group"), Group):
-            return group.key("allreduce", each.f_locals.get("name")), ("allreduce", {}, ())
-        if each.f_code is Engine.until.__code__ and each.f_back:
-            if call := each.f_back.f_locals.get("call"):
-                return call.key, call.spec
-            kind = "shutdown" if each.f_back.f_code is Engine.leave.__code__ else "recv"
-            return (None, kind, None), (kind, {}, ())
-    return None
-
-
-def _pending(key: Key, spec: Spec, line: str, seconds: float) -> PendingCall:
-    return PendingCall(
-        key=repr(key), call=reports.title(key, spec), line=line, members=key[0], seconds=seconds
-    )
-
-
 class Activity:
     """Made by the thread that trains. One other thread calls the methods."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._thread = engine, threading.get_ident()
-        self._samples: deque[tuple[float, float]] = deque(maxlen=_SAMPLES)  # time in all, and waiting
-        self._ages: dict[Call, float] = {}
+        self._samples: deque[tuple[float, float]] = deque(maxlen=_SAMPLES)  # time in all, and blocked
         self._position = -1
-        self._still = 0.0  # time in a call since the job's log last grew
-
-    def _blocked(self) -> bool:
-        if free := self._engine.lock.acquire(blocking=False):
-            self._engine.lock.release()
-        return bool(self._engine.waiters) or not free
+        self._log_silence = 0.0  # time with a call unfinished since the job's log last grew
 
     def sample(self, elapsed: float) -> float:
-        """Returns for how long the rank has been kept waiting, a suspension left out."""
-        blocked, calls, position = self._blocked(), self._engine.pending(), self._engine.log.position()
-        counted = min(elapsed, _LONGEST_GAP)
-        self._samples.append((elapsed, counted * blocked))
-        moved, self._position = position != self._position, position
-        self._still = self._still + counted if (blocked or calls) and not moved else 0
-        self._ages = {
-            call: self._still if call.spec[0] in _OPEN_ENDED else self._ages.get(call, -counted) + counted
-            for call in calls
-        }
-        return max([self._still, *self._ages.values()])
+        """Age the calls, and enforce their timeouts. Returns for how long the rank has been stalled."""
+        engine, counted = self._engine, min(elapsed, _LONGEST_GAP)
+        calls, position = engine.calls(), engine.log.position()
+        self._samples.append((elapsed, counted * engine.blocked()))
+        self._log_silence = self._log_silence + counted if calls and position == self._position else 0
+        self._position = position
+        for call in calls:
+            # As on Gloo, an isend or irecv has no timeout until it is waited for.
+            if call.spec[0] != events.P2P or call.thread or call is engine.current:
+                if (
+                    call.age
+                    >= (timeout := call.timeout or engine.timeouts.get(call.key[1].split()[0], 0))
+                    > 0
+                ):
+                    self._time_out(call, timeout)
+                call.age += counted
+        return max(map(self._stalled, calls), default=0)
 
     def status(self, with_stack: bool) -> RankStatus:
-        frame, inside = self._look()
-        calls = [_pending(c.key, c.spec, c.line, self._ages.get(c, 0)) for c in self._engine.pending()]
-        oldest = {call["key"]: call for call in sorted(calls, key=lambda call: call["seconds"])}
-        calls = list(oldest.values())
-        if inside and repr(inside[0]) not in oldest:
-            calls.insert(0, _pending(*inside, reports.user_line(frame), self._still))
-        stack = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_stack(frame)]
+        engine, calls = self._engine, sorted(self._engine.calls(), key=self._stalled, reverse=True)
+        oldest = {call.key: call for call in reversed(calls)}
+        stack = traceback.walk_stack(self._frame(calls[0] if calls else None)) if with_stack else ()
         total = sum(elapsed for elapsed, _ in self._samples)
         return RankStatus(
-            state="waiting" if inside else "running",
+            state="waiting" if engine.blocked() else "running",
             step=max([*_steps.values()], default=0),
-            waiting_share=round(sum(waiting for _, waiting in self._samples) / total, 3) if total else None,
-            calls=sorted(calls, key=lambda call: -call["seconds"]),
-            stack=stack[::-1] if with_stack else [],
+            waiting_share=round(sum(blocked for _, blocked in self._samples) / total, 3) if total else None,
+            calls=[self._describe(call) for call in calls if oldest[call.key] is call],
+            stack=[(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in stack][::-1],
         )
 
-    def _look(self) -> tuple[FrameType, tuple[Key, Spec] | None]:
-        """The training thread's frame and the call that it is in, unless only another thread is in one."""
-        frames = _frames()
-        training = frames.get(self._thread) or frames[threading.main_thread().ident or 0]
-        for frame in [training, *(frames.values() if self._blocked() else ())]:
-            if inside := _call_in(frame):
-                return frame, inside
-        return training, None
+    def _stalled(self, call: Call) -> float:
+        """A join, or an unmatched send or recv, may rightly stay pending for as long as other calls go on."""
+        open_ended = call.spec[0] in ("join", events.P2P) and call is not self._engine.current
+        return self._log_silence if open_ended else call.age
+
+    def _describe(self, call: Call) -> PendingCall:
+        return PendingCall(
+            key=repr(call.key),
+            call=reports.title(call.key, call.spec),
+            line=call.line or reports.user_line(self._frame(call)),
+            members=call.key[0],
+            seconds=self._stalled(call),
+        )
+
+    def _frame(self, call: Call | None) -> FrameType:
+        """Where the thread that is blocked in `call` is, or else the one that trains. For display only."""
+        collecting = gc.isenabled()
+        gc.disable()  # before Python 3.12, a collection inside _current_frames can deadlock
+        try:
+            frames = sys._current_frames()
+        finally:
+            if collecting:
+                gc.enable()
+        threads = call and call.thread, self._thread, threading.main_thread().ident
+        return next(frames[thread] for thread in threads if thread in frames)
+
+    def _time_out(self, call: Call, timeout: float) -> None:
+        """Calls match by order, so after one is given up no later one can be trusted, on any rank."""
+        engine, awaited = self._engine, []
+        if call is not engine.current and engine.lock.acquire(timeout=SAMPLE_SECONDS):
+            requests = engine.matcher.open.get(call.key, {}).get(engine.rank, ())
+            awaited = next((engine.matcher.missing(engine.rank, r) for r in requests if r.token is call), [])
+            engine.lock.release()
+        elif call.awaited is not None:
+            awaited = [call.awaited]
+        others = [rank for rank in engine.matcher.members(call.key) if rank != engine.rank] or [engine.rank]
+        whom = who(awaited, engine.hosts) if awaited else f"data from {who(others, engine.hosts)}"
+        where = "{call} at {line}".format(**self._describe(call))
+        engine.fail(
+            engine.rank,
+            f"timed out after {timeout:g} s in {where}, waiting for {whom}. "
+            "To wait longer, pass a larger timeout to init_process_group or new_group.",
+        )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rondel.errors import HorovodInternalError, MismatchError
 from rondel.runtime import layouts, reductions
-from rondel.runtime.engine import Call, Notes
+from rondel.runtime.call import Call, Notes
 from rondel.runtime.events import Spec
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
@@ -50,6 +50,32 @@ def allreduce(
     note = layouts.note(sources, targets)
     run = perform_whole if op.name == "Adasum" else perform
     return group.call("allreduce", name, run, op.options(), described, note)
+
+
+def allreduce_in_place(group: Group, name: str | None, tensors: Sequence[Tensor], op: Op) -> Call:
+    """Tensors that share memory, as tied weights do, are reduced as copies."""
+    _describe(tensors)
+    if not layouts.overlap(tensors):
+        return allreduce(group, name, tensors, tensors, op)
+    copies = [tensor.detach().clone() for tensor in tensors]
+    return copying_back(allreduce(group, name, copies, copies, op), copies, tensors)
+
+
+def copying_back(call: Call, copies: Sequence[Tensor], outputs: Sequence[Tensor]) -> Call:
+    """`call` writes into `copies`. Have it go on to copy those to `outputs`, which become its result."""
+    layouts.note(outputs, outputs)  # refuses an expanded tensor
+    move = call.perform
+
+    def perform(notes: Notes) -> Sequence[Tensor]:
+        move(notes)
+        with torch.inference_mode():
+            for output, copy in zip(outputs, copies, strict=True):
+                if output is not copy:
+                    output.data.copy_(copy)
+        return outputs
+
+    call.perform = perform
+    return call
 
 
 def broadcast(
@@ -111,7 +137,9 @@ def sparse_allreduce(group: Group, name: str | None, tensor: Tensor, op: Op) -> 
         if op.name == "Average":
             exact = values.is_floating_point() or values.is_complex()
             values.div_(group.size, rounding_mode=None if exact else "trunc")
-        return torch.sparse_coo_tensor(indices.T.contiguous(), values, tensor.shape, check_invariants=False)
+        return torch.sparse_coo_tensor(
+            indices.T.contiguous(), values, tensor.shape, device=values.device, check_invariants=False
+        )
 
     call.perform = perform
     return call

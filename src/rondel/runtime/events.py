@@ -16,12 +16,16 @@ Key = tuple[tuple[int, ...] | None, str, str | None]
 Spec = tuple[str, dict[str, Any], tuple[Any, ...]]
 
 POST = 0  # a call
-OFFER = 1  # a call that is dropped rather than left stuck or failed
-WAIT = 2  # the rank blocks; note: (how many calls it made since, whether no other thread may call, its line)
-RESUME = 3  # the rank no longer blocks
-CANCEL = 4  # note: how many calls the rank made since the one to drop
-LEAVE = 5  # note: why, as words that follow the rank's name
+OFFER = 1  # an optional call, which is dropped rather than left stuck or failed
+RECV_ANY = 2  # a recv from whichever member sends first
+WAIT = 3  # the rank blocks; note: (how many calls it made since, whether no other thread may call, its line)
+RESUME = 4  # the rank no longer blocks
+CANCEL = 5  # note: how many calls the rank made since the one to drop
+LEAVE = 6  # note: why, as words that follow the rank's name
+CALLS = (POST, OFFER, RECV_ANY)
 
+P2P = "send/recv"  # the kind of call. Its name space is that of a receiver and a tag, whoever sends.
+ANY_SOURCE = " from any rank"  # follows that name space in the key of a RECV_ANY
 JOIN: Key = (None, "join", None)
 MAX_ENTRY = 1 << 20
 MOST_TENSORS = 2000  # in a call that rondel makes itself, to stay well within MAX_ENTRY

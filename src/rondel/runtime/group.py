@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from rondel.runtime.engine import Call, Engine, Notes
+from rondel.runtime.call import Call, Notes
+from rondel.runtime.engine import Engine
 from rondel.runtime.events import Key
 from rondel.transport.interface import Transport
 from rondel.transport.routes import Routes
@@ -15,7 +16,6 @@ class Group:
     def __init__(self, engine: Engine, routes: Routes, members: tuple[int, ...], space: str | None) -> None:
         self.engine, self.routes, self.members, self.size = engine, routes, members, len(members)
         self.index = members.index(engine.rank)
-        self.shortcut: Any = None  # kept by shortcut.py
         self._id = None if members == tuple(range(len(engine.hosts))) else members
         self._space = space
         self._transports: dict[torch.device, Transport] = {}

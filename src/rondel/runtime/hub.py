@@ -17,50 +17,57 @@ from rondel.bootstrap.tree import Branch
 from rondel.errors import PeerError
 from rondel.net import wire
 from rondel.runtime import events
-from rondel.runtime.events import Key
+from rondel.runtime.events import Event, Key
+from rondel.runtime.matcher import Matcher
 
-HOLD_SECONDS = 0.2  # the longest that an entry is held back
+HOLD_SECONDS = 0.2  # after this, entries go on anyway, so that a timeout can tell who is missing
 
 Entries = list[tuple[int, bytes]]  # each with its rank
 
 
 class Batch:
-    """Collects the entries of `ranks`, and decides when they must be passed on."""
+    """Holds the entries of `ranks` back until a matcher of those ranks alone says that a call is complete.
 
-    def __init__(self, ranks: Collection[int]) -> None:
+    On rank 0 that matcher sees the whole log. Elsewhere it sees one host's part, which is enough for a hint.
+    """
+
+    def __init__(self, ranks: Collection[int], whole: bool) -> None:
         self._entries: Entries = []
-        self._ranks = set(ranks)
-        self._posts: dict[Key, dict[int, int]] = {}
-        self._waiting: set[int] = set()
+        self._ranks, self._whole, self._matcher = set(ranks), whole, Matcher(sorted(ranks))
+        self._blocked: dict[int, Key] = {}
 
     def take(self) -> bytes:
-        """All that has been collected, as a message. Equal entries, the usual case, are spelt out once."""
+        """All that has been collected, as a message. Equal entries, the usual case, are encoded once."""
         entries, self._entries, alike = self._entries, [], dict[bytes, bytes]()
         return marshal.dumps([(rank, alike.setdefault(entry, entry)) for rank, entry in entries])
 
     def add(self, rank: int, entry: bytes) -> bool:
-        """Returns whether the batch is due."""
+        """Returns whether the batch must be passed on now."""
         self._entries.append((rank, entry))
         event = events.decode(entry)
-        if event.kind == events.WAIT:
-            self._waiting.add(rank)
-            return self._waiting >= self._ranks
-        self._waiting.discard(rank)
-        if event.kind == events.LEAVE:
-            self._ranks.discard(rank)
-        if event.kind not in (events.POST, events.OFFER):
-            self._posts.clear()  # the count is off now; what it misses goes when all wait
+        verdicts = self._matcher.feed(rank, event if self._whole else self._restrict(rank, event))
+        if event.kind == events.WAIT and not self._whole:
+            self._blocked[rank] = event.key
+            if len(self._blocked) + len(self._matcher.left) < len(self._ranks):
+                return bool(verdicts)
+            if set(self._blocked.values()) == {event.key}:
+                # All have made this call. What is left over stems from one that rank 0's matcher dropped.
+                self._matcher.forget(self._restrict(rank, event).key)
             return True
-        posts = self._posts.setdefault(event.key, {})
-        posts[rank] = posts.get(rank, 0) + 1
-        if len(posts) < len(self._ranks.intersection(event.key[0]) if event.key[0] else self._ranks):
-            return False
-        self._waiting -= posts.keys()
-        if rest := {rank: count - 1 for rank, count in posts.items() if count > 1}:
-            self._posts[event.key] = rest
-        else:
-            del self._posts[event.key]
-        return True
+        for each in (rank, *(each for verdict in verdicts for each in verdict.requests)):
+            self._blocked.pop(each, None)
+        return bool(verdicts) or event.kind not in (*events.CALLS, events.WAIT)
+
+    def _restrict(self, rank: int, event: Event) -> Event:
+        """The event as if its call had only this host's members. A send may be for a RECV_ANY anywhere."""
+        if event.spec and event.spec[0] == events.P2P:
+            return event._replace(kind=events.POST, key=((rank,), events.P2P, None))
+        if not (event.key and event.key[0]):
+            return event
+        members, space, name = event.key
+        return event._replace(
+            key=(tuple(filter(self._ranks.__contains__, members)), f"{members} {space}", name)
+        )
 
 
 class Hub:
@@ -74,7 +81,7 @@ class Hub:
         self.messages, self.bytes = Counter[int](), Counter[int]()  # both ways, by the rank at the other end
         self._parent, self._deliver = branch.parent, deliver
         self._links, self._below = dict(branch.links), dict(branch.below)
-        self._batch = Batch([rank, *(below for ranks in self._below.values() for below in ranks)])
+        self._batch = Batch([rank, *(below for ranks in self._below.values() for below in ranks)], rank == 0)
         self._due: float | None = None
         self._unsent = {peer: bytearray() for peer in self._links}
         self._lock = threading.Lock()
@@ -182,7 +189,7 @@ class SocketLog:
         self._position = self._received = 0
         self._receiving = self._ended = False
         self._news = threading.Condition()
-        self._summons = threading.Event()
+        self._wakeup = threading.Event()
         self.hub = None
         if branch.below or branch.parent is None:
             self.hub = Hub(rank, branch, self._take)
@@ -197,7 +204,7 @@ class SocketLog:
                 self._link.send(marshal.dumps([(self._rank, entry)]))
         return True
 
-    def meet(self, entry: bytes, head: int, members: int, patience: float) -> dict[int, bytes] | int:
+    def agree(self, entry: bytes, head: int, members: int, patience: float) -> dict[int, bytes] | int:
         self.append(entry)
         start, notes = entry[:head], dict[int, bytes]()
         with contextlib.suppress(PeerError):  # `wait` will raise it again
@@ -253,13 +260,14 @@ class SocketLog:
             self._receiving, self._ended = False, self._ended or entries is None
             self._news.notify_all()
 
-    def summon(self, rank: int) -> None:
-        self._summons.set()
+    def wake(self, rank: int) -> None:
+        if rank == self._rank:
+            self._wakeup.set()
 
-    def await_summons(self, limit: float) -> bool:
-        summoned = self._summons.wait(limit)
-        self._summons.clear()
-        return summoned
+    def await_wakeup(self, limit: float) -> bool:
+        woken = self._wakeup.wait(limit)
+        self._wakeup.clear()
+        return woken
 
     def leave(self) -> None:
         (self.hub or self._link).close()

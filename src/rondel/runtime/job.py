@@ -47,7 +47,7 @@ class Job:
                 self.engine.timeline.close()
                 self.engine.timeline = None
             if path and self.rank == 0:
-                self.engine.timeline, self.engine.quiet = Timeline(path, mark_cycles), False
+                self.engine.timeline, self.engine.idle = Timeline(path, mark_cycles), False
 
     def _blame(self, rank: int, text: str) -> None:
         self.health.blame(rank, text)
@@ -65,7 +65,7 @@ class Job:
         log = self.engine.log
         if isinstance(log, SocketLog) and log.hub and self.engine.saw_subgroup and not error:
             with contextlib.suppress(HorovodInternalError):  # groups without this rank still need its hub
-                self.engine.until(lambda matcher: len(matcher.left) == self.size)
+                self.engine.await_leavers(range(self.size))
         self.record(None)
         self.engine.close()
         self.health.close(sys.exc_info()[1])

@@ -41,15 +41,22 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
-def apart(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Sources that stay as they are while results go into `tensors`: copies, if these overlap."""
+def overlap(tensors: Sequence[Tensor]) -> bool:
+    """Whether the memory ranges of any two intersect."""
     spans = []
     for tensor in tensors:
-        if 0 not in (shape := describe(tensor)[2]):
-            last = sum([(size - 1) * step for size, step in zip(shape, tensor.stride(), strict=True)])
-            spans.append((tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize))
-    overlap = any([start < end for (_, end), (start, _) in pairwise(sorted(spans))])
-    return [tensor.detach().clone() for tensor in tensors] if overlap else tensors
+        if size := tensor.nbytes:
+            if not tensor.is_contiguous():
+                steps = zip(tensor.shape, tensor.stride(), strict=True)
+                size = (1 + sum([(length - 1) * stride for length, stride in steps])) * tensor.itemsize
+            spans.append((tensor.data_ptr(), size))
+    return any([after < start + size for (start, size), (after, _) in pairwise(sorted(spans))])
+
+
+def unaliased(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> Sequence[Tensor]:
+    """`sources`, or copies of them if writing to `targets` could change them before they are sent."""
+    distinct = {(source.data_ptr(), source.nbytes): source for source in sources}.values()
+    return [source.detach().clone() for source in sources] if overlap([*distinct, *targets]) else sources
 
 
 def _layout(source: Tensor, target: Tensor) -> tuple[int, ...]:

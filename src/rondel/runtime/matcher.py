@@ -19,7 +19,7 @@ class Request:
     serial: int
     token: Any  # whatever the caller fed along with it
     line: str = ""  # known once the rank waits for it
-    alone: bool = False
+    alone: bool = False  # no other thread of its rank may make a call
 
 
 class Outcome(Enum):
@@ -36,15 +36,17 @@ class Verdict(NamedTuple):
 
 
 class Matcher:
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, ranks: Sequence[int]) -> None:
+        self._ranks = ranks
         self.open: dict[Key, dict[int, deque[Request]]] = {}
         self.waiting: dict[int, Request] = {}
         self.left: dict[int, str] = {}
         self._posts: Counter[int] = Counter()
+        self._any_source: dict[str, Key] = {}  # open RECV_ANY keys, by the name space of their sends
+        self._cycle: dict[int, Request] = {}
 
     def members(self, key: Key) -> Sequence[int]:
-        return key[0] or range(self.size)
+        return key[0] or self._ranks
 
     def missing(self, rank: int, request: Request) -> list[int]:
         """The ranks that `request` still needs."""
@@ -57,21 +59,34 @@ class Matcher:
         """The first member to have left."""
         return next((rank for rank in self.left if rank in self.members(key)), None)
 
+    def cycle(self) -> dict[int, Request]:
+        """Ranks that wait for each other now, although another thread of theirs might yet end that."""
+        if any(self.waiting.get(rank) is not request for rank, request in self._cycle.items()):
+            self._cycle = {}
+        return self._cycle
+
+    def forget(self, key: Key) -> None:
+        for rank, queue in list(self.open.get(key, {}).items()):
+            for request in list(queue):
+                self._close(Outcome.DROPPED, {rank: request})
+
     def feed(self, rank: int, event: Event, token: Any = None) -> list[Verdict]:
         if rank in self.left:
             return []
         self.waiting.pop(rank, None)
-        if event.kind in (events.POST, events.OFFER):
+        if event.kind in events.CALLS:
             self._posts[rank] += 1
             request = Request(
                 event.key, event.spec, event.note, event.kind == events.OFFER, self._posts[rank], token
             )
             self.open.setdefault(event.key, {}).setdefault(rank, deque()).append(request)
+            if event.kind == events.RECV_ANY:
+                self._any_source[event.key[1].removesuffix(events.ANY_SOURCE)] = event.key
             return self._settle(list(self.open) if event.key == JOIN else [event.key])
         if event.kind == events.WAIT and (found := self._find(rank, event.key, event.note[0])):
             _, found.alone, found.line = event.note
             self.waiting[rank] = found
-            return self._unstick()
+            return self._break_deadlock()
         if event.kind == events.CANCEL and (found := self._find(rank, event.key, event.note)):
             return [self._close(Outcome.DROPPED, {rank: found})]
         if event.kind == events.LEAVE:
@@ -91,6 +106,9 @@ class Matcher:
         for key in sorted(keys, key=JOIN.__eq__):  # the last rank to join stands in before the join ends
             members, joined = self.members(key), self._joined(key)
             orphaned = bool(self.left) and self.leaver(key) is not None
+            if key[1].endswith(events.ANY_SOURCE):
+                present = set(members) - self.left.keys()
+                orphaned, joined = len(present) < 2 or present.isdisjoint(self.open.get(key, ())), ()
             while queues := self.open.get(key):
                 standing_in = sum(rank in members and rank not in queues for rank in joined)
                 if not orphaned and len(queues) + standing_in < len(members):
@@ -104,7 +122,18 @@ class Matcher:
                 else:
                     outcome = Outcome.ORPHANED if orphaned else Outcome.MISMATCH
                 verdicts.append(self._close(outcome, requests))
-        return verdicts
+        return verdicts + self._assign_senders() if self._any_source else verdicts
+
+    def _assign_senders(self) -> list[Verdict]:
+        """Make the oldest RECV_ANY a recv from the rank that has waited longest to send."""
+        for key, queues in self.open.items():
+            if wildcard := self._any_source.get(key[1]):
+                ((receiver, queue),) = self.open[wildcard].items()
+                if receiver not in queues:
+                    self._close(Outcome.DROPPED, {receiver: (request := queue[0])})
+                    request.key, queues[receiver] = key, deque([request])
+                    return self._settle([key])
+        return []
 
     def _close(self, outcome: Outcome, requests: dict[int, Request]) -> Verdict:
         for rank, request in requests.items():
@@ -114,6 +143,11 @@ class Matcher:
                 del queues[rank]
             if not queues:
                 del self.open[request.key]
+                if (
+                    self._any_source.get(space := request.key[1].removesuffix(events.ANY_SOURCE))
+                    == request.key
+                ):
+                    del self._any_source[space]
             if self.waiting.get(rank) is request:
                 del self.waiting[rank]
         return Verdict(outcome, requests)
@@ -122,19 +156,23 @@ class Matcher:
         """The largest set of ranks in which each waits for another."""
         if len({request.key for request in waiting.values()}) < 2:
             return {}
-        needs = {rank: set(self.missing(rank, request)) for rank, request in waiting.items()}
+        needs = {
+            rank: set(self.missing(rank, request))
+            for rank, request in waiting.items()
+            if not request.key[1].endswith(events.ANY_SOURCE)  # it needs only one of them
+        }
         while free := [rank for rank, missing in needs.items() if missing.isdisjoint(needs)]:
             for rank in free:
                 del needs[rank]
         return {rank: waiting[rank] for rank in needs}
 
-    def _unstick(self) -> list[Verdict]:
-        stuck = self._stuck(self.waiting)
+    def _break_deadlock(self) -> list[Verdict]:
+        stuck = self._cycle = self._stuck(self.waiting)
         if offers := {rank: request for rank, request in stuck.items() if request.optional}:
             return [self._close(Outcome.DROPPED, offers)]
         certain = self._stuck({rank: request for rank, request in stuck.items() if request.alone})
         keys = {request.key for request in certain.values()}
-        # A member that came later would match its call with the next one of those that have raised.
+        # Wait for every member: a late one would match its call with the next of those that have raised.
         if keys and all(rank in stuck or rank in self.left for key in keys for rank in self.members(key)):
             return [self._close(Outcome.DEADLOCK, {r: each for r, each in stuck.items() if each.key in keys})]
         return []

@@ -126,11 +126,11 @@ def adasum(group: Group, op: Op, source: Tensor, target: Tensor) -> None:
     rows = rows.double() * op.prescale
     products = rows @ rows.T
     transport.allreduce([products], [products], Reduction("sum"))
-    leaves = list(torch.eye(group.size, dtype=torch.float64))
+    leaves = list(torch.eye(group.size, dtype=torch.float64, device="cpu"))
     if not source.is_cpu and torch.distributed.is_nccl_available():
         # As in Horovod, whose scripts scale the learning rate for it: GPUs of one host are averaged first.
         hosts = [group.engine.hosts[rank] for rank in group.members]
-        shares = [torch.tensor([name == host for name in hosts]).double() for host in dict.fromkeys(hosts)]
+        shares = [leaves[0].new_tensor([name == host for name in hosts]) for host in dict.fromkeys(hosts)]
         leaves = [share / share.sum() for share in shares]
     weights = _adasum_weights(products.cpu(), leaves).to(rows.device)
     result = source.new_empty(source.numel())

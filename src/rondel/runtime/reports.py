@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rondel.errors import name_ranks
-from rondel.runtime.events import Key, Spec
+from rondel.runtime.events import ANY_SOURCE, Key, Spec
 from rondel.runtime.matcher import Request
 from rondel.text.tables import table
 
@@ -26,7 +26,8 @@ def user_line(frame: FrameType | None = None) -> str:
 
 def title(key: Key, spec: Spec) -> str:
     members, _, name = key
-    return spec[0] + (f' "{name}"' if name else "") + (f" among {name_ranks(members)}" if members else "")
+    kind = f"recv{ANY_SOURCE}" if key[1].endswith(ANY_SOURCE) else spec[0]
+    return kind + (f' "{name}"' if name else "") + (f" among {name_ranks(members)}" if members else "")
 
 
 def _tensor(request: Request, index: int) -> str:
@@ -76,3 +77,7 @@ def deadlock(requests: Mapping[int, Request], hosts: Sequence[str]) -> str:
         "Make each collective call on every rank, with the same name. Look for one inside `if rank == ...`, "
         "or for ranks with different numbers of batches, which hvd.join() allows."
     )
+
+
+def possible_deadlock(requests: Mapping[int, Request], hosts: Sequence[str]) -> str:
+    return f"warning: {deadlock(requests, hosts)}\nThey go on waiting, as another thread may yet make a call."

@@ -55,7 +55,7 @@ def splits(tensor: Tensor, given: Sequence[int] | Tensor | None, size: int) -> l
         if len(tensor) % size:
             raise ValueError(f"{len(tensor)} rows do not divide among {size} ranks. Pass splits.")
         return [len(tensor) // size] * size
-    counts: Any = given if isinstance(given, Tensor) else torch.as_tensor(given)
+    counts: Any = given if isinstance(given, Tensor) else torch.as_tensor(given, device="cpu")
     if counts.is_floating_point() or (isinstance(given, Tensor) and counts.dtype != torch.int32):
         raise ValueError(f"splits must be a list of integers or an int32 tensor, not {counts.dtype}.")
     if counts.shape != (size,) or counts.min() < 0 or counts.sum() > len(tensor):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rondel.runtime import collectives, shortcut
+from rondel.runtime import cached_calls, collectives
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
 from rondel.torch import arguments, no_compile
@@ -40,7 +40,7 @@ def allreduce(group: Group, name: str | None, tensors: Sequence[Tensor], op: Op)
     def forward(sources: Sequence[Tensor]) -> Sequence[Tensor]:
         targets = [*map(arguments.like, sources)]
         if len(sources) == 1:
-            shortcut.allreduce(group, name, sources[0], targets[0], op)
+            cached_calls.allreduce(group, name, sources[0], targets[0], op)
             return targets
         return group.engine.run(collectives.allreduce(group, name, sources, targets, op))
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from rondel.runtime.engine import Call, Engine, Notes
+from rondel.runtime.call import Call, Notes
+from rondel.runtime.engine import Engine
 from rondel.torch import no_compile
 
 _numbers = itertools.count(1)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rondel.runtime import collectives, layouts, shortcut
+from rondel.runtime import cached_calls, collectives
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
 from rondel.torch import arguments, differentiable, handles, no_compile
@@ -73,8 +73,12 @@ def allreduce_(
     # Written out, since each Python call here is a tenth of a small allreduce.
     group = process_set._group or refuse(process_set)
     how = average is None and prescale_factor == 1.0 and postscale_factor == 1.0 and OPS.get(op)
-    run = group.shortcut or shortcut.allreduce
-    run(group, name, tensor, tensor, how or reduce_op(average, op, prescale_factor, postscale_factor))
+    how, run_cached = (
+        how or reduce_op(average, op, prescale_factor, postscale_factor),
+        group.engine.run_cached,
+    )
+    if not run_cached(group, name, how, tensor, tensor):
+        cached_calls.allreduce(group, name, tensor, tensor, how)
     return tensor
 
 
@@ -128,8 +132,8 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> tuple[Tensor, ...]:
     how = reduce_op(average, op, prescale_factor, postscale_factor)
-    group, tensors = _group(process_set), list(tensors)
-    return tuple(group.engine.run(collectives.allreduce(group, name, layouts.apart(tensors), tensors, how)))
+    group = _group(process_set)
+    return tuple(group.engine.run(collectives.allreduce_in_place(group, name, list(tensors), how)))
 
 
 def grouped_allreduce_async(
@@ -156,8 +160,7 @@ def grouped_allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     how = reduce_op(average, op, prescale_factor, postscale_factor)
-    tensors = list(tensors)
-    return _submit(process_set, tuple, collectives.allreduce, name, layouts.apart(tensors), tensors, how)
+    return _submit(process_set, tuple, collectives.allreduce_in_place, name, list(tensors), how)
 
 
 def sparse_allreduce_async(

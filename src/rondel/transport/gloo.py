@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rondel import settings
 from rondel.bootstrap.rendezvous import JobInfo
+from rondel.compat import distributed
 from rondel.transport.c10d import NEVER, TICK, JobStore, TorchLink
 from rondel.transport.interface import Finish, Tick
 from rondel.transport.packing import join
@@ -45,14 +46,10 @@ def _unhurried_threads() -> Iterator[None]:
 class Gloo(TorchLink):
     def __init__(self, info: JobInfo, members: tuple[int, ...], tick: Tick) -> None:
         store = JobStore(info.store, f"gloo/{hash(members)}/", tick)
-        engine: Any = dist.ProcessGroupGloo
-        options = engine._Options()
         with _unhurried_threads():
-            options._devices = [engine.create_device(hostname=info.address)]
-        options._timeout = timedelta(seconds=settings.start_timeout())
-        options._threads = 2
-        group = engine(store, members.index(info.rank), len(members), options)
-        group._set_default_timeout(NEVER)
+            device = dist.ProcessGroupGloo.create_device(hostname=info.address)
+        connect = timedelta(seconds=settings.start_timeout())
+        group = distributed.gloo_group(store, members.index(info.rank), len(members), device, connect, NEVER)
         super().__init__(group, store, tick)
 
     def reduce(self, array: Tensor, op: str) -> Finish:
@@ -86,7 +83,7 @@ class Gloo(TorchLink):
         for peer in range(self._group.size() if self._unfinished else 0):
             if peer != self._group.rank():
                 with contextlib.suppress(RuntimeError):
-                    self._group.recv([torch.empty(1)], peer, 0).wait(timedelta(milliseconds=1))
+                    self._group.recv([torch.empty(1, device="cpu")], peer, 0).wait(timedelta(milliseconds=1))
         for work in self._unfinished:
             with contextlib.suppress(RuntimeError):
                 work.wait(timedelta(seconds=2))

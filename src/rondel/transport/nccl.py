@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rondel.bootstrap.rendezvous import JobInfo
+from rondel.compat import distributed
 from rondel.transport import polling
 from rondel.transport.c10d import NEVER, JobStore, TorchLink
 from rondel.transport.interface import Tick
@@ -67,10 +68,8 @@ class Nccl(TorchLink):
         if len(info.hosts) > 1:  # NCCL would guess by name; this one is known to reach the other hosts
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={info.interface}")
         store = JobStore(info.store, f"nccl/{hash(members)}/", tick)
-        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-        options._timeout = NEVER
         with _variables(_SETTINGS):
-            group = dist.ProcessGroupNCCL(store, members.index(info.rank), len(members), options)
+            group = distributed.nccl_group(store, members.index(info.rank), len(members), NEVER)
         super().__init__(group, store, tick)
 
     def _await(self, work: Any) -> None:

@@ -51,7 +51,9 @@ def batches(sources: Sequence[Tensor], targets: Sequence[Tensor], most: int) -> 
 
 
 def join(tensors: Sequence[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
+    if len(tensors) == 1:
+        return tensors[0]
+    return torch.cat(list(tensors), out=tensors[0].new_empty(0))  # autocast leaves a call with `out` alone
 
 
 def spread(array: Tensor, targets: Sequence[Tensor]) -> None:

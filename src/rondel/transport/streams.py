@@ -13,11 +13,12 @@ A call may be performed by any thread, and later than it was made, while device 
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from rondel.compat import distributed
 from rondel.transport import polling
 from rondel.transport.interface import Tick
 
@@ -33,7 +34,7 @@ def _own_stream(index: int) -> torch.cuda.Stream:
 def ordered(perform: Callable[[_Given], Any], tick: Tick) -> Callable[[_Given], Any]:
     """`perform` under these rules. Call this where the call is made, after any copying of its inputs."""
     global _last
-    used = [*filter(cast(Any, torch._C)._cuda_hasPrimaryContext, range(torch.cuda.device_count()))]
+    used = distributed.gpus_in_use()
     current = torch.cuda.current_device()
     used.sort(key=current.__eq__)  # the last stream to be entered decides the device
     callers = {index: torch.cuda.current_stream(index) for index in used}

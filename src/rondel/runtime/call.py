@@ -1,0 +1,39 @@
+"""One rank's part in a collective. Timeouts, stall reports and `rondel status` all read this record."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from rondel.runtime.events import Key, Spec
+
+Notes = dict[int, Any]  # by rank, in the order of arrival; a rank that has joined has none
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """`perform` moves the data once all ranks agree, and returns the result; a dropped call's is None.
+
+    It may raise MismatchError if it does so on every member. Any other exception ends all communication.
+    """
+
+    key: Key
+    spec: Spec
+    note: Any
+    perform: Callable[[Notes], Any]
+    optional: bool = False  # dropped, without an error, if it cannot be matched
+    any_source: bool = False  # a recv from whichever member sends first
+    limit: float = math.inf  # seconds after which a waiting rank cancels it
+    timeout: float = 0  # seconds after which the job fails; 0 for the timeout of its group
+    on_done: "Callable[[Call], None] | None" = None
+
+    # Written by the engine.
+    done: bool = False
+    result: Any = None
+    error: BaseException | None = None
+    line: str = ""  # where it was made; left empty on the fast path, where `thread` is still there
+    thread: int = 0  # the last thread to have been blocked in it
+    awaited: int | None = None  # the rank whose data it waits for, if the transport knows
+    age: float = 0  # seconds, as counted by activity.py
+    serial: int = 0
+    posted: float = 0
