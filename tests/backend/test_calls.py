@@ -266,3 +266,25 @@ def test_a_tensor_that_is_listed_twice_is_reduced_once(in_group):
         return tensor.tolist()
 
     assert in_group(2, "shm", body) == [[4, 4]] * 2
+
+
+@pytest.mark.parametrize("shift", [0, 7, 100_000])
+def test_an_output_may_share_memory_with_its_input(in_group, transport, shift):
+    def run():
+        rank, n = dist.get_rank(), 400_002
+        splits = [[2, 100_000, 300_000], [300_000, 2, 100_000], [100_000, 300_000, 2]]
+        due = [row[rank] for row in splits]
+        calls = [  # the lengths of the output and of the input
+            (lambda y, x: dist.all_to_all_single(y, x, due, splits[rank]), n, n),
+            (dist.all_to_all_single, n, n),
+            (lambda y, x: dist.all_to_all([*y.chunk(3)][::-1], [*x.chunk(3)]), n, n),
+            (dist.all_gather_into_tensor, n, n // 3),
+            (dist.reduce_scatter_tensor, n // 3, n),
+        ]
+        for call, room, length in calls * 2:  # the second time it is cached
+            memory, want = torch.arange(n + shift) + 10**7 * rank, torch.zeros(room, dtype=torch.int64)
+            call(want, memory[:length].clone())
+            call(memory[shift : shift + room], memory[:length])
+            assert torch.equal(memory[shift : shift + room], want)
+
+    in_group(3, transport, run)

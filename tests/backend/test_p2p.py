@@ -82,3 +82,32 @@ def test_a_timeout_of_centuries_means_no_limit(in_group):
         return dist.recv(got, group=group), got.item()
 
     assert in_group(2, "shm", run)[0] == (1, 1)
+
+
+def test_an_isend_goes_on_while_its_rank_makes_no_call(in_group, transport, tmp_path):
+    def run():
+        rank, sent = dist.get_rank(), torch.tensor([3.0])
+        if rank:
+            dist.recv(got := torch.zeros(1), 0)
+            (tmp_path / "received").touch()
+            return got.item()
+        work = dist.isend(sent, 1)
+        while not (tmp_path / "received").exists():
+            time.sleep(0.005)
+        return work.wait()
+
+    assert in_group(2, transport, run) == [True, 3]
+
+
+def test_a_recv_from_any_rank_is_checked_and_ends_with_its_group(in_group, transport):
+    def run():
+        rank, group = dist.get_rank(), dist.new_group()
+        if rank < 2:
+            with pytest.raises(MismatchError, match=r"rank 0 .*float32 \[2\].*\n +rank 1 .*float32 \[3\]"):
+                dist.send(torch.ones(3), 0) if rank else dist.recv(torch.ones(2))
+        work = dist.irecv(torch.ones(1), group=group)
+        dist.destroy_process_group(group)
+        with pytest.raises(HorovodInternalError, match="destroyed before any rank sent"):
+            work.wait()
+
+    in_group(3, transport, run)

@@ -117,3 +117,18 @@ def test_a_report_on_a_thousand_ranks_fits_a_screen():
         ]
         text = reports.mismatch(verdict.requests, {}, hosts)
         assert wanted in text and len(text.splitlines()) <= 15
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_each_send_goes_to_one_recv_and_a_recv_from_any_rank_takes_the_oldest(seed):
+    dice, matcher, spec = random.Random(seed), Matcher(range(4)), (events.P2P, {}, ())
+    senders = dice.choices([1, 2, 3], k=8)
+    log = [(sender, Event(events.POST, ((0, sender), "to 0", None), spec)) for sender in senders]
+    log += [(0, Event(events.RECV_ANY, (None, "to 0" + events.ANY_SOURCE, None), spec))] * 8
+    dice.shuffle(log)
+    found = [verdict for at, (rank, event) in enumerate(log) for verdict in matcher.feed(rank, event, at)]
+    assert all(outcome is Outcome.RUN and len(requests) == 2 for outcome, requests in found)
+    for taken, side in [(min, (0,)), (max, (1, 2, 3))]:
+        tokens = [requests[taken(requests)].token for _, requests in found]
+        assert tokens == [at for at, (rank, _) in enumerate(log) if rank in side]
+    assert not matcher.open

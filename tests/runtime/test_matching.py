@@ -3,13 +3,15 @@ import re
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import horovod.torch as hvd
 import rondel
-from rondel.runtime import job
+from health.jobs import eventually
+from rondel.runtime import engine, job
 
 
 def test_calls_match_by_name_in_any_order(ranks, transport):
@@ -166,7 +168,7 @@ def test_the_timeline_is_a_chrome_trace(ranks, tmp_path):
     assert len(json.loads((tmp_path / "first.json").read_text())) == 1
 
 
-def test_an_idle_thread_is_not_taken_for_an_ended_one_that_made_calls(ranks):
+def test_a_daemon_thread_that_never_calls_only_delays_a_deadlock_error(ranks):
     def body():
         caller = threading.Thread(target=lambda: hvd.synchronize(hvd.allreduce_async(torch.ones(1))))
         caller.start()
@@ -175,11 +177,51 @@ def test_an_idle_thread_is_not_taken_for_an_ended_one_that_made_calls(ranks):
         over = threading.Event()
         for _ in range(16):
             threading.Thread(target=over.wait, daemon=True).start()
+        before, engine.DAEMON_THREAD_SECONDS = engine.DAEMON_THREAD_SECONDS, 0.2
         with pytest.raises(rondel.DeadlockError):
             hvd.allreduce(torch.ones(1), name=f"only {hvd.rank()}")
+        engine.DAEMON_THREAD_SECONDS = before
         over.set()
 
     ranks(2).run(body)
+
+
+def test_a_daemon_thread_may_make_the_missing_call(ranks, transport):
+    def body():
+        def total(name):
+            totals[name] = hvd.allreduce(torch.ones(1), name=name, op=hvd.Sum).item()
+
+        totals, late = {}, threading.Timer(1, total, ["first"])
+        late.daemon = True
+        late.start() if hvd.rank() else total("first")
+        total("second")
+        while len(totals) < 2:
+            time.sleep(0.01)
+        return totals
+
+    assert ranks(2, transport).run(body) == [{"first": 2, "second": 2}] * 2
+
+
+def test_a_deadlock_beside_an_idle_thread_pool_gets_a_warning_with_the_lines(ranks, tmp_path):
+    def body():
+        def resolve():
+            while not (tmp_path / "warned").exists():
+                time.sleep(0.02)
+            hvd.allreduce(torch.ones(1), name=f"only {1 - hvd.rank()}")
+
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(resolve)
+            hvd.allreduce(torch.ones(1), name=f"only {hvd.rank()}")
+
+    pool = ranks(2)
+    start = len(pool.output())
+    with ThreadPoolExecutor(1) as runner:
+        running = runner.submit(pool.run, body)
+        eventually(lambda: "They go on waiting" in pool.output()[start:], pool.output)
+        (tmp_path / "warned").touch()
+        running.result()
+    rows = "".join(rf'.*rank {rank} +allreduce "only {rank}" +\S+\.py:\d+\n' for rank in (0, 1))
+    assert len(re.findall(rf"warning: ranks wait for each other.*\n{rows}", pool.output()[start:])) == 1
 
 
 def test_gradients_have_a_row_of_their_own_in_the_timeline(ranks, tmp_path):
@@ -202,10 +244,10 @@ def test_an_interrupted_wait_can_be_repeated(ranks, tmp_path):
             while not (tmp_path / "interrupted").exists():
                 time.sleep(0.01)
             return hvd.allreduce(torch.ones(1), name="late").item()
-        handle, engine = hvd.allreduce_async(torch.ones(1), name="late"), job.current.engine
+        handle = hvd.allreduce_async(torch.ones(1), name="late")
 
         def interrupt(_, frame):  # in the sleep, as an interrupt in the engine's own work ends the job
-            if frame.f_code is engine._await_entry.__code__:
+            if frame.f_code is engine.Engine._await_entry.__code__:
                 raise KeyboardInterrupt
             signal.setitimer(signal.ITIMER_REAL, 0.02)
 
@@ -233,14 +275,24 @@ def test_a_result_does_not_take_on_the_mode_of_a_later_call(ranks):
 
 def test_a_full_log_does_not_stop_a_transfer(ranks):
     def body():
-        one, name, engine = torch.ones(1), "x" * 500_000, job.current.engine
+        one, name = torch.ones(1), "x" * 500_000
         if hvd.rank():
             hvd.allreduce(one, name="first")
             return sum(hvd.allreduce(one, name=f"{name}{index}") for index in range(8)).item()
-        with engine.lock:  # as when the background thread gets no turn, while the others begin to move data
+        with job.current.engine.lock:  # as when the progress thread gets no turn, while others move data
             hvd.allreduce_async(one, name="first")
             time.sleep(0.2)
             handles = [hvd.allreduce_async(one, name=f"{name}{index}") for index in range(8)]
         return sum(map(hvd.synchronize, handles)).item()
 
     assert ranks(3).run(body) == [8] * 3
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_tensors_of_one_call_may_share_memory(ranks, transport, size):
+    def body():
+        weight = torch.full([200_000], hvd.rank() + 1.0)
+        hvd.grouped_allreduce_([weight, weight.detach(), weight[1000:]])
+        return weight.unique().tolist()
+
+    assert ranks(size, transport).run(body) == [[(size + 1) / 2]] * size

@@ -34,7 +34,7 @@ class Batch:
     def __init__(self, ranks: Collection[int], whole: bool) -> None:
         self._entries: Entries = []
         self._ranks, self._whole, self._matcher = set(ranks), whole, Matcher(sorted(ranks))
-        self._blocked: dict[int, Key] = {}
+        self.blocked: dict[int, Key] = {}  # since the last message from rank 0, which may have freed them
 
     def take(self) -> bytes:
         """All that has been collected, as a message. Equal entries, the usual case, are encoded once."""
@@ -47,15 +47,14 @@ class Batch:
         event = events.decode(entry)
         verdicts = self._matcher.feed(rank, event if self._whole else self._restrict(rank, event))
         if event.kind == events.WAIT and not self._whole:
-            self._blocked[rank] = event.key
-            if len(self._blocked) + len(self._matcher.left) < len(self._ranks):
+            self.blocked[rank] = event.key
+            if len(self.blocked) + len(self._matcher.left) < len(self._ranks):
                 return bool(verdicts)
-            if set(self._blocked.values()) == {event.key}:
+            if set(self.blocked.values()) == {event.key}:
                 # All have made this call. What is left over stems from one that rank 0's matcher dropped.
                 self._matcher.forget(self._restrict(rank, event).key)
             return True
-        for each in (rank, *(each for verdict in verdicts for each in verdict.requests)):
-            self._blocked.pop(each, None)
+        self.blocked.pop(rank, None)
         return bool(verdicts) or event.kind not in (*events.CALLS, events.WAIT)
 
     def _restrict(self, rank: int, event: Event) -> Event:
@@ -162,6 +161,7 @@ class Hub:
 
     def _send_down(self, message: bytes) -> None:
         framed = wire.frame(message)
+        self._batch.blocked.clear()
         for child in self._below:
             self._count(child, message)
             self._send(child, framed)

@@ -1,5 +1,6 @@
 """Turns the log into verdicts. It is pure, so all ranks reach the same verdicts in the same order."""
 
+import itertools
 from collections import Counter, deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ class Request:
     spec: Spec
     note: Any
     optional: bool
-    serial: int
+    serial: int  # among the calls of its rank
+    arrival: int  # among all calls
     token: Any  # whatever the caller fed along with it
     line: str = ""  # known once the rank waits for it
     alone: bool = False  # no other thread of its rank may make a call
@@ -42,6 +44,7 @@ class Matcher:
         self.waiting: dict[int, Request] = {}
         self.left: dict[int, str] = {}
         self._posts: Counter[int] = Counter()
+        self._arrivals = itertools.count()
         self._any_source: dict[str, Key] = {}  # open RECV_ANY keys, by the name space of their sends
         self._cycle: dict[int, Request] = {}
 
@@ -76,9 +79,8 @@ class Matcher:
         self.waiting.pop(rank, None)
         if event.kind in events.CALLS:
             self._posts[rank] += 1
-            request = Request(
-                event.key, event.spec, event.note, event.kind == events.OFFER, self._posts[rank], token
-            )
+            optional, arrival = event.kind == events.OFFER, next(self._arrivals)
+            request = Request(event.key, event.spec, event.note, optional, self._posts[rank], arrival, token)
             self.open.setdefault(event.key, {}).setdefault(rank, deque()).append(request)
             if event.kind == events.RECV_ANY:
                 self._any_source[event.key[1].removesuffix(events.ANY_SOURCE)] = event.key
@@ -126,13 +128,16 @@ class Matcher:
 
     def _assign_senders(self) -> list[Verdict]:
         """Make the oldest RECV_ANY a recv from the rank that has waited longest to send."""
-        for key, queues in self.open.items():
-            if wildcard := self._any_source.get(key[1]):
-                ((receiver, queue),) = self.open[wildcard].items()
-                if receiver not in queues:
-                    self._close(Outcome.DROPPED, {receiver: (request := queue[0])})
-                    request.key, queues[receiver] = key, deque([request])
-                    return self._settle([key])
+        for space, wildcard in self._any_source.items():
+            ((receiver, recvs),) = self.open[wildcard].items()
+            pairs = [
+                queues for key, queues in self.open.items() if key[1] == space and receiver not in queues
+            ]
+            if sends := [queue[0] for queues in pairs for queue in queues.values()]:
+                send, recv = min(sends, key=lambda request: request.arrival), recvs[0]
+                self._close(Outcome.DROPPED, {receiver: recv})
+                recv.key, self.open[send.key][receiver] = send.key, deque([recv])
+                return self._settle([send.key])
         return []
 
     def _close(self, outcome: Outcome, requests: dict[int, Request]) -> Verdict:

@@ -1,5 +1,6 @@
 """Puts the matcher's verdicts into words."""
 
+import inspect
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -7,13 +8,19 @@ from types import FrameType
 from typing import Any
 
 import torch
+import typing_extensions
 
 from rondel.errors import name_ranks
 from rondel.runtime.events import ANY_SOURCE, Key, Spec
 from rondel.runtime.matcher import Request
 from rondel.text.tables import table
 
-_LIBRARIES = (*(os.path.dirname(p) + os.sep for p in (os.path.dirname(__file__), torch.__file__)), "<frozen")
+_LIBRARIES = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(torch.__file__) + os.sep,
+    inspect.getfile(typing_extensions.deprecated),  # it wraps some of torch's collectives
+    "<frozen",
+)
 
 
 def user_line(frame: FrameType | None = None) -> str:
