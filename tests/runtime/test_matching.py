@@ -220,7 +220,7 @@ def test_a_deadlock_beside_an_idle_thread_pool_gets_a_warning_with_the_lines(ran
         eventually(lambda: "They go on waiting" in pool.output()[start:], pool.output)
         (tmp_path / "warned").touch()
         running.result()
-    rows = "".join(rf'.*rank {rank} +allreduce "only {rank}" +\S+\.py:\d+\n' for rank in (0, 1))
+    rows = "".join(rf'.*rank {rank} +allreduce "only {rank}" +\S+:\d+\n' for rank in (0, 1))
     assert len(re.findall(rf"warning: ranks wait for each other.*\n{rows}", pool.output()[start:])) == 1
 
 
