@@ -446,3 +446,12 @@ def test_an_exchange_costs_one_request_a_rank(monkeypatch):
     server.close()
     assert results == [[-number for number in range(200)]] * 200
     assert len(requests) == 200 and max(requests) < 60
+
+
+def test_the_threads_that_serve_the_store_are_named_as_rondels():
+    # A thread with another name may be the user's, and so delays a DeadlockError.
+    before = set(threading.enumerate())
+    info = rendezvous.meet()
+    names = [thread.name for thread in set(threading.enumerate()) - before]
+    info.close()
+    assert names and all(name.startswith("rondel-") for name in names), names

@@ -55,7 +55,7 @@ def _finalize(pmix: ctypes.CDLL) -> None:
     for sock in connections:  # the acknowledgement is now too short to wake the library
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 4096)
     socket.send_fds(socket.socket(fileno=os.dup(0)), [b"."], [sock.fileno() for sock in connections])
-    finalizing = threading.Thread(target=pmix.PMIx_Finalize, args=(None, c_size_t(0)), daemon=True)
+    finalizing = threading.Thread(target=pmix.PMIx_Finalize, args=(None, c_size_t(0)), name="rondel-pmix")
     finalizing.start()
     while finalizing.is_alive():
         for sock in connections:

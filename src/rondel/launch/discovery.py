@@ -34,10 +34,10 @@ class Discovery:
         self._process: subprocess.Popen[bytes] | None = None
         self._starting = threading.Lock()
         if rules.script:
-            threading.Thread(target=self._repeat, args=(rules.script,), daemon=True).start()
+            threading.Thread(target=self._repeat, name="rondel-discovery", daemon=True).start()
 
-    def _repeat(self, script: str) -> None:
-        said = ""
+    def _repeat(self) -> None:
+        script, said = self._rules.script or "", ""
         while not self.problem:
             news = ""
             try:

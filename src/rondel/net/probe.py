@@ -42,7 +42,7 @@ def dial(targets: Mapping[str, tuple[int, bytes]], linger: float | None = None) 
             arrivals.put((address, error))
 
     for address in targets:
-        threading.Thread(target=attempt, args=(address,), daemon=True).start()
+        threading.Thread(target=attempt, args=(address,), name="rondel-probe", daemon=True).start()
     results, timeout = {}, None
     with contextlib.suppress(queue.Empty):
         for _ in targets:

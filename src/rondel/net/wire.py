@@ -242,7 +242,8 @@ class _Server:
         def accept() -> None:
             while sock.fileno() >= 0:
                 try:
-                    threading.Thread(target=attend, args=(sock.accept()[0],), daemon=True).start()
+                    client, _ = sock.accept()
+                    threading.Thread(target=attend, args=(client,), name="rondel-serve", daemon=True).start()
                 except OSError:  # closed; or out of descriptors until an unfinished handshake times out
                     time.sleep(0.05)
 
