@@ -1,4 +1,4 @@
-"""What copying and sending a state needs of torch's private names. Seen in torch 2.8, 2.13 and 2.14."""
+"""What copying and sending a state needs of torch's private names. Seen in 2.8.0, 2.13.0 and 2.14.1."""
 
 from typing import Any
 

@@ -27,7 +27,7 @@ class GracefulStop:
         self._grace = settings.grace_time()
         self._previous: dict[int, Any] = {}
         self._muted_until: dict[int, float] = {}
-        self._handler = self._handle
+        self._handler = self._handle  # one bound method, to compare by identity
         self._events: queue.SimpleQueue[int] = queue.SimpleQueue()  # safe in a signal handler
         self._thread = threading.Thread(target=self._enforce_deadline, name="rondel-grace", daemon=True)
 
@@ -68,9 +68,8 @@ class GracefulStop:
 
     def _handle(self, number: int, frame: Any) -> None:
         self.request(number)
-        if callable(previous := self._previous[number]) and time.monotonic() > self._muted_until.get(
-            number, 0
-        ):
+        previous = self._previous[number]
+        if callable(previous) and time.monotonic() > self._muted_until.get(number, 0):
             self._muted_until[number] = math.inf  # the script's handler may chain back to ours
             try:
                 previous(number, frame)
