@@ -20,8 +20,8 @@ import training
 from cpu_models import LARGER
 from models import TASKS
 from rondel.bench import options
-from rondel.bench.arena import Arena, gather
 from rondel.bench.display import figure_text, table
+from rondel.bench.runner import Runner, gather
 from rondel.bench.timing import compare
 
 MODELS = TASKS | LARGER
@@ -117,7 +117,7 @@ def verdicts(times):
 
 def measure(args):
     hvd.init()
-    arena, text, missed = Arena(args.rounds), [], False
+    arena, text, missed = Runner(args.rounds), [], False
     if args.bfloat16:
         for name in args.models:
             tune(name, arena.rank, bfloat16=True)

@@ -15,17 +15,17 @@ STEPS = 10
 allgather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
 
 
-def ways(task, arena, folder):
+def ways(task, runner, folder):
     """Collective. Turns by name, and a check of their results."""
-    count = sum(param.numel() for param in task.model().parameters()) // arena.size * arena.size
+    count = sum(param.numel() for param in task.model().parameters()) // runner.size * runner.size
     grad = torch.randn(count, generator=torch.Generator().manual_seed(0))
     whole, gathered = torch.zeros(count), torch.zeros(count)
     path = folder / f"weights-{count}"
-    if arena.rank == 0:
+    if runner.rank == 0:
         path.write_bytes(bytes(4 * count))
-    arena.barrier()
+    runner.barrier()
     shared = torch.from_file(str(path), shared=True, size=count)
-    own = slice(arena.rank * count // arena.size, (arena.rank + 1) * count // arena.size)
+    own = slice(runner.rank * count // runner.size, (runner.rank + 1) * count // runner.size)
 
     def turn(weights, part, exchange):
         param = torch.nn.Parameter(weights[part])
@@ -33,7 +33,7 @@ def ways(task, arena, folder):
         optimizer = task.optimizer([param], fused=True)
 
         def run():
-            arena.barrier()
+            runner.barrier()
             start = time.perf_counter()
             for _ in range(STEPS):
                 optimizer.step()
@@ -49,5 +49,5 @@ def ways(task, arena, folder):
     return {
         "whole": turn(whole, slice(None), lambda: None),
         "split, then allgather": turn(gathered, own, lambda: allgather(gathered, gathered[own])),
-        "split, shared weights": turn(shared, own, arena.barrier),
+        "split, shared weights": turn(shared, own, runner.barrier),
     }, check

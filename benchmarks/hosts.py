@@ -18,33 +18,33 @@ TRAINING_ROUNDS = 5  # for each round, since the steps differ by less than one t
 CORES = sorted(os.sched_getaffinity(0))
 
 
-def allreduce(arena, hvd, rounds):
+def allreduce(runner, hvd, rounds):
     import torch
     import torch.distributed as dist
 
-    from rondel.bench.arena import gather
+    from rondel.bench.runner import gather
     from rondel.bench.timing import WrongResult, compare
 
-    counters = Path("/sys/class/net", arena.report["interface"], "statistics")
+    counters = Path("/sys/class/net", runner.report["interface"], "statistics")
     tensor, traffic = torch.empty(COUNT), {}
     ways = {
         "rondel": partial(hvd.allreduce_, tensor, op=hvd.Sum),
-        "Gloo": partial(dist.all_reduce, tensor, group=arena.gloo),
+        "Gloo": partial(dist.all_reduce, tensor, group=runner.gloo),
     }
 
     def on_wire():
-        arena.barrier()
+        runner.barrier()
         total = sum(int((counters / name).read_text()) for name in ("rx_bytes", "tx_bytes"))
-        arena.barrier()
+        runner.barrier()
         return total
 
     def turn(name):
-        tensor.fill_(arena.rank)
+        tensor.fill_(runner.rank)
         before, start = on_wire(), time.perf_counter()
         ways[name]()
         seconds, traffic[name] = time.perf_counter() - start, on_wire() - before
-        if not (tensor == sum(range(arena.size))).all():
-            raise WrongResult(f"{name} gave rank {arena.rank} a wrong sum.")
+        if not (tensor == sum(range(runner.size))).all():
+            raise WrongResult(f"{name} gave rank {runner.rank} a wrong sum.")
         return [seconds]
 
     return {
@@ -53,22 +53,22 @@ def allreduce(arena, hvd, rounds):
     }
 
 
-def training(arena, hvd, rounds):
+def training(runner, hvd, rounds):
     import training
     from models import TASKS
-    from rondel.bench.arena import gather
+    from rondel.bench.runner import gather
     from rondel.bench.timing import compare
 
     ways = [
         ("alone", training.alone),
         ("rondel", partial(training.with_horovod_api, hvd)),
         ("rondel DDP", partial(training.with_ddp, None)),
-        *(("Gloo", partial(training.with_ddp, each)) for each in (arena.gloo, training.unbound_gloo(CORES))),
+        *(("Gloo", partial(training.with_ddp, each)) for each in (runner.gloo, training.unbound_gloo(CORES))),
     ]
     found = {}
     for model, task in TASKS.items():
         runs = [
-            training.Training(name, task, way, arena.rank, arena.size, arena.barrier) for name, way in ways
+            training.Training(name, task, way, runner.rank, runner.size, runner.barrier) for name, way in ways
         ]
         found[model] = compare(
             {(run.name, index): run.turn for index, run in enumerate(runs)}, rounds, gather
@@ -78,7 +78,7 @@ def training(arena, hvd, rounds):
     return found
 
 
-def control(arena, hvd, rounds):
+def control(runner, hvd, rounds):
     """For each kind of call, the messages and bytes that one host exchanges with rank 0's."""
     import torch
 
@@ -96,7 +96,7 @@ def control(arena, hvd, rounds):
         "step of 2": step_of(2),
         "step of 200": step_of(200),
     }
-    hub, other, repeats, found = job.current.engine.log.hub, arena.size // 2, 4 * rounds, {}
+    hub, other, repeats, found = job.current.engine.log.hub, runner.size // 2, 4 * rounds, {}
 
     def counts():
         return torch.tensor([hub.messages[other], hub.bytes[other]] if hub else [0, 0])
@@ -114,14 +114,14 @@ def rank_main(part, rounds, path):
     # The hosts share one machine, so each rank takes a core of it.
     os.sched_setaffinity(0, [CORES[int(os.environ["HOROVOD_RANK"]) % len(CORES)]])
     import rondel.torch as hvd
-    from rondel.bench.arena import Arena
+    from rondel.bench.runner import Runner
 
     hvd.init()
-    arena = Arena(rounds)
-    found = globals()[part](arena, hvd, int(rounds))
-    if arena.rank == 0:
+    runner = Runner(rounds)
+    found = globals()[part](runner, hvd, int(rounds))
+    if runner.rank == 0:
         Path(path).write_text(json.dumps(found))
-    arena.close()
+    runner.close()
 
 
 def measure(cluster, part, hosts, rounds):

@@ -12,29 +12,29 @@ import real_horovod
 import rondel.torch as hvd
 import training
 from models import TASKS
-from rondel.bench.arena import Arena, gather
-from rondel.bench.contenders import on_torch
+from rondel.bench.libraries import torch_variants
 from rondel.bench.options import KINDS
+from rondel.bench.runner import Runner, gather
 from rondel.bench.timing import compare
 
 TRAINING_ROUNDS = 7  # for each round of collectives, since a turn is one sample
 
 
-def steps(arena, model, gloo, horovod):
+def steps(runner, model, gloo, horovod):
     ways = [
         ("no communication", training.alone),
         ("rondel hvd", partial(training.with_horovod_api, hvd)),
         ("rondel", partial(training.with_ddp, None)),
-        *(("Gloo", partial(training.with_ddp, group)) for group in (arena.gloo, gloo)),
+        *(("Gloo", partial(training.with_ddp, group)) for group in (runner.gloo, gloo)),
     ]
     runs = [
-        training.Training(name, TASKS[model], way, arena.rank, arena.size, arena.barrier)
+        training.Training(name, TASKS[model], way, runner.rank, runner.size, runner.barrier)
         for name, way in ways
     ]
     turns = {(run.name, index): run.turn for index, run in enumerate(runs)}
     if horovod:
         turns["Horovod", 0] = partial(horovod, model)
-    medians = compare(turns, TRAINING_ROUNDS * arena.rounds, gather)
+    medians = compare(turns, TRAINING_ROUNDS * runner.rounds, gather)
     for run in runs[1:]:
         run.check(gather)
     return [{"model": model, "library": name, "seconds": seconds} for name, seconds in medians.items()]
@@ -45,26 +45,26 @@ def main(folder):
     torch.set_num_threads(1)
     costs = memory.measure(plan["sizes"][-1], plan["steps"]) if "memory" in plan["parts"] else None
     hvd.init()
-    arena = Arena(plan["rounds"])
+    runner = Runner(plan["rounds"])
     door = {"allreduce": [lambda _, target: partial(hvd.allreduce_, target, op=hvd.Sum)]}
-    arena.ways = {"rondel hvd": door, **arena.ways}
-    for kind, binds in on_torch(gloo := training.unbound_gloo(plan["cores"])).items():
-        arena.ways["Gloo"][kind] += binds
-    horovod = plan["horovod"] and real_horovod.connect(folder, arena.rank, arena.barrier)
+    runner.libraries = {"rondel hvd": door, **runner.libraries}
+    for kind, binds in torch_variants(gloo := training.unbound_gloo(plan["cores"])).items():
+        runner.libraries["Gloo"][kind] += binds
+    horovod = plan["horovod"] and real_horovod.connect(folder, runner.rank, runner.barrier)
     if horovod:
-        arena.guests["allreduce"] = {"Horovod": partial(horovod, "allreduce")}
+        runner.external["allreduce"] = {"Horovod": partial(horovod, "allreduce")}
     if "allreduce" in plan["parts"]:
-        arena.measure("allreduce", plan["sizes"])
+        runner.measure("allreduce", plan["sizes"])
     for kind in KINDS[1:] if "collectives" in plan["parts"] else ():
-        arena.measure(kind, plan["other_sizes"])
+        runner.measure(kind, plan["other_sizes"])
     models = (plan["models"] or TASKS) if "training" in plan["parts"] else ()
-    arena.report |= {
-        "training": [row for model in models for row in steps(arena, model, gloo, horovod)],
+    runner.report |= {
+        "training": [row for model in models for row in steps(runner, model, gloo, horovod)],
         "memory": costs,
     }
-    arena.close()
-    if arena.rank == 0:
-        (folder / "report.json").write_text(json.dumps(arena.report))
+    runner.close()
+    if runner.rank == 0:
+        (folder / "report.json").write_text(json.dumps(runner.report))
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ def serve(folder, source):
         def bind(_, target):
             return partial(hvd.allreduce_, target, name="x", op=hvd.Sum)
 
-        return Workload(what, size, *place).turn("Horovod", bind, world.Barrier)
+        return Workload(what, size, *place).timer("Horovod", bind, world.Barrier)
 
     with Listener(f"{folder}/{world.rank}.socket") as listener, listener.accept() as link:
         os.sched_setaffinity(0, link.recv())

@@ -13,8 +13,8 @@ import rondel.backend  # noqa: F401
 import rondel.torch as hvd
 import training
 from models import TASKS, autoencoder
-from rondel.bench.arena import gather
 from rondel.bench.display import figure_text, size_text, table
+from rondel.bench.runner import gather
 from rondel.bench.timing import compare
 from rondel.bench.workloads import Workload
 
@@ -22,10 +22,10 @@ from rondel.bench.workloads import Workload
 def allreduce_times(size, rounds, gloo):
     load = Workload("allreduce", size, hvd.rank(), hvd.size())
     turns = {
-        "rondel": load.turn(
+        "rondel": load.timer(
             "rondel", lambda _, array: partial(hvd.allreduce_, array, op=hvd.Sum), hvd.barrier
         ),
-        "Gloo": load.turn("Gloo", lambda _, array: partial(dist.all_reduce, array, group=gloo), hvd.barrier),
+        "Gloo": load.timer("Gloo", lambda _, array: partial(dist.all_reduce, array, group=gloo), hvd.barrier),
     }
     array = torch.zeros(size // 4)
 

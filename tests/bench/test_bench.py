@@ -65,9 +65,9 @@ def test_what_a_library_prints_does_not_spoil_the_json(monkeypatch, capfd):
 
 @pytest.mark.parametrize("kind", options.KINDS)
 def test_a_library_that_does_nothing_is_caught(kind):
-    turn = Workload(kind, 64, rank=1, ranks=2).turn("idle", lambda *_: lambda: None, lambda: None)
+    timer = Workload(kind, 64, rank=1, ranks=2).timer("idle", lambda *_: lambda: None, lambda: None)
     with pytest.raises(WrongResult, match=f"idle gave rank 1 a wrong {kind}"):
-        turn()
+        timer()
 
 
 def test_libraries_take_turns_and_their_slowest_rank_and_quickest_way_count():

@@ -1,4 +1,4 @@
-"""Each library's quickest ways to do each collective, through its public Python calls."""
+"""How each library does each collective, through its public Python calls."""
 
 import copy
 import dataclasses
@@ -15,7 +15,7 @@ from rondel.bootstrap import placement
 from rondel.bootstrap.rendezvous import JobInfo
 from rondel.transport import mpi_start
 
-Ways = dict[str, list[Bind]]  # by collective; the quickest counts
+Variants = dict[str, list[Bind]]  # by collective; the fastest is reported
 
 
 def _pairing(rank: int, ranks: int, send: Any, recv: Any) -> tuple[Any, int]:
@@ -26,7 +26,7 @@ def _pairing(rank: int, ranks: int, send: Any, recv: Any) -> tuple[Any, int]:
     return send if rank < other else recv, other
 
 
-def on_torch(group: Any) -> Ways:
+def torch_variants(group: Any) -> Variants:
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     move, other = _pairing(dist.get_rank(), dist.get_world_size(), dist.send, dist.recv)
@@ -46,8 +46,8 @@ def gloo_group(info: JobInfo) -> Any:
     return dist.new_group(backend="gloo")
 
 
-def on_mpi(info: JobInfo) -> tuple[str, Ways] | str:
-    """Collective. The library's name and its ways, or why it is absent."""
+def mpi_variants(info: JobInfo) -> tuple[str, Variants] | str:
+    """Collective. The library's name and its variants, or why it is absent."""
     if info.launcher not in placement.MPI_LAUNCHERS and settings.transport() != "mpi":
         return "start the job with mpirun or `rondel run --mpi` to include it"
     store = copy.copy(info.store)
@@ -60,7 +60,7 @@ def on_mpi(info: JobInfo) -> tuple[str, Ways] | str:
     def buffer(tensor: Tensor) -> list[Any]:
         return [tensor.numpy(), MPI.FLOAT]
 
-    def apart(call: Any) -> Bind:
+    def out_of_place(call: Any) -> Bind:
         return lambda source, target: partial(call, buffer(source), buffer(target))
 
     comm = world.comm
@@ -69,7 +69,7 @@ def on_mpi(info: JobInfo) -> tuple[str, Ways] | str:
         "allreduce": [lambda _, target: partial(comm.Allreduce, MPI.IN_PLACE, buffer(target))],
         "broadcast": [lambda _, target: partial(comm.Bcast, buffer(target), 0)],
         "allgather": [lambda _, target: partial(comm.Allgather, MPI.IN_PLACE, buffer(target))],
-        "reducescatter": [apart(comm.Reduce_scatter_block), apart(comm.Reduce_scatter)],
-        "alltoall": [apart(comm.Alltoall)],
+        "reducescatter": [out_of_place(comm.Reduce_scatter_block), out_of_place(comm.Reduce_scatter)],
+        "alltoall": [out_of_place(comm.Alltoall)],
         "send/recv": [lambda _, target: partial(move, buffer(target), other)],
     }

@@ -1,4 +1,4 @@
-"""The job in which the contenders meet."""
+"""Joins the job, times each library on each workload, and collects the report."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 import rondel.backend
-from rondel.bench import contenders, timing
-from rondel.bench.workloads import BUS_FACTORS, Workload, fitted
+from rondel.bench import libraries, timing
+from rondel.bench.workloads import BUS_FACTORS, Workload, aligned_size
 from rondel.runtime import job
 
 
@@ -19,7 +19,7 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
-class Arena:
+class Runner:
     """Collective to construct, as are its methods. `report` is what has been found so far."""
 
     def __init__(self, rounds: int) -> None:
@@ -29,10 +29,13 @@ class Arena:
         info, everyone = job.current.info, job.current.group()
         self.rank, self.size, self.rounds = info.rank, info.size, rounds
         self.barrier = lambda: everyone.engine.run(everyone.call("bench", None))
-        self.gloo = contenders.gloo_group(info)
-        self.ways = {"rondel": contenders.on_torch(None), "Gloo": contenders.on_torch(self.gloo)}
-        # By collective and name, those who take their turns in other processes, given a size.
-        self.guests: dict[str, dict[str, Callable[[int], list[float]]]] = {}
+        self.gloo = libraries.gloo_group(info)
+        self.libraries = {
+            "rondel": libraries.torch_variants(None),
+            "Gloo": libraries.torch_variants(self.gloo),
+        }
+        # Libraries that run in other processes, by collective and name: each times a given size.
+        self.external: dict[str, dict[str, Callable[[int], list[float]]]] = {}
         self.report: dict[str, Any] = {
             "format": 1,
             "rondel": rondel.__version__,
@@ -44,24 +47,26 @@ class Arena:
             "absent": {},
             "collectives": [],
         }
-        if isinstance(mpi := contenders.on_mpi(info), str):
+        if isinstance(mpi := libraries.mpi_variants(info), str):
             self.report["absent"]["MPI"] = mpi
         else:
-            self.ways[mpi[0]] = mpi[1]
+            self.libraries[mpi[0]] = mpi[1]
 
     def measure(self, kind: str, sizes: Iterable[int]) -> None:
-        for size in dict.fromkeys(fitted(kind, size, self.size) for size in sizes):
+        for size in dict.fromkeys(aligned_size(kind, size, self.size) for size in sizes):
             self._measure(Workload(kind, size, self.rank, self.size))
 
     def _measure(self, load: Workload) -> None:
         kind = load.kind
-        turns = {
-            (name, index): load.turn(name, bind, self.barrier)
-            for name, ways in self.ways.items()
-            for index, bind in enumerate(ways.get(kind, ()))
+        timers = {
+            (name, index): load.timer(name, bind, self.barrier)
+            for name, variants in self.libraries.items()
+            for index, bind in enumerate(variants.get(kind, ()))
         }
-        turns |= {(name, 0): partial(turn, load.size) for name, turn in self.guests.get(kind, {}).items()}
-        for name, seconds in timing.compare(turns, self.rounds, gather).items():
+        timers |= {
+            (name, 0): partial(timer, load.size) for name, timer in self.external.get(kind, {}).items()
+        }
+        for name, seconds in timing.compare(timers, self.rounds, gather).items():
             speed = load.size / seconds / 1e9
             self.report["collectives"].append(
                 {"collective": kind, "bytes": load.size, "library": name, "seconds": seconds}
@@ -70,5 +75,5 @@ class Arena:
 
     def close(self) -> None:
         self.barrier()
-        del self.ways, self.gloo
+        del self.libraries, self.gloo
         dist.destroy_process_group()

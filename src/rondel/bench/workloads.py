@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rondel.bench.timing import Turn, WrongResult
+from rondel.bench.timing import Timer, WrongResult
 
-Bind = Callable[[Tensor, Tensor], Callable[[], object]]  # makes a call ready for a source and a target
+Bind = Callable[[Tensor, Tensor], Callable[[], object]]  # binds a collective to its source and target
 
 # Bus bandwidth over algorithm bandwidth among n ranks, as nccl-tests defines it.
 BUS_FACTORS: dict[str, Callable[[int], float]] = {
@@ -20,7 +20,7 @@ BUS_FACTORS: dict[str, Callable[[int], float]] = {
     "send/recv": lambda n: 1,
 }
 _SPLIT = ("allgather", "reducescatter", "alltoall")
-_BATCH_BYTES, _TURN_BYTES = 1 << 20, 48 << 20
+_BATCH_BYTES, _ROUND_BYTES = 1 << 20, 48 << 20
 
 
 def partner(rank: int, ranks: int) -> int:
@@ -29,14 +29,14 @@ def partner(rank: int, ranks: int) -> int:
     return rank if rank == 2 * half else (rank + half) % (2 * half)
 
 
-def fitted(kind: str, size: int, ranks: int) -> int:
-    """The size nearby that holds whole elements, in equal parts if there are parts."""
+def aligned_size(kind: str, size: int, ranks: int) -> int:
+    """Rounded to whole elements, and to equal parts for a collective that splits its array."""
     step = 4 * (ranks if kind in _SPLIT else 1)
     return max(1, size // step) * step
 
 
 class Workload:
-    """float32 arrays of a fitted size. Small ones are timed in batches, with an array for each call."""
+    """float32 arrays of an aligned size. Small ones are timed in batches, with an array for each call."""
 
     def __init__(self, kind: str, size: int, rank: int, ranks: int) -> None:
         self.kind, self._rank, self._ranks = kind, rank, ranks
@@ -50,26 +50,26 @@ class Workload:
             self._sources = self._targets[:, rank : rank + 1]
         elif kind in _SPLIT:
             self._targets = torch.zeros_like(self._pattern[:, : 1 if kind == "reducescatter" else parts])
-        self._scratch, self._stamp = torch.empty_like(self._targets), 0
+        self._scratch, self._offset = torch.empty_like(self._targets), 0
 
     def _refresh(self) -> None:
-        self._stamp = self._stamp % 1000 + 1
-        torch.add(self._pattern[:, : self._sources.shape[1]], self._rank + self._stamp, out=self._sources)
+        self._offset = self._offset % 1000 + 1
+        torch.add(self._pattern[:, : self._sources.shape[1]], self._rank + self._offset, out=self._sources)
 
     def _expected(self) -> Tensor:
-        kind, rank, ranks, stamp, pattern = self.kind, self._rank, self._ranks, self._stamp, self._pattern
+        kind, rank, ranks, offset, pattern = self.kind, self._rank, self._ranks, self._offset, self._pattern
         if kind in _SPLIT:
             pattern = pattern[:, 0 if kind == "allgather" else rank, None]
-        stamps = torch.arange(stamp, stamp + ranks, dtype=torch.float32)[:, None]
+        offsets = torch.arange(offset, offset + ranks, dtype=torch.float32)[:, None]
         if kind in ("allreduce", "reducescatter"):
-            return torch.add(stamps.sum(), pattern, alpha=ranks, out=self._scratch)
+            return torch.add(offsets.sum(), pattern, alpha=ranks, out=self._scratch)
         if kind not in _SPLIT:
-            stamps = stamps[0 if kind == "broadcast" else min(rank, partner(rank, ranks))]
-        return torch.add(stamps, pattern, out=self._scratch)
+            offsets = offsets[0 if kind == "broadcast" else min(rank, partner(rank, ranks))]
+        return torch.add(offsets, pattern, out=self._scratch)
 
-    def turn(self, name: str, bind: Bind, barrier: Callable[[], object]) -> Turn:
+    def timer(self, name: str, bind: Bind, barrier: Callable[[], object]) -> Timer:
         calls = [bind(self._sources[i].view(-1), self._targets[i].view(-1)) for i in range(self._batch)]
-        samples = max(1, min(6, _TURN_BYTES // self.size))
+        samples = max(1, min(6, _ROUND_BYTES // self.size))
 
         def sample() -> float:
             self._refresh()
@@ -85,7 +85,7 @@ class Workload:
             return seconds
 
         def take() -> list[float]:
-            if samples > 1:  # a lone one is too large for warming up to matter
+            if samples > 1:  # warm up, unless the size is too large for that to matter
                 sample()
             return [sample() for _ in range(samples)]
 

@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="LIST",
         help=f"some of {', '.join(options.KINDS)}, joined by commas (default: all)",
     )
-    add("--rounds", type=options.count, default=5, metavar="N", help="turns for each library (default: 5)")
+    add("--rounds", type=options.count, default=5, metavar="N", help="timings of each library (default: 5)")
     return parser
 
 
@@ -65,13 +65,13 @@ def main(argv: list[str]) -> int:
 
 def _measure(args: argparse.Namespace) -> display.Report | None:
     """The report, on rank 0."""
-    from rondel.bench.arena import Arena
+    from rondel.bench.runner import Runner
 
-    arena = Arena(args.rounds)
-    if arena.size == 1:
+    runner = Runner(args.rounds)
+    if runner.size == 1:
         say("one rank alone sends nothing. Use a launcher, as in `rondel run -np 2 rondel bench`.")
     for kind in args.collectives:
-        if kind != "send/recv" or arena.size > 1:
-            arena.measure(kind, args.sizes)
-    arena.close()
-    return None if arena.rank else arena.report
+        if kind != "send/recv" or runner.size > 1:
+            runner.measure(kind, args.sizes)
+    runner.close()
+    return None if runner.rank else runner.report
