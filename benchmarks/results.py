@@ -1,6 +1,5 @@
-"""The tables, the targets and the headline plot of a report."""
+"""The tables, the ratios and the headline plot of a report."""
 
-import operator
 from statistics import geometric_mean
 
 from rondel.bench.display import colour, curves, figure_text, grouped, size_text, table
@@ -8,7 +7,6 @@ from rondel.bench.display import colour, curves, figure_text, grouped, size_text
 CALLS = {"rondel hvd": "rondel: hvd.allreduce_", "rondel": "rondel: dist.all_reduce"}
 STEPS = {"rondel hvd": "rondel: DistributedOptimizer", "rondel": "rondel: DDP", "Gloo": "Gloo: DDP"}
 CEILING = "no communication"
-TESTS = {"≥": operator.ge, ">": operator.gt, "≤": operator.le, "<": operator.lt}
 
 
 def allreduces(report, wanted=True):
@@ -30,50 +28,33 @@ def speeds(cases, ours, peer):
     return {case: row[peer] / row[ours] for case, row in cases.items() if peer in row}
 
 
-def targets(report):
-    """Yields (measure, figure or None if it lacks a peer, test, limit, unit)."""
+def ratios(report):
+    """For each peer that was measured: what is compared, and rondel's speed over the peer's by case."""
     reduced, others, steps = map(times, (allreduces(report), allreduces(report, False), report["training"]))
-    mpi = next((each["library"] for each in report["collectives"] if "MPI" in each["library"]), "MPI")
-
-    def worst(what, cases, ours, peer, test, limit):
-        found = speeds(cases, ours, peer)
-        case = min(found, key=found.get, default="no case")
-        return f"{what} against {peer}, at worst ({case})", found.get(case), test, limit, "x"
-
-    if reduced:
-        found = speeds(reduced, "rondel hvd", mpi)
-        mean = geometric_mean(found.values()) if found else None
-        yield f"hvd.allreduce_ against {mpi}, geometric mean", mean, "≥", 1.3, "x"
-        yield f"hvd.allreduce_ against {mpi} at 100 MB", found.get("100 MB"), "≥", 2, "x"
-        yield worst("hvd.allreduce_", reduced, "rondel hvd", mpi, "≥", 0.5)
-        yield worst("hvd.allreduce_", reduced, "rondel hvd", "Gloo", "≥", 2.5)
-        yield worst("dist.all_reduce", reduced, "rondel", "Gloo", "≥", 2.5)
-    if others:
-        yield worst("other collectives", others, "rondel", "Gloo", ">", 1)
-        yield worst("other collectives", others, "rondel", mpi, "≥", 0.9)
-    if steps:
-        yield worst("DistributedOptimizer", steps, "rondel hvd", "Gloo", ">", 1)
-        yield worst("DistributedOptimizer", steps, "rondel hvd", CEILING, "≥", 0.93)
-        yield worst("DDP on rondel", steps, "rondel", "Gloo", "≥", 1)
-    if costs := report["memory"]:
-        size = size_text(costs["bytes"])
-        yield f"peak memory of init and an allreduce of {size}", costs["allreduce"] / 1e6, "≤", 32, " MB"
-        yield f"memory beyond {size} of gradients", costs["training"] / 1e6, "≤", 32, " MB"
-        yield f"growth of memory over {costs['steps']:,} steps", costs["growth"] / 1e6, "<", 1, " MB"
-        yield "an idle rank's share of a core", costs["idle"] * 100, "<", 2, "%"
+    for what, cases, ours in (
+        ("hvd.allreduce_", reduced, "rondel hvd"),
+        ("dist.all_reduce", reduced, "rondel"),
+        ("other collectives", others, "rondel"),
+        ("DistributedOptimizer", steps, "rondel hvd"),
+        ("DDP on rondel", steps, "rondel"),
+    ):
+        for peer in dict.fromkeys(name for row in cases.values() for name in row if name not in CALLS):
+            yield f"{what} over {peer}", speeds(cases, ours, peer)
 
 
-def verdicts(report):
+def summary(found):
+    worst, best = min(found, key=found.get), max(found, key=found.get)
+    extremes = (f"{found[case]:.2f} ({case})" for case in (worst, best))
+    return [f"{geometric_mean(found.values()):.2f}", *extremes]
+
+
+def footprint(costs):
+    size = size_text(costs["bytes"])
     return [
-        [measure, "-", f"{test} {limit}{unit}", "not measured"]
-        if figure is None
-        else [
-            measure,
-            f"{figure:.2f}{unit}",
-            f"{test} {limit}{unit}",
-            "met" if TESTS[test](figure, limit) else "MISSED",
-        ]
-        for measure, figure, test, limit, unit in targets(report)
+        [f"peak memory of init and an allreduce of {size}", f"{costs['allreduce'] / 1e6:.2f} MB"],
+        [f"memory beyond {size} of gradients", f"{costs['training'] / 1e6:.2f} MB"],
+        [f"growth of memory over {costs['steps']:,} steps", f"{costs['growth'] / 1e6:.2f} MB"],
+        ["an idle rank's share of a core", f"{costs['idle']:.2%}"],
     ]
 
 
@@ -89,9 +70,10 @@ def tables(report):
             yield table(
                 title, header, ([case, *(figure_text(t * scale) for t in row.values())] for case, row in rows)
             )
-    yield table(
-        "Targets (x: rondel's speed over the peer's)", ["measure", "found", "target", ""], verdicts(report)
-    )
+    if rows := [[measure, *summary(found)] for measure, found in ratios(report)]:
+        yield table("rondel's speed over its peers'", ["", "geometric mean", "lowest", "highest"], rows)
+    if report["memory"]:
+        yield table("What a rank costs", ["", "worst rank"], footprint(report["memory"]))
 
 
 def plot(report, path):

@@ -92,7 +92,7 @@ def test_bad_options_are_named_before_anything_starts(option, value, capsys):
     assert f"argument {option}: " in (error := capsys.readouterr().err) and value in error
 
 
-def test_make_bench_gives_a_verdict_on_every_target(tmp_path):
+def test_make_bench_gives_the_ratio_to_every_peer_and_what_a_rank_costs(tmp_path):
     tiny = ["--sizes=64KiB", "--other-sizes=256KiB", "--rounds=1", "--steps=100", "--models", "MNIST CNN"]
     files = ["--plot", tmp_path / "plot.png", "--json", tmp_path / "report.json", "--horovod", tmp_path]
     done = subprocess.run([sys.executable, RUN, *tiny, *files], capture_output=True, text=True)
@@ -105,9 +105,10 @@ def test_make_bench_gives_a_verdict_on_every_target(tmp_path):
         "rondel",
         "Gloo",
     ]
-    verdicts = [
-        line.split("|")[-2].strip() for line in done.stdout.partition("Targets")[2].splitlines()[4:-2]
-    ]
-    assert len(verdicts) == 14 and set(verdicts) <= {"met", "MISSED", "not measured"}
-    assert verdicts.count("not measured") == (4 if "MPI" in report["absent"] else 1)  # that one is at 100 MB
+    ratios, _, costs = done.stdout.partition("speed over its peers'")[2].partition("What a rank costs")
+    rows = [[cell.strip() for cell in line.split("|")] for line in ratios.strip().splitlines()[2:]]
+    means = {row[1]: float(row[2]) for row in rows}
+    assert len(means) == (7 if "MPI" in report["absent"] else 10) and costs.count(" MB |") == 3
+    step = {row["library"]: row["seconds"] for row in report["training"]}
+    assert means["DDP on rondel over Gloo"] == pytest.approx(step["Gloo"] / step["rondel"], abs=0.006)
     assert (tmp_path / "plot.png").stat().st_size > 10_000
