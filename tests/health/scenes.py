@@ -262,6 +262,7 @@ SCENES = {
     "all hold the GIL": _hold_the_gil,
     "computes": busy(lambda: (sum(range(10**6)), time.sleep(0.03))),
     "prints": busy(lambda: (tell("."), time.sleep(0.3))),
+    "all call os._exit(0)": lambda: (time.sleep(4 * (rank == culprit)), os._exit(0)),
     "crashes": fatal(lambda: ctypes.string_at(0)),
     **{
         scene.__name__.replace("_", " "): scene

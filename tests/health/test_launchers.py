@@ -21,6 +21,10 @@ CASES = {
         r"rondel: rank 0 \(node1\) (was killed by SIGKILL|has died)",
     ),
     "srun, stopped": ("srun -w node1,node2 -n2 $RUN horovod 'is stopped' 0", rf"rank 0 \(node1\) {STOPPED}"),
+    "srun, idle": (
+        "srun -w node1,node2 -n2 $RUN horovod sleeps 0",
+        rf"rondel: no rank has computed.*\nranks 0-1 are running outside(?s:.*)line {line_of('sleeps')}, ",
+    ),
     "mpirun, raises": (
         "mpirun -np 2 -H node1,node2 $RUN horovod raises 0",
         r"rondel: rank 0 \(node1\) raised ValueError: bad batch",
@@ -37,15 +41,18 @@ CASES = {
 }
 
 
-def fail(cluster, warm, name, folder):
+ENDS_WELL = "srun -w node1,node2 -n2 $RUN horovod 'all call os._exit(0)' 0"
+
+
+def run(cluster, warm, line, folder):
     python, torchrun = " ".join(warm), Path(sys.executable).with_name("torchrun")
     env = {
         "RUN": f"{python} {SCENES}",
         "TORCHRUN": f"{python} --hasty {torchrun}",
         "COLD": f"{sys.executable} {SCENES}",
     }
-    env |= STALL if "stopped" in name else {}
-    done = cluster.run("node1", "sh", "-c", CASES[name][0], cwd=folder, env=env, timeout=200)
+    env |= STALL if "stopped" in line or "sleeps" in line else {}
+    done = cluster.run("node1", "sh", "-c", line, cwd=folder, env=env, timeout=200)
     return done, list(folder.iterdir())
 
 
@@ -74,7 +81,8 @@ def jobs(cluster, warm, tmp_path_factory):
         done = {"suspended": pool.submit(suspend, cluster, tmp_path_factory.mktemp("job"))}
         for name in sorted(CASES, key=lambda name: "stopped" not in name):
             if shutil.which("mpirun") or not name.startswith("mpirun"):
-                done[name] = pool.submit(fail, cluster, warm, name, tmp_path_factory.mktemp("job"))
+                done[name] = pool.submit(run, cluster, warm, CASES[name][0], tmp_path_factory.mktemp("job"))
+        done["ends well"] = pool.submit(run, cluster, warm, ENDS_WELL, tmp_path_factory.mktemp("job"))
     assert cluster.leftovers() == []
     return done
 
@@ -86,6 +94,11 @@ def test_the_job_ends_and_names_the_rank(jobs, name):
     done, files = jobs[name].result()
     assert done.returncode and files == []
     assert len(re.findall(CASES[name][1], done.stderr)) == 1, done.stderr
+
+
+def test_ranks_that_call_os_exit_at_different_times_end_well_under_srun(jobs):
+    done, _ = jobs["ends well"].result()
+    assert (done.returncode, done.stderr.count("rondel: ")) == (0, 1), done.stderr
 
 
 def test_a_slurm_job_shows_its_status_and_survives_a_suspension(jobs):

@@ -168,8 +168,8 @@ def test_the_errors_that_a_failure_sets_off_in_real_peers_are_not_reported(clust
 
 def test_the_agent_is_the_only_monitor_through_many_inits_and_ends_a_hung_job(cluster, warm, script):
     body = """
-        import psutil, horovod.torch as hvd
-        plain_exit, open_files = os._exit, []
+        import posix, psutil, horovod.torch as hvd
+        open_files = []
         for _ in range(8):
             hvd.shutdown()
             hvd.init()
@@ -178,7 +178,7 @@ def test_the_agent_is_the_only_monitor_through_many_inits_and_ends_a_hung_job(cl
             open_files.append(psutil.Process(_wire.peer(agent.socket)[0]).num_fds())
             agent.close()
         monitors = [p for p in psutil.process_iter() if "monitor_main" in " ".join(p.cmdline())]
-        print(json.dumps([len(monitors), open_files[-1] - open_files[0] < 7, os._exit is plain_exit]))
+        print(json.dumps([len(monitors), open_files[-1] - open_files[0] < 7, os._exit is posix._exit]))
         time.sleep(600)
     """
     stall = "--stall-check-warning-time-seconds", 2, "--stall-check-shutdown-time-seconds", 2

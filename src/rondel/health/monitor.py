@@ -40,7 +40,7 @@ class Monitor:
             try:
                 request = dict(json.loads(channel.receive() or b""))
                 config = JobConfig(*request["job"]) if "job" in request else None
-            except (ValueError, TypeError):  # not from rondel
+            except (ValueError, TypeError):  # a malformed request
                 return
             if config:
                 return self._watch(config, channel)

@@ -59,7 +59,7 @@ def _hung(attempt: Attempt) -> Blame | None:
         and all(attempt.links[rank].idle >= limit for rank in attempt.running)
         and not attempt.store.get([f"inits/{rank}" for rank in attempt.links])
     ):
-        return blame.hung(limit)
+        attempt.hung = blame.hung(limit)
     return attempt.hung
 
 
@@ -67,7 +67,6 @@ def _conclude(attempt: Attempt) -> Blame:
     deadline = time.monotonic() + KILL_SECONDS
     cause = attempt.store.get(["cause"]).get("cause")  # read now: stopping ranks sets off new errors
     missed_init = [] if attempt.failed else _missed_init(attempt)
-    hung = attempt.hung if attempt.failed else _hung(attempt)
     if attempt.failed:
         culprit = blame.named(cause, len(attempt.links))
         suspects = blame.suspects(attempt.exits, attempt.output.raised(), culprit)
@@ -83,8 +82,8 @@ def _conclude(attempt: Attempt) -> Blame:
     if missed_init:
         who = f"rank {missed_init[0]} on {attempt.links[missed_init[0]].host}"
         return Blame(1, f"{who} exited with status 0 while other ranks wait for it in init().")
-    if hung:
-        return hung
+    if attempt.hung:
+        return attempt.hung
     if attempt.job.mpi_ranks:
         return Blame(shell_status(attempt.exits[0].code), attempt.exits[0].note)
     names = [link.host for link in attempt.links.values()]
