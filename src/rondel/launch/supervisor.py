@@ -20,7 +20,7 @@ class Supervisor:
         self.signalled: int | None = None  # the signal that ended the job
         self._job = job
         self._output = Output(job)
-        self.attempt = self.crew = self._new_attempt(0)  # launch/function.py reads `crew`
+        self.attempt = self._new_attempt(0)
 
     def _new_attempt(self, restarts: int) -> Attempt:
         variables = {**self._job.variables, "RONDEL_RESTART_COUNT": str(restarts)}
