@@ -6,7 +6,7 @@ import random
 import pytest
 
 from rondel.cli import status
-from rondel.health import stalls, survey
+from rondel.health import rank_status, stalls
 
 HOSTS = [f"node{rank // 8}" for rank in range(1000)]
 
@@ -54,12 +54,12 @@ def test_the_end_of_a_chain_of_waits_is_blamed():
 
 def test_a_rank_that_has_joined_is_not_missing():
     ranks = [rank_in("waiting", call()), rank_in("waiting", call("join", 1)), rank_in("running")]
-    assert survey.awaited(ranks, 30)[0][1] == [2]
+    assert rank_status.awaited(ranks, 30)[0][1] == [2]
 
 
 def test_a_stopped_rank_that_only_passes_calls_on_is_blamed():
     waiting = rank_in("waiting", call(members=[1, 2]))
-    assert stalls.examine([survey.blank("stopped"), waiting, waiting], HOSTS[:3], 60, 60).fault[0] == 0
+    assert stalls.examine([rank_status.blank("stopped"), waiting, waiting], HOSTS[:3], 60, 60).fault[0] == 0
 
 
 def test_with_nobody_missing_the_network_is_named():
@@ -84,4 +84,4 @@ def test_a_thousand_ranks_fit_a_screen(missing):
     ("shares", "want"), [([0.5, 0.02], [1]), ([0.1, 0.12, 0.05], []), ([0.6, 0.1, 0.7, 0.65, 0.2], [1, 4])]
 )
 def test_a_straggler_waits_clearly_less_than_most(shares, want):
-    assert survey.stragglers([rank_in("running", share=share) for share in shares]) == want
+    assert rank_status.stragglers([rank_in("running", share=share) for share in shares]) == want

@@ -66,12 +66,12 @@ def test_a_job_answers_only_its_own_user(two_hosts):
     Job(two_hosts, "horovod", 2, "loops", 0).expect("looping", 4)
     script = """if True:
         import os, socket, time
-        from rondel.health import survey
+        from rondel.health import rank_status
         from rondel.net import wire
-        while not any(survey.ask(name, False)["jobs"] for name in survey.find()):
+        while not any(rank_status.ask(name, False)["jobs"] for name in rank_status.find()):
             time.sleep(0.05)
-        (name,) = survey.find()
-        print(len(survey.ask(name, True)["jobs"][0]["ranks"]))
+        (name,) = rank_status.find()
+        print(len(rank_status.ask(name, True)["jobs"][0]["ranks"]))
         os.seteuid(65534)
         with socket.socket(socket.AF_UNIX) as sock:
             sock.connect("\\0" + name)

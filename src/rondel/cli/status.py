@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-from rondel.health import survey
+from rondel.health import rank_status
 from rondel.text import tables
 from rondel.text.messages import say
 
@@ -28,7 +28,7 @@ The exit status is 1 if no job answers."""
 
 def _ranks(job: dict[str, Any]) -> list[dict[str, Any]]:
     statuses = job["ranks"]
-    slow, waits = set(survey.stragglers(statuses)), survey.awaited(statuses, 0)
+    slow, waits = set(rank_status.stragglers(statuses)), rank_status.awaited(statuses, 0)
     rows = []
     for rank, status in enumerate(statuses):
         row = {"rank": rank, "host": job["hosts"][rank], "straggler": rank in slow, "call": None}
@@ -78,7 +78,7 @@ def describe(job: dict[str, Any], now: float, stacks: bool, every: bool) -> str:
         if slow := [row["rank"] for row in rows if row["straggler"]]:
             lines.append(f"The others wait for {tables.who(slow, hosts)}.")
     if stacks:
-        lines += survey.describe_stacks(dict(enumerate(job["ranks"])), hosts, brief=False)
+        lines += rank_status.describe_stacks(dict(enumerate(job["ranks"])), hosts, brief=False)
     return "\n".join(lines)
 
 
@@ -96,13 +96,13 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the same as one JSON object")
     options = parser.parse_args(argv)
     jobs = []
-    for name in survey.find():
+    for name in rank_status.find():
         try:
-            answer = survey.ask(name, options.stacks)
+            answer = rank_status.ask(name, options.stacks)
         except OSError as error:
             say(f"a job does not answer ({error}). It may be suspended.")
             continue
-        if answer and answer["version"] != survey.PROTOCOL:
+        if answer and answer["version"] != rank_status.PROTOCOL:
             say("a job runs another release of rondel. Use that release's `rondel status`.")
         elif answer:
             jobs += answer["jobs"]

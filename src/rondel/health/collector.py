@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 from rondel.health.peers import Peers
-from rondel.health.survey import RankStatus, Stack, blank
+from rondel.health.rank_status import RankStatus, Stack, blank
 from rondel.system.processes import IdleTimer, Process, in_thread
 
 _RANK_SECONDS, _HOST_SECONDS = 2, 7  # to reply

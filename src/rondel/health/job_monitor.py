@@ -26,7 +26,7 @@ from rondel.health import stalls
 from rondel.health.collector import StatusCollector
 from rondel.health.connection import Connection
 from rondel.health.peers import Peers
-from rondel.health.survey import Stack
+from rondel.health.rank_status import Stack
 from rondel.net import wire
 from rondel.system.processes import OomHistory, Process, describe_exit, in_thread, send_signal
 from rondel.text import tables

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 import rondel
-from rondel.health import survey
+from rondel.health import rank_status
 from rondel.health.job_monitor import JobConfig, JobMonitor, Services
 from rondel.net import wire
 from rondel.system.processes import OomHistory, Process
@@ -25,14 +25,16 @@ VARIABLE = "RONDEL_MONITOR"
 
 class Monitor:
     def __init__(
-        self, read_stack: Callable[..., survey.Stack], tell_launcher: Callable[..., None] = lambda *_: None
+        self,
+        read_stack: Callable[..., rank_status.Stack],
+        tell_launcher: Callable[..., None] = lambda *_: None,
     ) -> None:
         threading.excepthook = _crash
         self.oom = OomHistory()
         self.children: dict[int, subprocess.Popen[bytes]] = {}  # the ranks that this process started, by pid
         self._services = Services(self.oom, read_stack, tell_launcher)
         self._jobs: list[JobMonitor] = []
-        wire.UnixListener(name := survey.new_socket_name(), self.serve)
+        wire.UnixListener(name := rank_status.new_socket_name(), self.serve)
         self.address = f"{rondel.__version__} {name}"
 
     def serve(self, channel: wire.Channel) -> None:
@@ -49,7 +51,7 @@ class Monitor:
                 {**job.config.facts, "hosts": job.config.names, "ranks": job.collector.of_job(stacks)}
                 for job in list(self._jobs)
             ]
-            channel.send(json.dumps({"version": survey.PROTOCOL, "jobs": jobs}).encode())
+            channel.send(json.dumps({"version": rank_status.PROTOCOL, "jobs": jobs}).encode())
 
     def _watch(self, config: JobConfig, first: wire.Channel) -> None:
         wire.allow_connections(256 + 8 * len(config.peers))

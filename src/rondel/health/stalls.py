@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rondel.health import survey
-from rondel.health.survey import RankStatus
+from rondel.health import rank_status
+from rondel.health.rank_status import RankStatus
 from rondel.text import tables
 
 REPORT_SECONDS = 0.25  # the least time between two messages that a rank still waits
@@ -30,7 +30,7 @@ def examine(
     statuses: Sequence[RankStatus], hosts: Sequence[str], warning: float, shutdown: float
 ) -> StallReport | None:
     """None if the stall has ended meanwhile."""
-    waits = survey.awaited(statuses, warning / 2)
+    waits = rank_status.awaited(statuses, warning / 2)
     longest = max((call["seconds"] for call, _ in waits.values()), default=0)
     if not waits or longest < warning:
         return None
@@ -40,13 +40,17 @@ def examine(
     words = {key: f"for {tables.who(ranks, hosts) if ranks else 'data'}" for key, ranks in named.items()}
     rows = {rank: (call["call"], call["line"], words[call["key"]]) for rank, (call, _) in waits.items()}
     lines = [f"ranks have waited for {longest:.0f} s.", tables.table(rows, hosts)]
-    lines += survey.describe_stacks({rank: statuses[rank] for rank in holders}, hosts, brief=True)
+    lines += rank_status.describe_stacks({rank: statuses[rank] for rank in holders}, hosts, brief=True)
     if not holders:
         lines.append("Every rank has made the call, so the network or a device is slow, or has failed.")
     fault = None
     if longest >= shutdown:
         rank = min(holders or waits, key=lambda rank: statuses[rank]["state"] == "running")
-        what = f"is {survey.state(statuses[rank])}, and has held up the job" if holders else "has had no data"
+        what = (
+            f"is {rank_status.state(statuses[rank])}, and has held up the job"
+            if holders
+            else "has had no data"
+        )
         fault = rank, f"{what} for {shutdown:g} s, the limit that {_SHUTDOWN} sets."
     return StallReport(longest, "\n".join([*lines, _outlook(longest, shutdown)]), fault)
 
@@ -63,7 +67,7 @@ def examine_idle(
     if any(status["calls"] for status in statuses):
         return None
     lines = [f"no rank has computed, printed or made a call for {seconds:.0f} s."]
-    lines += survey.describe_stacks(dict(enumerate(statuses)), hosts, brief=True)
+    lines += rank_status.describe_stacks(dict(enumerate(statuses)), hosts, brief=True)
     return StallReport(seconds, "\n".join([*lines, _outlook(seconds, shutdown)]), None)
 
 

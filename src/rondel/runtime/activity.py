@@ -10,7 +10,7 @@ from types import FrameType
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from rondel.health.survey import PendingCall, RankStatus
+from rondel.health.rank_status import PendingCall, RankStatus
 from rondel.runtime import events, reports
 from rondel.runtime.call import Call
 from rondel.runtime.engine import Engine
