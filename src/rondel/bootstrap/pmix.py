@@ -14,6 +14,7 @@ import time
 from ctypes import c_char, c_char_p, c_size_t, c_uint16, c_uint32
 
 _STRING = 3
+_NO_INFO = (None, c_size_t(0))  # an empty list of directives
 
 
 # These layouts are fixed by the PMIx standard's ABI.
@@ -55,7 +56,7 @@ def _finalize(pmix: ctypes.CDLL) -> None:
     for sock in connections:  # the acknowledgement is now too short to wake the library
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 4096)
     socket.send_fds(socket.socket(fileno=os.dup(0)), [b"."], [sock.fileno() for sock in connections])
-    finalizing = threading.Thread(target=pmix.PMIx_Finalize, args=(None, c_size_t(0)), name="rondel-pmix")
+    finalizing = threading.Thread(target=pmix.PMIx_Finalize, args=_NO_INFO, name="rondel-pmix", daemon=True)
     finalizing.start()
     while finalizing.is_alive():
         for sock in connections:
@@ -70,19 +71,19 @@ def _main(library: str, verb: str, key: bytes) -> str | None:
         pmix = ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
     except OSError as error:
         return str(error)
-    one, nothing = c_size_t(1), (None, c_size_t(0))
-    if status := pmix.PMIx_Init(ctypes.byref(_Process()), *nothing):
+    one = c_size_t(1)
+    if status := pmix.PMIx_Init(ctypes.byref(_Process()), *_NO_INFO):
         return f"PMIx_Init gave {status}"
     try:
         if verb == "lookup":
             for _ in range(40):
                 found = _Published(key=key)
-                if not pmix.PMIx_Lookup(ctypes.byref(found), one, *nothing) and found.value.type == _STRING:
+                if not pmix.PMIx_Lookup(ctypes.byref(found), one, *_NO_INFO) and found.value.type == _STRING:
                     sys.stdout.buffer.write(found.value.string)
                     break
                 time.sleep(0.05)
         elif verb == "unpublish":
-            pmix.PMIx_Unpublish((c_char_p * 2)(key, None), *nothing)
+            pmix.PMIx_Unpublish((c_char_p * 2)(key, None), *_NO_INFO)
         else:
             info = _Info(key, 0, _Value(_STRING, sys.stdin.buffer.read()))
             if status := pmix.PMIx_Publish(ctypes.byref(info), one):

@@ -3,13 +3,14 @@
 import contextlib
 import json
 import os
-import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from rondel.net import wire
+
+_SEND_SECONDS = 10
 
 
 class StoreServer:
@@ -18,12 +19,12 @@ class StoreServer:
     def __init__(self, address: str, secret: bytes, port: int = 0) -> None:
         self._values: dict[str, Any] = {}
         self._gatherings: dict[str, tuple[dict[int, Any], threading.Event]] = {}
-        self._pending: dict[wire.Channel, tuple[list[Any], threading.Event]] = {}  # requests not yet answered
+        # For each client: the key or topic of its last request, and whether the reply has been sent.
+        self._replies: dict[wire.Channel, tuple[Any, threading.Event]] = {}
         self._claims: dict[int, tuple[wire.Channel, str]] = {}
         self.conflicts: list[tuple[int, str, str]] = []  # each rank that was claimed twice, and by whom
         self._changed = threading.Condition()
         self._closed = False
-        self._clients: dict[wire.Channel, threading.Thread] = {}
         self._secret, self._owner = secret, os.getpid()
         self._listeners: list[wire.Listener] = []
         self.port = self.listen(address, port)
@@ -63,9 +64,9 @@ class StoreServer:
 
     def flush(self, topic: str) -> None:
         """Wait until all replies to a finished `gather` have been sent."""
-        for request, sent in self._pending.copy().values():
-            if request == ["gather", topic]:
-                sent.wait(10)
+        for subject, sent in self._replies.copy().values():
+            if subject == topic:
+                sent.wait(_SEND_SECONDS)
 
     def answer(self, request: bytes) -> bytes:
         verb, *arguments = json.loads(request)
@@ -74,29 +75,23 @@ class StoreServer:
 
     def _claim(self, channel: wire.Channel, rank: int, name: str) -> bytes:
         with self._changed:
-            if rank in self._claims and not self._claims[rank][0].hung_up():
-                self.conflicts.append((rank, self._claims[rank][1], name))
-                return json.dumps(self._claims[rank][1]).encode()
+            first_channel, first_name = self._claims.get(rank, (None, ""))
+            if first_channel and not first_channel.hung_up():
+                self.conflicts.append((rank, first_name, name))
+                return json.dumps(first_name).encode()
             self._claims[rank] = channel, name
             return b"null"
 
     def _serve(self, channel: wire.Channel) -> None:
-        self._clients[channel] = threading.current_thread()
-        try:
+        with contextlib.closing(channel):
             while not self._closed and (request := channel.receive()):
-                sent = threading.Event()
                 verb, *arguments = json.loads(request)
-                self._pending[channel] = [verb, arguments[0]], sent
+                self._replies[channel] = arguments[0], (sent := threading.Event())
                 try:
-                    channel.send(
-                        self._claim(channel, *arguments) if verb == "claim" else self.answer(request)
-                    )
+                    reply = self._claim(channel, *arguments) if verb == "claim" else self.answer(request)
+                    channel.send(reply)
                 finally:
                     sent.set()
-                    del self._pending[channel]
-        finally:
-            del self._clients[channel]
-            channel.close()
 
     def close(self) -> None:
         """Waiting clients get a partial result, so that they too can name the missing ranks."""
@@ -108,11 +103,9 @@ class StoreServer:
             self._changed.notify_all()
             for _, over in self._gatherings.values():
                 over.set()
-        deadline = time.monotonic() + 10
-        for channel, thread in self._clients.copy().items():
-            with contextlib.suppress(OSError):  # the client has gone
-                channel.socket.shutdown(socket.SHUT_RD)
-            thread.join(max(0, deadline - time.monotonic()))
+        deadline = time.monotonic() + _SEND_SECONDS
+        for channel, (_, sent) in self._replies.copy().items():
+            sent.wait(deadline - time.monotonic())
             channel.close()
 
 

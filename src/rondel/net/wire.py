@@ -4,7 +4,6 @@ Over TCP, both ends prove that they know the job's secret before either reads a 
 Over a Unix socket, each end asks the kernel whether the other belongs to the same user.
 """
 
-import abc
 import array
 import contextlib
 import hmac
@@ -22,6 +21,8 @@ from collections.abc import Callable, Sequence
 MAX_MESSAGE = 1 << 30
 MAX_DESCRIPTORS = 253  # with one message: Linux's SCM_MAX_FD
 _READ_BYTES = 1 << 16
+_FD_BYTES = socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)
+_TRUNCATED = int(socket.MSG_CTRUNC)  # `&` on an enum takes longer than the read itself
 _HANDSHAKE_SECONDS = 20
 _LENGTH = struct.Struct("!I")
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -40,19 +41,22 @@ def frame(message: bytes) -> bytes:
     return _LENGTH.pack(len(message)) + message
 
 
-class _Framed(abc.ABC):
+def _ready(descriptor: int, event: int, seconds: float) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, event)
+    return bool(poll.poll(max(0, seconds) * 1000))
+
+
+class _Framed:
     """Any thread may send; one at a time may receive. A closed peer is a ConnectionError."""
 
-    def __init__(self) -> None:
+    def __init__(self, fileno: Callable[[], int]) -> None:
+        self.fileno = fileno  # gives the descriptor to wait on for messages, or -1 once that is closed
         self._buffer = bytearray()
         self._sending = threading.Lock()
 
-    @abc.abstractmethod
-    def fileno(self) -> int:
-        """The descriptor to wait on for messages."""
-
-    @abc.abstractmethod
-    def _read(self) -> bytes: ...
+    def _read(self) -> bytes:
+        return os.read(self.fileno(), _READ_BYTES)
 
     def receive(self, timeout: float | None = None) -> bytes | None:
         """The next message, or None if it is not whole after `timeout`. Call with 0 until None after a
@@ -69,11 +73,8 @@ class _Framed(abc.ABC):
                     return message
             if (descriptor := self.fileno()) < 0:
                 raise ConnectionError("the connection is closed")
-            if deadline is not None:
-                poll = select.poll()
-                poll.register(descriptor, select.POLLIN)
-                if not poll.poll(max(0, deadline - time.monotonic()) * 1000):
-                    return None
+            if deadline is not None and not _ready(descriptor, select.POLLIN, deadline - time.monotonic()):
+                return None
             if not (data := self._read()):
                 raise ConnectionError("the peer closed the connection")
             self._buffer += data
@@ -83,18 +84,14 @@ class Channel(_Framed):
     """Over a connected socket, which it owns."""
 
     def __init__(self, sock: socket.socket) -> None:
-        super().__init__()
+        super().__init__(sock.fileno)
         self.socket = sock
         # Those that the peer has passed, in order. Each is here once its message has been received.
         self.descriptors: deque[int] = deque()
-        self._unix = sock.family == socket.AF_UNIX
         sock.settimeout(None)
         _sockets.add(sock)
-        if not self._unix:
+        if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-
-    def fileno(self) -> int:
-        return self.socket.fileno()
 
     def send(self, message: bytes, descriptors: Sequence[int] = ()) -> None:
         """A Unix socket can also pass copies of up to MAX_DESCRIPTORS open `descriptors`."""
@@ -110,23 +107,17 @@ class Channel(_Framed):
             self.send(message, descriptors)
 
     def _read(self) -> bytes:
-        if not self._unix:
-            return self.socket.recv(_READ_BYTES)
-        room = socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)  # socket.recv_fds would drop MSG_CMSG_CLOEXEC
-        data, ancillary, flags, _ = self.socket.recvmsg(_READ_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+        # Not socket.recv_fds, which would drop MSG_CMSG_CLOEXEC.
+        data, ancillary, flags, _ = self.socket.recvmsg(_READ_BYTES, _FD_BYTES, socket.MSG_CMSG_CLOEXEC)
         for _, _, numbers in ancillary:
             self.descriptors += array.array("i", numbers)
-        if flags & socket.MSG_CTRUNC:
+        if flags & _TRUNCATED:
             raise ConnectionError("too many open files to take those that were passed. Raise `ulimit -n`")
         return data
 
     def hung_up(self) -> bool:
         """Whether either end has closed. Any thread may ask."""
-        if (descriptor := self.fileno()) < 0:
-            return True
-        poll = select.poll()
-        poll.register(descriptor, select.POLLRDHUP)
-        return bool(poll.poll(0))
+        return (descriptor := self.fileno()) < 0 or _ready(descriptor, select.POLLRDHUP, 0)
 
     def close(self) -> None:
         """Also closes the descriptors that nobody has taken out."""
@@ -139,11 +130,8 @@ class PipeChannel(_Framed):
     """Over a process's stdin and stdout, directly or through ssh or srun. The caller closes the pipes."""
 
     def __init__(self, reading: int, writing: int) -> None:
-        super().__init__()
-        self._reading, self._writing = reading, writing
-
-    def fileno(self) -> int:
-        return self._reading
+        super().__init__(lambda: reading)
+        self._writing = writing
 
     def send(self, message: bytes) -> None:
         data = memoryview(frame(message + b"\n"))  # srun holds output back until a line ends
@@ -154,9 +142,6 @@ class PipeChannel(_Framed):
     def receive(self, timeout: float | None = None) -> bytes | None:
         message = super().receive(timeout)
         return message and message[:-1]
-
-    def _read(self) -> bytes:
-        return os.read(self._reading, _READ_BYTES)
 
 
 def peer(sock: socket.socket) -> tuple[int, int]:
