@@ -2,6 +2,7 @@
 
 import math
 import os
+from functools import partial
 
 
 def _seconds(name: str, default: float) -> float:
@@ -26,15 +27,14 @@ def _switch(name: str) -> bool:
     return _choice(name, "0", "1", "false", "true") in ("1", "true")
 
 
-def transport() -> str:
-    """`auto` picks; `shm` insists on shared memory within hosts; `gloo` uses nothing else; `mpi` insists
-    on MPI between hosts."""
-    return _choice("RONDEL_TRANSPORT", "auto", "shm", "gloo", "mpi")
-
-
-def kernels() -> str:
-    """The widest vector instructions that reductions may use."""
-    return _choice("RONDEL_KERNELS", "avx512", "avx2", "portable")
+# `auto` picks; `shm` insists on shared memory within hosts; `gloo` uses nothing else; `mpi` insists on MPI
+# between hosts.
+transport = partial(_choice, "RONDEL_TRANSPORT", "auto", "shm", "gloo", "mpi")
+kernels = partial(_choice, "RONDEL_KERNELS", "avx512", "avx2", "portable")  # the widest that may be used
+heartbeat_timeout = partial(_seconds, "RONDEL_HEARTBEAT_SECONDS", 30)  # until a silent host counts as lost
+grace_time = partial(_seconds, "RONDEL_GRACE_SECONDS", 25)  # for ranks to save and end after a signal
+elastic = partial(_switch, "HOROVOD_ELASTIC")
+elastic_timeout = partial(_seconds, "HOROVOD_ELASTIC_TIMEOUT", 600)  # to wait for enough slots
 
 
 def interfaces() -> list[str]:
@@ -60,11 +60,6 @@ def launch_timeout() -> float:
     return _seconds("HOROVOD_START_TIMEOUT", 30) or 30
 
 
-def heartbeat_timeout() -> float:
-    """How long a host may stay silent before it counts as lost."""
-    return _seconds("RONDEL_HEARTBEAT_SECONDS", 30)
-
-
 def stall_warning_time() -> float:
     if _switch("HOROVOD_STALL_CHECK_DISABLE"):
         return math.inf
@@ -81,15 +76,6 @@ def timeline() -> str | None:
     return None if path in ("", "DYNAMIC") else path
 
 
-def elastic() -> bool:
-    return _switch("HOROVOD_ELASTIC")
-
-
-def elastic_timeout() -> float:
-    """How long an elastic job waits for enough slots."""
-    return _seconds("HOROVOD_ELASTIC_TIMEOUT", 600)
-
-
 def checkpoint_dir() -> str | None:
     return os.environ.get("RONDEL_CHECKPOINT_DIR") or None
 
@@ -99,8 +85,3 @@ def checkpoints_kept() -> int:
     if not text.isdecimal() or int(text) < 2:
         raise ValueError(f"RONDEL_CHECKPOINTS_KEPT={text!r} is not a whole number of 2 or more.")
     return int(text)
-
-
-def grace_time() -> float:
-    """How long ranks have to save and end after a signal."""
-    return _seconds("RONDEL_GRACE_SECONDS", 25)
