@@ -11,9 +11,10 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from rondel import settings
 from rondel.bootstrap import placement, pmi
@@ -21,69 +22,63 @@ from rondel.errors import StartError
 from rondel.net import wire
 from rondel.system import lineage
 
+_Unpublish = Callable[[], object]
+_TORCH_KEY = "rondel/root_address"
+# The socket to which pmix.py has passed its connection to mpirun (see `_finalize` there). It stays open
+# until the next request. A bare descriptor, or Python would close it before mpi4py's MPI_Finalize.
+_pmix_socket: list[int] = []
 
-class Publisher(Protocol):
-    """Its `str` says where it looks."""
 
-    def publish(self, line: str) -> None: ...
-    def unpublish(self) -> None: ...
-    def lookup(self) -> str | None: ...
+class Publisher(NamedTuple):
+    where: str  # for messages
+    publish: Callable[[str], _Unpublish]
+    lookup: Callable[[], str | None]
 
 
 def choose(place: placement.Placement, torch_store: Any) -> list[Publisher]:
-    """The publishers that suit this job, the best first. Every rank gets the same."""
+    """The publishers that suit this job, the best first. Every rank gets the same; a single rank, none."""
+    if place.size == 1:
+        return []
     job = "" if place.launcher == "spawn" else placement.job_name(place.launcher)
     key = "rondel-" + hashlib.sha256(f"{os.getuid()} {job}".encode()).hexdigest()[:24]
     if job and place.local_size == place.size:
-        return [_UnixSocket(key)]
+        return [_unix_socket(key)]
     if torch_store is not None or place.launcher in ("torchrun", "env"):
-        return [_TorchStore(torch_store if torch_store is not None else _open_torch_store(place))]
-    found: list[Publisher] = [_Files(key)] if job else []
-    if place.launcher == "Open MPI":
-        found.insert(0, _Pmix(key))
-    elif place.launcher == "MPICH":
-        found.insert(0, _Pmi(key))
-    if not found:
+        return [_torch_store(torch_store if torch_store is not None else _open_torch_store(place))]
+    name_service = {"Open MPI": _pmix, "MPICH": _pmi}.get(place.launcher)
+    if not job and not name_service:
         raise StartError(f"this {place.launcher} gives its job no name. Start it with `rondel run` instead.")
-    return found
+    return [make(key) for make in (name_service, _files if job else None) if make]
 
 
-class _UnixSocket:
+def _unix_socket(key: str) -> Publisher:
     """For a job on one host."""
 
-    def __init__(self, key: str) -> None:
-        self._key = key
+    def publish(line: str) -> _Unpublish:
+        return wire.UnixListener(key, lambda channel: channel.send_last(line.encode())).close
 
-    def __str__(self) -> str:
-        return "a Unix socket on this host"
-
-    def publish(self, line: str) -> None:
-        self._listener = wire.UnixListener(self._key, lambda channel: channel.send_last(line.encode()))
-
-    def unpublish(self) -> None:
-        self._listener.close()
-
-    def lookup(self) -> str | None:
-        with contextlib.suppress(ConnectionError), contextlib.closing(wire.dial_unix(self._key)) as channel:
+    def lookup() -> str | None:
+        with contextlib.suppress(ConnectionError), contextlib.closing(wire.dial_unix(key)) as channel:
             return (channel.receive(10) or b"").decode()
         return None
 
+    return Publisher("a Unix socket on this host", publish, lookup)
 
-class _Files:
+
+def _files(key: str) -> Publisher:
     """Where hosts share a disk. Sites share either the home or the working directory, so both get a copy."""
+    folders = dict.fromkeys([os.path.expanduser("~"), os.getcwd()])
+    paths = [Path(folder, f".{key}") for folder in folders]
 
-    def __init__(self, key: str) -> None:
-        folders = dict.fromkeys([os.path.expanduser("~"), os.getcwd()])
-        self._paths = [Path(folder, f".{key}") for folder in folders]
+    def unpublish() -> None:
+        for path in paths:
+            with contextlib.suppress(OSError):  # never written
+                path.unlink()
 
-    def __str__(self) -> str:
-        folders = " or ".join(str(path.parent) for path in self._paths)
-        return f"a file in {folders} (hosts that share no such directory need `rondel run`)"
-
-    def publish(self, line: str) -> None:
-        self.unpublish()
+    def publish(line: str) -> _Unpublish:
+        unpublish()
         errors = []
-        for path in self._paths:
+        for path in paths:
             with contextlib.suppress(OSError):  # clear away those of jobs that were killed while starting
                 for old in path.parent.glob(".rondel-" + "[0-9a-f]" * 24):
                     if old.lstat().st_mtime < time.time() - 86400:
@@ -95,17 +90,13 @@ class _Files:
                     file.write(line + "\n")
             except OSError as error:
                 errors.append(error)
-        if len(errors) == len(self._paths):
-            self.unpublish()
+        if len(errors) == len(paths):
+            unpublish()
             raise errors[0]
+        return unpublish
 
-    def unpublish(self) -> None:
-        for path in self._paths:
-            with contextlib.suppress(OSError):  # never written
-                path.unlink()
-
-    def lookup(self) -> str | None:
-        for path in self._paths:
+    def lookup() -> str | None:
+        for path in paths:
             with contextlib.suppress(OSError):  # not yet, or not on this host
                 os.scandir(path.parent).close()  # or NFS remembers for a minute that there was no such file
                 with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
@@ -114,35 +105,32 @@ class _Files:
                         return line.strip()
         return None
 
+    where = f"a file in {' or '.join(folders)} (hosts that share no such directory need `rondel run`)"
+    return Publisher(where, publish, lookup)
 
-class _TorchStore:
+
+def _torch_store(store: Any) -> Publisher:
     """After a restart it may still hold the old rank 0's line. Ranks poll until the new one replaces it."""
 
-    _KEY = "rondel/root_address"
-
-    def __init__(self, store: Any) -> None:
-        self._store = store
-
-    def __str__(self) -> str:
-        return "the store of torch.distributed"
-
-    def publish(self, line: str) -> None:
-        self._ask("set", self._KEY, line)
-
-    def unpublish(self) -> None:
-        self._ask("set", self._KEY, "")  # not deleted, or a `get` after a `check` could block
-        del self._store  # if rondel started the TCPStore, this frees MASTER_PORT for the script
-
-    def lookup(self) -> str | None:
-        if not self._ask("check", [self._KEY]):
-            return None
-        return self._ask("get", self._KEY).decode(errors="replace")
-
-    def _ask(self, verb: str, *arguments: Any) -> Any:
+    def ask(verb: str, *arguments: Any) -> Any:
         try:
-            return getattr(self._store, verb)(*arguments)
+            return getattr(store, verb)(*arguments)
         except RuntimeError as error:
             raise ConnectionError(str(error).partition("\n")[0]) from error
+
+    def unpublish() -> None:
+        nonlocal store
+        ask("set", _TORCH_KEY, "")  # not deleted, or a `get` after a `check` could block
+        store = None  # if rondel started the TCPStore, this frees MASTER_PORT for the script
+
+    def publish(line: str) -> _Unpublish:
+        ask("set", _TORCH_KEY, line)
+        return unpublish
+
+    def lookup() -> str | None:
+        return ask("get", _TORCH_KEY).decode(errors="replace") if ask("check", [_TORCH_KEY]) else None
+
+    return Publisher("the store of torch.distributed", publish, lookup)
 
 
 def _open_torch_store(place: placement.Placement) -> Any:
@@ -158,77 +146,54 @@ def _open_torch_store(place: placement.Placement) -> Any:
     try:
         return TCPStore(address, int(port), None, serve, limit, wait_for_workers=False, multi_tenant=True)
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
-        raise StartError(
-            f"rank {place.rank} found no store at {address}:{port} (MASTER_ADDR): {cause}"
-        ) from error
+        where, cause = f"{address}:{port} (MASTER_ADDR)", str(error).partition("\n")[0]
+        raise StartError(f"rank {place.rank} found no store at {where}: {cause}") from error
 
 
-class _Pmix:
+def _pmix(key: str) -> Publisher:
     """Open MPI's name service, which pmix.py asks."""
+    # In Open MPI 4, PMIx's shared-memory store serves only a rank's first connection, so MPI_Init would
+    # fail after ours. The hash store has no such limit. If libpmix is loaded, MPI has chosen already.
+    if not lineage.mapped_files("/libpmix.so"):
+        os.environ.setdefault("PMIX_MCA_gds", "hash")
+    # The library must match the launcher's, which is often installed outside the loader's path.
+    paths = (path for pid in lineage.ancestors() for path in lineage.mapped_files("/libpmix.so", pid))
+    library = next(filter(os.path.exists, paths), "libpmix.so.2")
 
-    # The socket to which pmix.py has passed its connection to mpirun (see `_finalize` there). It stays open
-    # until the next request. A bare descriptor, or Python would close it before mpi4py's MPI_Finalize.
-    _held: int | None = None
-
-    def __init__(self, key: str) -> None:
-        self._key = key
-        # In Open MPI 4, PMIx's shared-memory store serves only a rank's first connection, so MPI_Init would
-        # fail after ours. The hash store has no such limit. If libpmix is loaded, MPI has chosen already.
-        if not lineage.mapped_files("/libpmix.so"):
-            os.environ.setdefault("PMIX_MCA_gds", "hash")
-        # The library must match the launcher's, which is often installed outside the loader's path.
-        paths = (path for pid in lineage.ancestors() for path in lineage.mapped_files("/libpmix.so", pid))
-        self._library = next(filter(os.path.exists, paths), "libpmix.so.2")
-
-    def __str__(self) -> str:
-        return "mpirun's name service (PMIx)"
-
-    def publish(self, line: str) -> None:
-        self._run("publish", line)
-
-    def unpublish(self) -> None:
-        self._run("unpublish")
-
-    def lookup(self) -> str | None:
-        return self._run("lookup")
-
-    def _run(self, verb: str, line: str = "") -> str:
-        program = Path(__file__).with_name("pmix.py")
-        command = [sys.executable, "-IS", str(program), self._library, verb, self._key]
+    def ask(verb: str, line: str = "") -> str:
+        command = [sys.executable, "-IS", str(Path(__file__).with_name("pmix.py")), library, verb, key]
         ours, theirs = socket.socketpair()
         with ours, theirs:
             ours.sendall(line.encode())
             ours.shutdown(socket.SHUT_WR)
             try:
-                done = subprocess.run(
-                    command, stdin=theirs.fileno(), capture_output=True, text=True, timeout=60
-                )
+                run = subprocess.run(command, stdin=theirs.fileno(), capture_output=True, timeout=60)
             except subprocess.TimeoutExpired:
                 raise TimeoutError("it does not answer") from None
-            if _Pmix._held is not None:
-                os.close(_Pmix._held)
-            _Pmix._held = ours.detach()
-        if done.returncode:
-            raise OSError(done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}")
-        return done.stdout
+            if _pmix_socket:
+                os.close(_pmix_socket.pop())
+            _pmix_socket.append(ours.detach())
+        if run.returncode:
+            last_line = os.fsdecode(run.stderr).strip().rpartition("\n")[2]
+            raise OSError(last_line or f"exit status {run.returncode}")
+        return run.stdout.decode()
+
+    def publish(line: str) -> _Unpublish:
+        ask("publish", line)
+        return lambda: ask("unpublish")
+
+    return Publisher("mpirun's name service (PMIx)", publish, lambda: ask("lookup"))
 
 
-class _Pmi:
+def _pmi(key: str) -> Publisher:
     """Hydra's name service."""
 
-    def __init__(self, key: str) -> None:
-        self._key = key
-
-    def __str__(self) -> str:
-        return "mpirun's name service (PMI)"
-
-    def publish(self, line: str) -> None:
-        if (reply := pmi.ask(f"publish_name service={self._key} port={line}")).get("rc", "0") != "0":
+    def publish(line: str) -> _Unpublish:
+        if (reply := pmi.ask(f"publish_name service={key} port={line}")).get("rc", "0") != "0":
             raise OSError(reply.get("msg", "refused"))
+        return lambda: pmi.ask(f"unpublish_name service={key}")
 
-    def unpublish(self) -> None:
-        pmi.ask(f"unpublish_name service={self._key}")
+    def lookup() -> str | None:
+        return pmi.ask(f"lookup_name service={key}").get("port")
 
-    def lookup(self) -> str | None:
-        return pmi.ask(f"lookup_name service={self._key}").get("port")
+    return Publisher("mpirun's name service (PMI)", publish, lookup)

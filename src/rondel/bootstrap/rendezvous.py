@@ -1,6 +1,7 @@
 """The rendezvous: gives the ranks of a job a store, a secret, and an address at which each is reached."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import socket
@@ -13,7 +14,7 @@ from rondel import settings
 from rondel.bootstrap import elastic_client, placement, publishers, root_address
 from rondel.bootstrap.placement import Placement
 from rondel.errors import StartError, name_ranks
-from rondel.net import probe, wire
+from rondel.net import probe
 from rondel.net.store import Store, StoreServer
 from rondel.system import network
 from rondel.text.messages import say, say_once
@@ -73,13 +74,11 @@ class JobInfo:
                 ) from error
         if len(found) < len(ranks):
             who, details = absent()
-            what, fix = (
-                ("call init()", "Call it on every rank") if explain else ("finish init()", "See their output")
-            )
-            raise StartError(
-                f"{who} did not {what} within {limit:g} s. {details}".strip()
-                + f"\n{fix}, or allow more time with HOROVOD_START_TIMEOUT."
-            )
+            what, fix = "finish init()", "See their output"
+            if explain:
+                what, fix = "call init()", "Call it on every rank"
+            problem = f"{who} did not {what} within {limit:g} s. {details}".strip()
+            raise StartError(f"{problem}\n{fix}, or allow more time with HOROVOD_START_TIMEOUT.")
         if self.server:  # our caller may next block with the GIL held, as in MPI_Init, and stop the server
             self.server.flush(self.store.prefix + topic)
         return [found[rank] for rank in ranks]
@@ -93,25 +92,21 @@ class JobInfo:
 def meet(torch_store: Any = None, rank: int | None = None, size: int | None = None) -> JobInfo:
     """Collective. `init_process_group` passes its store, rank and size; `hvd.init` passes nothing."""
     place = _place(torch_store, rank, size)
-    with contextlib.ExitStack() as on_failure:
-        with contextlib.ExitStack() as listening:
-            server, tried = None, ""
-            if place.launcher == "rondel" and elastic_client.is_worker():
-                place, store, secret = elastic_client.join()
-            elif place.launcher == "rondel":
-                store, secret = _launcher_store(place)
-            elif place.rank:
-                store, secret = root_address.connect(place, publishers.choose(place, torch_store))
-            elif place.size > 1:
-                serving = root_address.serve(place, publishers.choose(place, torch_store))
-                server, store, secret, tried = listening.enter_context(serving)
-            else:
-                server = StoreServer("127.0.0.1", secret := os.urandom(32))
-                listening.callback(server.stop_listening)
-                store = Store(wire.dial("127.0.0.1", server.port, secret))
-            info = JobInfo(place.launcher, place.rank, place.size, store, secret, server)
-            on_failure.callback(info.close)
-            _gather_hosts(info, tried)
+    server, tried = None, ""
+    with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as listening:
+        if place.launcher == "rondel" and elastic_client.is_worker():
+            place, store, secret = elastic_client.join()
+        elif place.launcher == "rondel":
+            store, secret = _launcher_store(place)
+        elif place.rank:
+            store, secret = root_address.connect(place, publishers.choose(place, torch_store))
+        else:
+            chosen = publishers.choose(place, torch_store)
+            server, store, secret, tried = root_address.serve(place, chosen, listening, on_failure)
+        info = JobInfo(place.launcher, place.rank, place.size, store, secret, server)
+        on_failure.callback(store.close)
+        _gather_hosts(info, tried)
+        listening.close()
         _choose_address(info)
         on_failure.pop_all()
     return info
@@ -175,12 +170,9 @@ def _choose_address(info: JobInfo) -> None:
     outcome: Any = None
     if len(leaders) > 1 and info.rank in leaders:
         try:
-            chosen, info.failed_probes = probe.find(
-                leaders.index(info.rank),
-                [info.host_names[rank] for rank in leaders],
-                info.secret,
-                lambda topic, value: info.gather(f"start/{topic}", value, leaders),
-            )
+            names = [info.host_names[rank] for rank in leaders]
+            gather = functools.partial(info.gather, ranks=leaders)
+            chosen, info.failed_probes = probe.find(leaders.index(info.rank), names, info.secret, gather)
             outcome = [chosen.address, chosen.name]
         except StartError as error:
             outcome = str(error)

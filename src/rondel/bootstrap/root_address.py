@@ -1,10 +1,10 @@
 """Connects every rank to a store in rank 0, where the launcher brings no store of rondel's."""
 
-import contextlib
 import os
 import socket
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from rondel import settings
 from rondel.bootstrap.placement import Placement
@@ -20,37 +20,36 @@ _VERSION = "rondel2"
 _MAX_ADDRESSES = 8  # a line of PMI holds 1,024 bytes
 
 
-@contextlib.contextmanager
-def serve(place: Placement, publishers: list[Publisher]) -> Iterator[tuple[StoreServer, Store, bytes, str]]:
+def serve(
+    place: Placement, publishers: list[Publisher], listening: ExitStack, on_failure: ExitStack
+) -> tuple[StoreServer, Store, bytes, str]:
     """Rank 0's side: the server, a client, the secret, and where it listens, in words. It listens, and its
-    addresses are published, until the block ends."""
-    wire.allow_connections(1024 + 4 * place.size)  # the store's, and the transports' as well
-    if place.launcher == "env":  # numbered by hand, so another job's rank 0 may be here already
-        with contextlib.suppress(OSError):
+    addresses are published, until `listening` is closed."""
+    if publishers and place.launcher == "env":  # numbered by hand, so another job's rank 0 may be here
+        with suppress(OSError):
             _join(place, publishers[0].lookup(), 1, {})
     token = os.urandom(32)
     secret = _secret(token)
     server = StoreServer("127.0.0.1", secret)
-    try:
-        store = _claim(place, wire.dial("127.0.0.1", server.port, secret))
-        ports: dict[str, int] = {}
-        if place.local_size != place.size:
-            present = network.interfaces()
-            # If no interface has the given names, the ranks still connect, so that all of them can say so.
-            for each in network.usable(present, settings.interfaces()) or network.usable(present):
-                with contextlib.suppress(OSError):  # an IPv6 address that is still tentative
-                    if len(ports) < _MAX_ADDRESSES:
-                        ports[each.address] = server.listen(each.address)
-        fields = [_VERSION, str(place.size), token.hex(), network.machine(), str(server.port)]
-        line = ",".join(fields + [f"{address}/{port}" for address, port in ports.items()])
-        with _published(line, publishers) as publisher:
-            where = ", ".join(map(_endpoint, ports, ports.values())) or "loopback"
-            how = f"Rank 0 listened on {where}, and made that known through {publisher}."
-            yield server, store, secret, how
-        server.stop_listening()
-    except BaseException:
-        server.close()
-        raise
+    on_failure.callback(server.close)
+    listening.callback(server.stop_listening)
+    store = _claim(place, wire.dial("127.0.0.1", server.port, secret))
+    if not publishers:
+        return server, store, secret, ""
+    wire.allow_connections(1024 + 4 * place.size)  # the store's, and the transports' as well
+    ports: dict[str, int] = {}
+    if place.local_size != place.size:
+        present = network.interfaces()
+        # If no interface has the given names, the ranks still connect, so that all of them can say so.
+        for each in network.usable(present, settings.interfaces()) or network.usable(present):
+            with suppress(OSError):  # an IPv6 address that is still tentative
+                if len(ports) < _MAX_ADDRESSES:
+                    ports[each.address] = server.listen(each.address)
+    fields = [_VERSION, str(place.size), token.hex(), network.machine(), str(server.port)]
+    line = ",".join(fields + [f"{address}/{port}" for address, port in ports.items()])
+    how = listening.enter_context(_published(line, publishers))
+    where = ", ".join(map(_endpoint, ports, ports.values())) or "loopback"
+    return server, store, secret, f"Rank 0 listened on {where}, and made that known through {how}."
 
 
 def connect(place: Placement, publishers: list[Publisher]) -> tuple[Store, bytes]:
@@ -61,12 +60,12 @@ def connect(place: Placement, publishers: list[Publisher]) -> tuple[Store, bytes
     while True:
         for publisher in publishers:
             try:
-                looked[str(publisher)] = "nothing there"
+                looked[publisher.where] = "nothing there"
                 # Short timeouts at first, so that a network that drops packets does not delay the next.
                 if joined := _join(place, publisher.lookup(), min(1 + waited / 2, 8), dialled):
                     return joined
             except OSError as error:
-                looked[str(publisher)] = error.strerror or str(error)
+                looked[publisher.where] = error.strerror or str(error)
         waited = time.monotonic() - began
         problem = "cannot reach rank 0" if dialled else "has no word from rank 0"
         report = f"rank {place.rank} on {socket.gethostname()} {problem} after {waited:.0f} s. Tried:"
@@ -127,22 +126,22 @@ def _join(
     return None
 
 
-@contextlib.contextmanager
-def _published(line: str, publishers: list[Publisher]) -> Iterator[Publisher]:
+@contextmanager
+def _published(line: str, publishers: list[Publisher]) -> Iterator[str]:
     failures = ""
     for publisher in publishers:
         try:
-            publisher.publish(line)
+            unpublish = publisher.publish(line)
         except OSError as error:
-            failures += f"\n  {publisher}: {error}"
+            failures += f"\n  {publisher.where}: {error}"
             continue
         try:
             if failures:
-                say(f"the ranks find each other through {publisher}. Tried first:{failures}")
-            yield publisher
+                say(f"the ranks find each other through {publisher.where}. Tried first:{failures}")
+            yield publisher.where
         finally:
-            with contextlib.suppress(OSError):  # a line that stays is harmless once rank 0 stops listening
-                publisher.unpublish()
+            with suppress(OSError):  # a line that stays is harmless once rank 0 stops listening
+                unpublish()
         return
     raise StartError(
         f"rank 0 cannot tell the others its address. Tried:{failures}\nStart the job with `rondel run`."

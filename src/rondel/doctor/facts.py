@@ -7,7 +7,6 @@ import os
 import platform
 import re
 import resource
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +41,7 @@ def of_rank(info: JobInfo) -> dict[str, Any]:
 def of_host(info: JobInfo) -> dict[str, Any]:
     present = network.interfaces()
     nodes = machine.numa_nodes(range(os.cpu_count() or 1))
-    model = re.search(
-        r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(errors="replace"), re.MULTILINE
-    )
+    model = re.search(r"^model name\s*: (.*)", machine.read(Path("/proc/cpuinfo")), re.MULTILINE)
     return {
         "name": info.host_names[info.rank],
         "versions": {
@@ -59,8 +56,8 @@ def of_host(info: JobInfo) -> dict[str, Any]:
         "cores": sum(map(len, nodes)),
         "numa_nodes": len(nodes),
         "gpu_devices": len(glob.glob("/dev/nvidia[0-9]*")),
-        "interfaces": [{**asdict(each), "in_use": each.address == info.address} for each in present],
-        "infiniband": [asdict(port) for port in network.infiniband_ports()],
+        "interfaces": [{**each._asdict(), "in_use": each.address == info.address} for each in present],
+        "infiniband": [port._asdict() for port in network.infiniband_ports()],
         "verbs_devices": len(glob.glob("/dev/infiniband/uverbs*")),
     }
 

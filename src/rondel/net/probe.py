@@ -11,7 +11,6 @@ import socket
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import astuple
 from typing import Any
 
 from rondel import settings
@@ -22,6 +21,7 @@ from rondel.system.network import Interface
 
 _REACH_SECONDS = 4  # enough for TCP to send its first packet three times
 _SHOWN = 12
+_Gather = Callable[[str, Any], list[Any]]  # from a topic and this host's value to every host's
 
 
 def listen(address: str, secret: bytes) -> wire.Listener:
@@ -78,44 +78,30 @@ def choose(offers: Sequence[Sequence[Interface]], dropped: Collection[str] = ())
     return min(plans, key=lambda plan: max(cost(each, ipoib) for each in plan), default=None)
 
 
-def find(
-    host: int, names: Sequence[str], secret: bytes, gather: Callable[[str, Any], list[Any]]
-) -> tuple[Interface, list[str]]:
+def find(host: int, names: Sequence[str], secret: bytes, gather: _Gather) -> tuple[Interface, list[str]]:
     """Collective over hosts. This host's choice, and the dials that failed on the way, in words."""
     present, named = network.interfaces(), settings.interfaces()
-    mine, complaint = network.usable(present, named), None
-    if not mine:
-        wanted = f"named {' or '.join(named)} " if named else ""
-        has = ", ".join(f"{each.name} ({each.address})" for each in present)
-        complaint = f"{socket.gethostname()} has no interface {wanted}that leads to other hosts; it has {has}"
-    replies = gather("offers", [[astuple(each) for each in mine], complaint])
-    if complaints := [complaint for _, complaint in replies if complaint]:
-        raise StartError(_report(complaints))
-    offers = [[Interface(*fields) for fields in offer] for offer, _ in replies]
+    wanted = f"named {' or '.join(named)} " if named else ""
+    complaint = f"has no interface {wanted}that leads to other hosts; it has {', '.join(map(str, present))}"
+    replies = gather("probe/offers", network.usable(present, named) or f"{socket.gethostname()} {complaint}")
+    if complaints := [reply for reply in replies if isinstance(reply, str)]:
+        raise _no_network(complaints)
+    offers = [[Interface(*fields) for fields in offer] for offer in replies]
     dropped: set[str] = set()
     failures: list[str] = []
     while plan := choose(offers, dropped):
-        failed = _probe(host, names, plan, secret, gather, f"probe{len(dropped)}")
-        if not failed:
+        if not (failed := _try_plan(host, names, plan, secret, gather, f"probe/{len(dropped)}")):
             return plan[host], failures
         dropped.update(plan[target].subnet for target, _ in failed)
         failures += [text for _, text in failed]
-    lists = (", ".join(f"{each.name} ({each.address})" for each in offer) for offer in offers)
-    raise StartError(
-        _report(failures or [f"{name} has {text}" for name, text in zip(names, lists, strict=True)])
-    )
+    offered = [f"{name} has {', '.join(map(str, offer))}" for name, offer in zip(names, offers, strict=True)]
+    raise _no_network(failures or offered)
 
 
-def _probe(
-    host: int,
-    names: Sequence[str],
-    plan: list[Interface],
-    secret: bytes,
-    gather: Callable[[str, Any], list[Any]],
-    topic: str,
+def _try_plan(
+    host: int, names: Sequence[str], plan: list[Interface], secret: bytes, gather: _Gather, topic: str
 ) -> list[tuple[int, str]]:
-    def fault(target: int, who: str, error: OSError) -> tuple[int, str]:
-        return target, f"{who} {plan[target].name} ({plan[target].address}): {error.strerror or error}"
+    """Every host's failures, each with the host whose address failed."""
 
     def key(target: int) -> bytes:  # its own, so that another host of the job cannot answer for it
         return wire.derive(secret, f"probe {target}")
@@ -125,21 +111,22 @@ def _probe(
         try:
             port = listening.enter_context(contextlib.closing(listen(plan[host].address, key(host)))).port
         except OSError as error:
-            failed.append(fault(host, f"{names[host]} cannot listen on", error))
+            failed.append((host, f"{names[host]} cannot listen on {plan[host]}: {error.strerror or error}"))
         ports = gather(f"{topic}/ports", port)
         targets = [(host + 2**step) % len(plan) for step in range((len(plan) - 1).bit_length())]
         results = dial({plan[each].address: (ports[each], key(each)) for each in targets if ports[each]})
         for target in targets:
             if isinstance(result := results.get(plan[target].address), OSError):
-                failed.append(fault(target, f"{names[host]} cannot reach {names[target]} at", result))
+                what = f"{names[host]} cannot reach {names[target]} at {plan[target]}"
+                failed.append((target, f"{what}: {result.strerror or result}"))
         return [each for found in gather(f"{topic}/failed", failed) for each in found]
 
 
-def _report(lines: list[str]) -> str:
+def _no_network(lines: list[str]) -> StartError:
     shown = lines[:_SHOWN] + [f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN)
     fix = (
         "Name one interface of every host in --network-interface or GLOO_SOCKET_IFNAME, or set neither."
         if settings.interfaces()
         else "Give the hosts a common network, and let its firewall pass TCP between them on all ports."
     )
-    return "\n  ".join(["no network joins all hosts of the job.", *shown]) + f"\n{fix}"
+    return StartError("\n  ".join(["no network joins all hosts of the job.", *shown]) + f"\n{fix}")

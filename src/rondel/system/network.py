@@ -6,8 +6,8 @@ import os
 import re
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from rondel.system.machine import read
 
@@ -17,8 +17,7 @@ _LOCAL_BRIDGE = re.compile(r"docker|br-[0-9a-f]{12}$|virbr|podman|cni|lx[cd]br|k
 _ERROR_COUNTERS = ("symbol_error", "link_downed", "port_rcv_errors")
 
 
-@dataclass(frozen=True)
-class Interface:
+class Interface(NamedTuple):
     """One address of an interface that is up."""
 
     name: str
@@ -32,9 +31,11 @@ class Interface:
     def ipv6(self) -> bool:
         return ":" in self.address
 
+    def __str__(self) -> str:
+        return f"{self.name} ({self.address})"
 
-@dataclass(frozen=True)
-class InfiniBandPort:
+
+class InfiniBandPort(NamedTuple):
     name: str  # mlx5_0:1
     state: str  # ACTIVE, DOWN, INIT or ARMED
     link_layer: str  # InfiniBand, or Ethernet for RoCE and iWARP
@@ -88,16 +89,11 @@ def infiniband_ports() -> list[InfiniBandPort]:
         device = port.parents[1]
         rate = re.match(r"\d+(\.\d+)?", read(port / "rate"))
         counters = {name: read(port / "counters" / name) for name in _ERROR_COUNTERS}
-        found.append(
-            InfiniBandPort(
-                name=f"{device.name}:{port.name}",
-                state=read(port / "state").rpartition(" ")[2],
-                link_layer=read(port / "link_layer"),
-                gbits=float(rate[0]) if rate else 0,
-                interfaces=sorted(path.name for path in device.glob("device/net/*")),
-                errors={name: int(text) for name, text in counters.items() if text.isdigit() and int(text)},
-            )
-        )
+        errors = {name: int(text) for name, text in counters.items() if text.isdigit() and int(text)}
+        state, layer = read(port / "state").rpartition(" ")[2], read(port / "link_layer")
+        names = sorted(path.name for path in device.glob("device/net/*"))
+        gbits = float(rate[0]) if rate else 0
+        found.append(InfiniBandPort(f"{device.name}:{port.name}", state, layer, gbits, names, errors))
     return found
 
 
