@@ -1,5 +1,6 @@
 """Finds the problems in a report, each with its fix. It looks at nothing but the report."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -28,12 +29,8 @@ def diagnose(report: Facts) -> list[Finding]:
     hosts = report["hosts"]
     merged: dict[tuple[str, str, str], list[str]] = {}
     for host in hosts:
-        for key in (
-            *_software(host),
-            *_cores(host, report["launcher"]),
-            *_gpus(host),
-            *_infiniband(host, hosts),
-        ):
+        checks = _software(host), _cores(host, report["launcher"]), _gpus(host), _infiniband(host, hosts)
+        for key in itertools.chain(*checks):
             merged.setdefault(key, []).append(host["name"])
     found = [
         Finding(level, names, f"{fold_hosts(names)}: {problem}", fix)
@@ -147,21 +144,17 @@ def _outliers(hosts: list[Facts]) -> Iterator[Finding]:
         for value, _ in others:
             odd = [host["name"] for host in hosts if value_of(host) == value]
             rest = fold_hosts(host["name"] for host in hosts if value_of(host) == usual)
-            yield Finding(
-                level, odd, f"{fold_hosts(odd)}: {trait} is {value}, against {usual} on {rest}.", fix
-            )
+            problem = f"{fold_hosts(odd)}: {trait} is {value}, against {usual} on {rest}."
+            yield Finding(level, odd, problem, fix)
 
 
 def _links(links: list[Facts], hosts: list[Facts]) -> Iterator[Finding]:
     def ends(link: Facts) -> list[str]:
         return [hosts[link["from"]]["name"], hosts[link["to"]]["name"]]
 
-    for link in links:
-        if link["error"]:
-            problem = "{} to {}: ".format(*ends(link)) + f"the measurement failed: {link['error']}."
-            yield Finding(
-                "fault", ends(link), problem, "Check the firewall, and that all MTUs on the way agree."
-            )
+    for link in (link for link in links if link["error"]):
+        problem = "{} to {}: ".format(*ends(link)) + f"the measurement failed: {link['error']}."
+        yield Finding("fault", ends(link), problem, "Check the firewall, and that all MTUs on the way agree.")
     if not (links := [link for link in links if not link["error"]]):
         return
     # A link should match the best one, and reach its nominal rate as far as one TCP stream can.

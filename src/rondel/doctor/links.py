@@ -1,5 +1,6 @@
 """Measures TCP between hosts on the interface that the job would use. One rank a host takes part."""
 
+import contextlib
 import statistics
 import time
 from typing import Any
@@ -32,9 +33,8 @@ def measure(info: JobInfo) -> list[dict[str, Any]]:
     leaders = info.leaders
     me, secret = leaders.index(info.rank), wire.derive(info.secret, "doctor")
     rate = next((each.mbits for each in network.interfaces() if each.address == info.address), 0)
-    listener = wire.Listener(info.address, secret, _serve)
     links = []
-    try:
+    with contextlib.closing(wire.Listener(info.address, secret, _serve)) as listener:
         endpoints = info.gather("doctor/ports", [info.address, listener.port, rate], leaders)
         for number, turn in enumerate(schedule(len(leaders))):
             if me in turn:
@@ -49,21 +49,17 @@ def measure(info: JobInfo) -> list[dict[str, Any]]:
                 except OSError as error:
                     links.append({**link, "latency_us": None, "mbits": None, "error": str(error)})
             info.gather(f"doctor/turn{number}", None, leaders)
-    finally:
-        listener.close()
     return links
 
 
 def _serve(channel: wire.Channel) -> None:
-    try:
+    with contextlib.closing(channel):
         while channel.receive(_SILENT_SECONDS) == b"ping":
             channel.send(b"pong")
         channel.socket.settimeout(_SILENT_SECONDS)
         block = bytes(_BLOCK)
         while True:  # until the receiver hangs up
             channel.socket.sendall(block)
-    finally:
-        channel.close()
 
 
 def _sample(address: str, port: int, secret: bytes) -> tuple[float, float]:

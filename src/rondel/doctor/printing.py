@@ -1,15 +1,14 @@
 """Formats a report as text."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from rondel.doctor.findings import format_limit, format_rate
+from rondel.doctor.findings import Facts, format_limit, format_rate
 from rondel.errors import name_ranks
 
 _LINKS_SHOWN = 56  # all of eight hosts
 
 
-def lines(report: dict[str, Any]) -> Iterator[str]:
+def lines(report: Facts) -> Iterator[str]:
     hosts, links = report["hosts"], report["links"]
     transport = report["transport"] or "unknown"
     yield f"launcher {report['launcher']}, ranks {report['size']}, transport {transport}"
@@ -22,11 +21,9 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
             links = sorted(links, key=lambda link: link["mbits"] or 0)[:_LINKS_SHOWN]
         rows = [("link", "latency", "TCP", "link rate")]
         for link in links:
-            measured = (
-                ("-", "failed")
-                if link["error"]
-                else (f"{link['latency_us']:.0f} µs", format_rate(link["mbits"]))
-            )
+            measured = "-", "failed"
+            if not link["error"]:
+                measured = f"{link['latency_us']:.0f} µs", format_rate(link["mbits"])
             rows.append((f"{link['from']} -> {link['to']}", *measured, format_rate(link["rate_mbits"])))
         width = max(len(row[0]) for row in rows)
         yield ""
@@ -38,7 +35,7 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
         yield "No fault found."
 
 
-def _host(host: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _host(host: Facts) -> Iterator[tuple[str, str]]:
     yield "versions", ", ".join(f"{name} {version}" for name, version in host["versions"].items() if version)
     yield "cpu", f"{host['cpu']}; cores {host['cores']}, NUMA nodes {host['numa_nodes']}"
     for rank in host["ranks"]:

@@ -1,1 +1,1 @@
-"""What rondel tells the user: messages, tables and the start-up line."""
+"""What rondel tells the user: messages and tables. Also how a user's file becomes text."""
