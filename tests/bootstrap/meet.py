@@ -10,6 +10,7 @@ import psutil
 
 from rondel.bootstrap import banner, placement, pmi, rendezvous
 from rondel.errors import StartError
+from rondel.net import wire
 from rondel.net.store import Store
 
 
@@ -77,6 +78,10 @@ def main():
             return
         if verb == "late" and placement.find().rank == int(argument):
             time.sleep(0.5)
+        if verb == "crowd":  # as in rank 0 of a large job, which holds a connection to every rank
+            wire.allow_connections(2048)
+            while os.dup(2) < 1024:
+                pass
         if verb == "crash" and int(os.environ["TORCHELASTIC_RESTART_COUNT"]) < int(argument):
             os.environ["RONDEL_SECRET"] = "so that no rank slips in before the crash"
             rendezvous._gather_hosts = lambda *_: os._exit(1)  # its address stays in the store

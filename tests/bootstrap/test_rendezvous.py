@@ -235,6 +235,12 @@ def test_mpich_needs_no_shared_disk_and_mpi_still_works(cluster, tmp_path, steps
     ]
 
 
+def test_hydra_can_be_asked_with_over_a_thousand_files_open(cluster):
+    line = [need("mpiexec.hydra"), "-hosts", "node2,node3", *NO_SHARED_DISK, *MEET, "crowd", "meet"]
+    (got,) = shown(cluster, *line)
+    assert got["hosts"] == [[0], [1]]
+
+
 # Who starts MPI, the seconds that MPI_Finalize gets, what each rank does, and what a failed job says.
 ENDINGS = {
     "a rank raises": ("rondel", 30, "time.sleep(600)", "sys.tracebacklimit = 0; 1 / 0", "division"),

@@ -27,7 +27,7 @@ def ask(command: str) -> dict[str, str]:
         sock.sendall(f"cmd={command}\n".encode())
         reply = b""
         while not reply.endswith(b"\n"):  # no settimeout: it would make MPI's descriptor non-blocking
-            if not select.select([sock], [], [], 60)[0] or not (more := sock.recv(4096)):
+            if not wire.ready(sock.fileno(), select.POLLIN, 60) or not (more := sock.recv(4096)):
                 raise ConnectionError("it does not answer")
             reply += more
     return dict(word.partition("=")[::2] for word in reply.decode().split())

@@ -41,7 +41,8 @@ def frame(message: bytes) -> bytes:
     return _LENGTH.pack(len(message)) + message
 
 
-def _ready(descriptor: int, event: int, seconds: float) -> bool:
+def ready(descriptor: int, event: int, seconds: float) -> bool:
+    """Wait for a poll event. select.select would refuse a descriptor over 1,023."""
     poll = select.poll()
     poll.register(descriptor, event)
     return bool(poll.poll(max(0, seconds) * 1000))
@@ -73,7 +74,7 @@ class _Framed:
                     return message
             if (descriptor := self.fileno()) < 0:
                 raise ConnectionError("the connection is closed")
-            if deadline is not None and not _ready(descriptor, select.POLLIN, deadline - time.monotonic()):
+            if deadline is not None and not ready(descriptor, select.POLLIN, deadline - time.monotonic()):
                 return None
             if not (data := self._read()):
                 raise ConnectionError("the peer closed the connection")
@@ -117,7 +118,7 @@ class Channel(_Framed):
 
     def hung_up(self) -> bool:
         """Whether either end has closed. Any thread may ask."""
-        return (descriptor := self.fileno()) < 0 or _ready(descriptor, select.POLLRDHUP, 0)
+        return (descriptor := self.fileno()) < 0 or ready(descriptor, select.POLLRDHUP, 0)
 
     def close(self) -> None:
         """Also closes the descriptors that nobody has taken out."""
