@@ -38,6 +38,33 @@ def test_arguments_that_exclude_each_other_are_a_value_error(wrong):
         horovod.run(print, **wrong)
 
 
+@pytest.mark.parametrize(
+    ("wrong", "said"),
+    [
+        ({"slots": 0}, "--slots-per-host"),
+        ({"reset_limit": -1}, "--reset-limit"),
+        ({"start_timeout": -1}, "--start-timeout"),
+        ({"ssh_port": 0}, "--ssh-port"),
+        ({"ssh_identity_file": "absent"}, "the ssh key absent"),
+        ({"mpi_args": "'"}, "--mpi-args"),
+        ({"host_discovery_script": ""}, "--host-discovery-script is empty"),
+        ({"min_num_proc": 3, "max_num_proc": 2}, "-np 3 must lie between"),
+        ({"min_num_proc": 1, "cooldown_range": (9, 2)}, "the shorter time first"),
+    ],
+)
+def test_an_argument_is_checked_as_its_flag_is(wrong, said):
+    with pytest.raises(ValueError, match=said):
+        horovod.run(print, **wrong)
+
+
+def test_interfaces_and_an_output_directory_reach_the_job(tmp_path):
+    def show():
+        print(os.environ["HOROVOD_GLOO_IFACE"])
+
+    horovod.run(show, network_interfaces=["lo", "ib0"], output_filename=tmp_path)
+    assert (tmp_path / "rank.0/stdout").read_text() == "lo,ib0\n"
+
+
 def test_a_script_runs_its_own_and_its_neighbours_functions_and_gets_ctrl_c(tmp_path):
     (tmp_path / "model.py").write_text("def answer(): return 42")
     (tmp_path / "main.py").write_text(

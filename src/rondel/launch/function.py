@@ -13,6 +13,15 @@ from rondel.bootstrap import elastic_client
 from rondel.text.messages import say
 
 _PART_BYTES = 1 << 22
+_RENAMED = {
+    "np": "num_proc",
+    "min_np": "min_num_proc",
+    "max_np": "max_num_proc",
+    "network_interface": "network_interfaces",
+}
+# The arguments of `run` that are flags by the same name. --slots is short for --slots-per-host.
+_FLAGS = """num_proc min_num_proc max_num_proc slots reset_limit hosts hostfile host_discovery_script mpi_args
+    start_timeout ssh_port ssh_identity_file output_filename network_interfaces"""
 
 
 def _put(store: Any, key: str, value: Any) -> None:
@@ -74,42 +83,23 @@ def run(
     The other arguments are the flags of `horovodrun`. A wrong one is a ValueError, and a failed job a
     RuntimeError. An elastic job returns the results of its first `min_num_proc` ranks.
     """
+    given = {name: value for name, value in locals().items() if value is not None}
     # Not at the top: every rank imports this module through `horovod`.
     from rondel.launch import agent_commands, flags
     from rondel.launch.plan import plan
     from rondel.launch.supervisor import Supervisor
 
-    def renamed(old_name: str, old: Any, new_name: str, new: Any) -> Any:
-        if old is None:
-            return new
-        warnings.warn(f"{old_name} is deprecated; use {new_name}", DeprecationWarning, stacklevel=3)
-        return old
-
     if use_gloo and use_mpi:
         raise ValueError("use_gloo and use_mpi exclude each other. Set one.")
-    if not isinstance(network_interfaces, str | None):
-        network_interfaces = ",".join(network_interfaces)
-    values = {
-        "num-proc": renamed("np", np, "num_proc", num_proc),
-        "min-np": renamed("min_np", min_np, "min_num_proc", min_num_proc),
-        "max-np": renamed("max_np", max_np, "max_num_proc", max_num_proc),
-        "network-interfaces": renamed(
-            "network_interface", network_interface, "network_interfaces", network_interfaces
-        ),
-        "slots-per-host": slots,
-        "reset-limit": reset_limit,
-        "hosts": hosts,
-        "hostfile": hostfile,
-        "host-discovery-script": host_discovery_script,
-        "start-timeout": start_timeout,
-        "ssh-port": ssh_port,
-        "ssh-identity-file": ssh_identity_file,
-        "output-filename": output_filename,
-        "mpi-args": mpi_args,
-    }
-    if values["min-np"]:  # num_proc is 1 unless given
-        values["num-proc"] = max(values["num-proc"], values["min-np"])
-    argv = [f"--{name}={value}" for name, value in values.items() if value is not None]
+    for old, new in _RENAMED.items():
+        if old in given:
+            warnings.warn(f"{old} is deprecated; use {new}", DeprecationWarning, stacklevel=2)
+            given[new] = given[old]
+    if not isinstance(given.get("network_interfaces", ""), str):
+        given["network_interfaces"] = ",".join(given["network_interfaces"])
+    if given.get("min_num_proc"):  # num_proc is 1 unless given
+        given["num_proc"] = max(given.get("num_proc", 1), given["min_num_proc"])
+    argv = [f"--{name.replace('_', '-')}={given[name]}" for name in _FLAGS.split() if name in given]
     argv += ["--verbose"] if verbose else []
     argv += ["--blacklist-cooldown-range", *map(str, cooldown_range)] if cooldown_range else []
     worker = [executable or sys.executable, *agent_commands.python("function")[2:]]
