@@ -106,7 +106,7 @@ def test_any_spelling_of_a_config_file_gives_the_same_settings(tmp_path):
         enabled, seconds = rng.randrange(2), rng.randrange(1, 999)
         switch = rng.choice([["false", "No", "off", "0", "'false'"], ["true", "yes", "ON", "1"]][enabled])
         number = rng.choice(["{}", "0{}", "{:05}", "{}.0", "'{}'", "+{}", "{:#x}", "{}e0"]).format(seconds)
-        name = rng.choice(["t.json", "007", "1.10", "no", "2024-01-01", "é"])
+        name = rng.choice(["t.json", "007", "1.10", "no", "2024-01-01", "2024-13-45", "é"])
         text = rng.choice(layouts).format(switch, number, name).replace("\n", rng.choice(["\n", "\r\n"]))
         (tmp_path / "c.yaml").write_bytes(text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])))
         got = flags.parse(["--config-file", "c.yaml", "x"])

@@ -98,15 +98,11 @@ def job_name(launcher: str) -> str:
 
 def slurm_allocation() -> list[tuple[str, int]] | None:
     """The hosts of the Slurm job that this process is in, each with its number of tasks."""
-    parts = (
-        [f"_HET_GROUP_{n}" for n in range(_number("SLURM_HET_SIZE"))]
-        if "SLURM_HET_SIZE" in os.environ
-        else [""]
-    )
-    lists = (
-        slurm.tasks_by_host(f"SLURM_JOB_NODELIST{part}", f"SLURM_TASKS_PER_NODE{part}") for part in parts
-    )
-    return [host for hosts in lists for host in hosts] or None
+    parts = [""]
+    if "SLURM_HET_SIZE" in os.environ:
+        parts = [f"_HET_GROUP_{n}" for n in range(_number("SLURM_HET_SIZE"))]
+    variables = [(f"SLURM_JOB_NODELIST{part}", f"SLURM_TASKS_PER_NODE{part}") for part in parts]
+    return [host for names in variables for host in slurm.tasks_by_host(*names)] or None
 
 
 def srun_step() -> list[tuple[str, int]]:

@@ -37,6 +37,8 @@ class _Flag(NamedTuple):
     key: str = ""  # in the YAML file
     opposite: str = ""
     shown: str = "N"
+    action: str = "store"
+    count: int | None = None  # of values, if it is not one
 
     @property
     def name(self) -> str:
@@ -51,6 +53,7 @@ _FUSION = "gradients are grouped without a setting"
 _CYCLE = "calls are matched as they arrive, with no cycle and no cache"
 _LEVELS = "reductions always run inside each host first"
 _TUNING = "the settings that it tunes do not exist in rondel"
+_NOT_ELASTIC = "only --min-np or --host-discovery-script makes a job elastic"
 _LOG = "rondel keeps no log, and prints only what needs your attention"
 
 # fmt: off
@@ -61,6 +64,9 @@ _HONOURED = (
     _Flag("--slots-per-host", _RANKS, "slots of a host that is listed without any (1)"),
     _Flag("-p --ssh-port", _number(int, 1, 65535), "port of sshd on the other hosts", shown="PORT"),
     _Flag("-i --ssh-identity-file", str, "private key for ssh", shown="FILE"),
+    _Flag("--network-interface --network-interfaces", str,
+          "interfaces that ranks may use between hosts, as ib0,eth0 (default: the fastest that works)",
+          shown="NAMES", action="append"),
     _Flag("--start-timeout", _REAL, "seconds to reach the hosts (30), and for all ranks to call init (300)"),
     _Flag("--output-filename", str, "also write the output to DIR/rank.N/stdout and stderr", shown="DIR"),
     _Flag("-prefix-timestamp --prefix-output-with-timestamp", None, "put the time before each line"),
@@ -95,7 +101,7 @@ _ELASTIC = (
     _Flag("--reset-limit", _WHOLE, "fail when more resets than this are needed (no limit)"),
     _Flag("--elastic-timeout", _REAL, "seconds to wait for enough slots (600)"),
     _Flag("--blacklist-cooldown-range", _number(int, 1, 3600),
-          "use a failed slot again after so many seconds, at least and at most (never)"),
+          "use a failed slot again after so many seconds, at least and at most (never)", count=2),
 )
 _NOT_NEEDED = (  # the help text is the reason
     _Flag("--gloo", None, "Gloo is the default between hosts, and shared memory inside one"),
@@ -125,7 +131,12 @@ _NOT_NEEDED = (  # the help text is the reason
           "library_options.gloo_timeout_seconds"),
 )
 # fmt: on
-_TWO_VALUES = "--blacklist-cooldown-range"
+_GROUPS = {
+    "the job": _HONOURED,
+    "recovery": _RECOVERY,
+    "elastic jobs (the first two options make one)": _ELASTIC,
+    "accepted from Horovod, and not needed because": _NOT_NEEDED,
+}
 _DESCRIPTION = """\
 Run COMMAND once for each rank, and end all ranks when one fails.
 
@@ -154,33 +165,16 @@ def _parser(program: str) -> _Parser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("command", nargs="?", help=argparse.SUPPRESS)
-    groups = {
-        parser.add_argument_group("the job"): _HONOURED,
-        parser.add_argument_group("recovery"): _RECOVERY,
-        parser.add_argument_group("elastic jobs (the first two options make one)"): _ELASTIC,
-        parser.add_argument_group("accepted from Horovod, and not needed because"): _NOT_NEEDED,
-    }
-    for group, flags in groups.items():
+    for title, flags in _GROUPS.items():
+        add = parser.add_argument_group(title).add_argument
         for flag in flags:
-            how: dict[str, Any] = {"type": flag.kind, "metavar": flag.shown}
-            if flag.kind is None:
-                how = {"action": "store_const", "const": True}
-            elif flag.name == _TWO_VALUES:
-                how["nargs"] = 2
-            group.add_argument(*flag.names.split(), dest=flag.attribute, help=flag.help, **how)
+            how: dict[str, Any] = {"action": "store_const", "const": True}
+            if flag.kind:
+                how = {"action": flag.action, "type": flag.kind, "nargs": flag.count, "metavar": flag.shown}
+            add(*flag.names.split(), dest=flag.attribute, help=flag.help, **how)
             if flag.opposite:
                 how["const"] = False
-                group.add_argument(
-                    *flag.opposite.split(), dest=flag.attribute, help=f"the opposite of {flag.name}", **how
-                )
-    next(iter(groups)).add_argument(
-        "--network-interface",
-        "--network-interfaces",
-        dest="interfaces",
-        action="append",
-        metavar="NAMES",
-        help="interfaces that ranks may use between hosts, as ib0,eth0 (default: the fastest that works)",
-    )
+                add(*flag.opposite.split(), dest=flag.attribute, help=f"the opposite of {flag.name}", **how)
     return parser
 
 
@@ -190,8 +184,8 @@ def _split(parser: _Parser, argv: Sequence[str]) -> tuple[argparse.Namespace, li
         if word == "--":
             return parser.parse_args(argv[:at]), list(argv[at + 1 :])
         before = argv[at - 1] if at else ""
-        if word.startswith("-") or (len(before) > 2 and _TWO_VALUES.startswith(before)):
-            continue
+        if word.startswith("-") or (len(before) > 2 and "--blacklist-cooldown-range".startswith(before)):
+            continue  # an option, or the first of two values
         options = parser.parse_args(argv[: at + 1])
         if options.command is not None:
             if options.hosts and re.fullmatch(r",|[^\s/]+:\d+,?", word):  # -H a:1, b:1
@@ -201,38 +195,35 @@ def _split(parser: _Parser, argv: Sequence[str]) -> tuple[argparse.Namespace, li
     return parser.parse_args(argv), []
 
 
-def _value(flag: _Flag, text: str | None, value: Any) -> Any:
-    if text is None:
-        raise argparse.ArgumentTypeError("it takes one value")
-    if flag.kind is not None:
-        return flag.kind(text if flag.kind is str else str(value))
-    if str(value).lower() not in ("true", "false", "1", "0"):
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
         raise argparse.ArgumentTypeError(f"{text!r} is not true or false")
-    return str(value).lower() in ("true", "1")
+    return text.lower() in ("true", "1")
 
 
-def _configure(options: argparse.Namespace) -> list[str]:
-    """Fill what the flags left open from the YAML file. Returns its unknown keys."""
+def _controller(text: str) -> str:
+    if text.lower() not in ("gloo", "mpi"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not gloo or mpi")
+    return text.lower()
+
+
+def _configure(options: argparse.Namespace) -> None:
+    """Fill what the flags left open from the YAML file."""
     from rondel.launch import config  # PyYAML is slow to import
 
-    known = {flag.key: flag for flag in _HONOURED + _NOT_NEEDED if flag.key}
-    unknown = []
-    for key, (line, text, value) in config.read(options.config_file, [*known, "controller"]).items():
-        if key == "controller":
-            if (name := str(text).lower()) not in ("gloo", "mpi"):
-                raise ValueError(f"line {line}: controller: {text!r} is not gloo or mpi.")
-            if not (options.gloo or options.mpi or options.jsrun):
-                setattr(options, name, True)
-        elif flag := known.get(key):
-            try:
-                value = _value(flag, text, value)
-            except argparse.ArgumentTypeError as error:
-                raise ValueError(f"line {line}: {key}: {error}.") from None
-            if getattr(options, flag.attribute) is None:
-                setattr(options, flag.attribute, value)
-        else:
-            unknown.append(key)
-    return unknown
+    flags = [flag for flag in _HONOURED + _NOT_NEEDED if flag.key]
+    kinds = {flag.key: flag.kind or _boolean for flag in flags} | {"controller": _controller}
+    try:
+        values = config.read(options.config_file, kinds)
+    except ValueError as error:
+        raise UsageError(f"{options.config_file}: {error}") from None
+    for flag in flags:
+        if getattr(options, flag.attribute) is None:
+            setattr(options, flag.attribute, values.get(flag.key))
+    if "controller" in values and not (options.gloo or options.mpi or options.jsrun):
+        setattr(options, values["controller"], True)
+    if unknown := [key for key in values if key not in kinds]:
+        options.notes.append(f"{options.config_file}: ignoring unknown {', '.join(unknown)}.")
 
 
 def parse(argv: Sequence[str], program: str = "rondel run") -> argparse.Namespace:
@@ -242,22 +233,13 @@ def parse(argv: Sequence[str], program: str = "rondel run") -> argparse.Namespac
     for exclusive in (("gloo", "mpi", "jsrun"), ("hosts", "hostfile", "host_discovery_script")):
         if len(given := [name for name in exclusive if getattr(options, name) is not None]) > 1:
             raise UsageError(f"--{given[0]} and --{given[1].replace('_', '-')} exclude each other. Give one.")
-    given = [flag.name for flag in _ELASTIC if getattr(options, flag.attribute) is not None]
     options.elastic = options.host_discovery_script is not None or options.min_np is not None
-    if given and not options.elastic:
-        why = "only --min-np or --host-discovery-script makes a job elastic"
-        options.notes.append(f"{', '.join(given)}: not needed, because {why}.")
     if options.config_file is not None:
-        try:
-            if unknown := _configure(options):
-                options.notes.append(f"{options.config_file}: ignoring unknown {', '.join(unknown)}.")
-        except ValueError as error:
-            raise UsageError(f"{options.config_file}: {error}") from None
+        _configure(options)
     reasons: dict[str, list[str]] = {}
-    for flag in _NOT_NEEDED:
+    for flag in _NOT_NEEDED if options.elastic else _ELASTIC + _NOT_NEEDED:
         if (value := getattr(options, flag.attribute)) is not None:
-            reasons.setdefault(flag.help, []).append(
-                flag.opposite.split()[-1] if value is False else flag.name
-            )
+            name = flag.opposite.split()[-1] if value is False else flag.name
+            reasons.setdefault(_NOT_ELASTIC if flag in _ELASTIC else flag.help, []).append(name)
     options.notes += [f"{', '.join(names)}: not needed, because {why}." for why, names in reasons.items()]
     return options

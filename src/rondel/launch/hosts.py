@@ -1,10 +1,11 @@
 """Parses host lists and host files, and assigns ranks to their slots."""
 
 import ipaddress
+import itertools
 import re
 import socket
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from rondel.bootstrap import slurm
@@ -129,27 +130,18 @@ def fill(hosts: Sequence[Host], size: int | None) -> list[str]:
         raise ValueError(f"a job has from 1 to {MAX_RANKS} ranks, not {size}.")
     if size > slots:
         raise ValueError(f"{size} ranks need more than the {slots} slots given. Add some, as NAME:SLOTS.")
-    names: list[str] = []
-    for host in hosts:
-        names += [host.name] * min(host.slots, size - len(names))
-    return names
+    return list(itertools.islice((host.name for host in hosts for _ in range(host.slots)), size))
 
 
 def place(names: Sequence[str]) -> list[Slot]:
     """The place of each rank, given its host."""
-    local_sizes = Counter(names)
-    cross_sizes = Counter(local for count in local_sizes.values() for local in range(count))
-    on_host: Counter[str] = Counter()
-    across: Counter[int] = Counter()
-    slots = []
-    for rank, name in enumerate(names):
-        local = on_host[name]
-        slots.append(
-            Slot(name, rank, len(names), local, local_sizes[name], across[local], cross_sizes[local])
-        )
-        on_host[name] += 1
-        across[local] += 1
-    return slots
+    counters: defaultdict[str | int, Iterator[int]] = defaultdict(itertools.count)  # by host, by local rank
+    local_ranks = [next(counters[name]) for name in names]
+    local_sizes, cross_sizes = Counter(names), Counter(local_ranks)
+    return [
+        Slot(name, rank, len(names), local, local_sizes[name], next(counters[local]), cross_sizes[local])
+        for rank, (name, local) in enumerate(zip(names, local_ranks, strict=True))
+    ]
 
 
 def is_local(name: str) -> bool:

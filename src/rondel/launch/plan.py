@@ -15,15 +15,15 @@ from rondel.launch.job_spec import Elastic, JobSpec
 from rondel.text.messages import say
 
 
-def _listed(options: Namespace) -> list[Host] | None:
+def _hosts(options: Namespace, slurm: list[Host]) -> list[Host]:
+    if options.hosts is None and options.hostfile is None:
+        return _default_hosts(options.num_proc, slurm)
     slots = options.slots_per_host or 1
     try:
         if options.hosts is not None:
             listed = hosts.parse_list(options.hosts, slots)
-        elif options.hostfile is not None:
-            listed = hosts.parse_file(hosts.read_text(options.hostfile), slots)
         else:
-            return None
+            listed = hosts.parse_file(hosts.read_text(options.hostfile), slots)
         if not listed:
             raise ValueError("names no host.")
     except ValueError as error:
@@ -31,12 +31,9 @@ def _listed(options: Namespace) -> list[Host] | None:
     return listed
 
 
-def _lsf_allocation() -> list[Host]:
-    return hosts.parse_list(re.sub(r"(\S+)\s+(\d+)", r"\1:\2", os.environ.get("LSB_MCPU_HOSTS", "")))
-
-
 def _default_hosts(size: int | None, slurm: list[Host]) -> list[Host]:
-    allocation = slurm or _lsf_allocation()
+    lsf = re.sub(r"(\S+)\s+(\d+)", r"\1:\2", os.environ.get("LSB_MCPU_HOSTS", ""))
+    allocation = slurm or hosts.parse_list(lsf)
     outer = placement.launched() if slurm else None
     if outer and outer.launcher == "srun" and outer.size > 1:  # each task would take the whole allocation
         if size is None:
@@ -60,24 +57,15 @@ def _elastic(options: Namespace, slurm: list[Host]) -> Elastic:
         raise UsageError("--blacklist-cooldown-range takes the shorter time first.")
     script, listed = options.host_discovery_script, []
     if script is None:
-        listed = hosts.merge(_listed(options) or _default_hosts(options.num_proc, slurm))
+        listed = hosts.merge(_hosts(options, slurm))
         hosts.fill(listed, first)
     elif not script.strip():
         raise UsageError("--host-discovery-script is empty. Give a command that prints the hosts.")
     elif os.path.isfile(script) and "/" not in script:  # a shell would look for it on PATH only
         script = shlex.quote(f"./{script}")
     timeout = settings.elastic_timeout() if options.elastic_timeout is None else options.elastic_timeout
-    slots = options.slots_per_host or 1
-    return Elastic(
-        first, least, most, listed, script, slots, timeout, options.reset_limit, cooldown and tuple(cooldown)
-    )
-
-
-def _checkpoint_dir(options: Namespace) -> str | None:
-    if options.checkpoint_dir == "":
-        raise UsageError("--checkpoint-dir is empty. Name a directory.")
-    path = options.checkpoint_dir or settings.checkpoint_dir()
-    return path and os.path.abspath(os.path.expanduser(path))
+    slots, cooldown = options.slots_per_host or 1, cooldown and tuple(cooldown)
+    return Elastic(first, least, most, listed, script, slots, timeout, options.reset_limit, cooldown)
 
 
 def _hang_time(options: Namespace) -> float:
@@ -88,7 +76,10 @@ def _hang_time(options: Namespace) -> float:
 
 
 def _variables(options: Namespace) -> dict[str, str]:
-    interfaces = ",".join(" ".join(options.interfaces or []).replace(",", " ").split())
+    if options.checkpoint_dir == "":
+        raise UsageError("--checkpoint-dir is empty. Name a directory.")
+    checkpoints = options.checkpoint_dir or settings.checkpoint_dir()
+    interfaces = ",".join(" ".join(options.network_interfaces or []).replace(",", " ").split())
     values = {
         "HOROVOD_START_TIMEOUT": options.start_timeout or None,
         "HOROVOD_TIMELINE": options.timeline_filename,
@@ -97,11 +88,10 @@ def _variables(options: Namespace) -> dict[str, str]:
         "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": options.stall_check_shutdown_time_seconds,
         "NCCL_IB_DISABLE": options.tcp and 1,
         "HOROVOD_ELASTIC": 1 if options.elastic else None,
-        "RONDEL_CHECKPOINT_DIR": _checkpoint_dir(options),
+        "RONDEL_CHECKPOINT_DIR": checkpoints and os.path.abspath(os.path.expanduser(checkpoints)),
         "RONDEL_GRACE_SECONDS": options.grace_time,
+        **dict.fromkeys(["HOROVOD_GLOO_IFACE", "NCCL_SOCKET_IFNAME"], interfaces or None),
     }
-    if interfaces:
-        values |= {"HOROVOD_GLOO_IFACE": interfaces, "NCCL_SOCKET_IFNAME": interfaces}
     return {
         name: f"{value:.15g}" if isinstance(value, float) else str(value)
         for name, value in values.items()
@@ -131,7 +121,7 @@ def plan(options: Namespace) -> JobSpec:
         if elastic:  # in an allocation, a discovery script can list only that allocation's hosts
             names = [host.name for host in elastic.hosts or slurm] or ["localhost"]
         else:
-            names = hosts.fill(_listed(options) or _default_hosts(options.num_proc, slurm), options.num_proc)
+            names = hosts.fill(_hosts(options, slurm), options.num_proc)
         grace_time = settings.grace_time() if options.grace_time is None else options.grace_time
         hang_time = _hang_time(options)
         start_timeout = options.start_timeout or settings.launch_timeout()
@@ -158,7 +148,7 @@ def plan(options: Namespace) -> JobSpec:
         verbose=bool(options.verbose),
         elastic=elastic,
         max_restarts=options.max_restarts or 0,
-        durable=bool(_checkpoint_dir(options)),
+        durable=bool(options.checkpoint_dir or settings.checkpoint_dir()),
         grace_time=grace_time,
         hang_time=hang_time,
     )
