@@ -62,7 +62,7 @@ def test_interfaces_and_an_output_directory_reach_the_job(tmp_path):
         print(os.environ["HOROVOD_GLOO_IFACE"])
 
     horovod.run(show, network_interfaces=["lo", "ib0"], output_filename=tmp_path)
-    assert (tmp_path / "rank.0/stdout").read_text() == "lo,ib0\n"
+    assert (tmp_path / "rank.0/stdout").read_text() == "[0]<stdout>:lo,ib0\n"
 
 
 def test_a_script_runs_its_own_and_its_neighbours_functions_and_gets_ctrl_c(tmp_path):
