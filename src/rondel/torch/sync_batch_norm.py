@@ -2,15 +2,15 @@
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from rondel.compat.autograd import BatchNorm
 from rondel.torch import basics, ops
 from rondel.torch.arguments import Sum
 
 __all__ = ["SyncBatchNorm"]
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(BatchNorm):
     """Gives what torch's batch norm gives on all ranks' batches together. Their sizes may differ."""
 
     def __init__(
