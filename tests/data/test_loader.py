@@ -12,11 +12,11 @@ import numpy as np
 import pydantic
 import pytest
 import torch
+from numpy.random import rand
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader
 
 from rondel.bootstrap import placement
 from rondel.data import Loader, NpyDataset, split
-from rondel.text.messages import say_once
 
 both_ways = pytest.mark.parametrize("workers", [0, 2])
 
@@ -316,6 +316,9 @@ def first_draws(path):
         rows(closure(np.random.default_rng())),
         split(rows(held), 0.5)[0],
         ConcatDataset([rows(lambda _: HELPERS.rng.rand()), rows(held)]),
+        rows(Compose(closure(np.random.default_rng()), closure(random.Random()))),
+        rows(partial(lambda unused, _: jitter(), Slotted(torch.Generator()))),
+        rows(lambda _: rand() + randint(0, 9) + RNG.random()),
     ):
         yield next(iter(Loader(dataset, 2))).tolist()
 
@@ -325,17 +328,16 @@ def test_draws_are_those_of_the_first_release(write):
     assert list(first_draws(write.npy("a.npy", np.arange(8)))) == want
 
 
-def test_a_closures_generator_is_seeded_with_a_message_and_leaves_the_loop_its_numbers(capsys):
-    say_once.cache_clear()
-    first, second = np.random.default_rng(0), random.Random(0)
+def test_a_closures_generators_are_seeded_and_leave_the_loop_its_numbers():
+    first, second = np.random.default_rng(0), torch.Generator()
     dataset = Noisy()
     dataset.noise = lambda index: first.random() if index > 20 else 0.0
     alone, forked = (flat(epoch(Loader(dataset, 4, num_workers=workers))) for workers in (0, 2))
     assert alone == forked and len(set(alone)) == 4
     assert first.random() == np.random.default_rng(0).random()
-    assert "make it an attribute" in capsys.readouterr().err
-    dataset.noise = lambda _: first.random() + second.random()
-    assert len(set(flat(epoch(Loader(dataset, 4)), epoch(Loader(dataset, 4, seed=1, num_workers=2))))) == 48
+    dataset.noise = lambda _: first.random() + torch.rand((), generator=second).item()
+    alone, forked = (flat(epoch(Loader(dataset, 4, num_workers=workers))) for workers in (0, 2))
+    assert alone == forked and len(set(alone)) == 24
 
 
 def test_a_sample_is_read_once():

@@ -1,6 +1,7 @@
 """Reads the batch of a step, in a worker or in the rank itself."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,8 @@ class Reader:
         self._collate_fn = collate_fn
         # A subclass with its own __getitem__ must be read through it.
         self._batched = type(self._dataset).__getitem__ is FileDataset.__getitem__
-        self._seeder = Seeder([self._dataset, collate_fn], restore=not in_worker)
+        self._seeder = Seeder([self._dataset, collate_fn])
+        self._around_batch = nullcontext if in_worker else self._seeder.restoring_states
         # For each coming step: its indices in the outermost Subset, and in the dataset under all Subsets.
         self._ready: dict[tuple[Any, ...], tuple[np.ndarray, np.ndarray]] = {}
 
@@ -46,7 +48,8 @@ class Reader:
         # Multiplying by an odd number gives distinct seeds to the first 2**32 samples of a run.
         first = (keys(step.plan.seed, "draws")[0] + step.epoch * step.plan.length) & 0xFFFFFFFF
         seeds = ((outer + first) * 0x9E3779B1 & 0xFFFFFFFF).tolist()
-        return self._seeder.run(lambda: self._run_user_code(indices, seeds))
+        with self._around_batch():
+            return self._run_user_code(indices, seeds)
 
     def _run_user_code(self, indices: np.ndarray, seeds: list[int]) -> Any:
         dataset, seeder = self._dataset, self._seeder

@@ -1,9 +1,8 @@
 """Seeds a user's code, so that its random numbers depend only on the seed, the epoch and the sample."""
 
-import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +10,6 @@ import numpy as np
 import torch
 
 from rondel.data.generators import find_generators
-from rondel.text.messages import say_once
 
 
 class _Generator(NamedTuple):
@@ -34,11 +32,6 @@ def _adapt(source: Any) -> _Generator:
     return _Generator(source.seed, source.random, partial(source.get_state, legacy=False), source.set_state)
 
 
-def _salt(number: int) -> int:
-    """Each generator gets its own seed: NumPy and torch share an algorithm, and would draw the same bits."""
-    return number * 0x85EBCA6B & 0xFFFFFFFF
-
-
 class Seeder:
     """Seeds the global generators of Python, NumPy and torch, and those of the objects in `roots`.
 
@@ -46,18 +39,18 @@ class Seeder:
     once it has been seen in use. If that happens late, the batch that revealed it is read again.
     """
 
-    def __init__(self, roots: list[Any], *, restore: bool) -> None:
-        found, others = find_generators(roots)
-        sources = {id(each): each for each in (random, np.random, torch.default_generator, *found)}
-        self._all = {_salt(number): _adapt(each) for number, each in enumerate(sources.values())}
+    def __init__(self, roots: list[Any]) -> None:
+        found = random, np.random, torch.default_generator, *find_generators(roots)
+        sources = {id(each): each for each in found}.values()
+        # Each generator gets its own salt: NumPy and torch share an algorithm, and would draw the same bits.
+        self._all = {number * 0x85EBCA6B & 0xFFFFFFFF: _adapt(each) for number, each in enumerate(sources)}
         self._used: dict[int, _Generator] = {}
-        self._watched = list(map(_adapt, others))  # left alone, unless reading a batch changes their state
-        self._restore, self._probed = restore, False
-        with self._restoring_states():
+        self._probed = False
+        with self.restoring_states():
             self._idle = self._first_numbers(0)
 
     @contextmanager
-    def _restoring_states(self) -> Iterator[None]:
+    def restoring_states(self) -> Iterator[None]:
         """Keeps the training loop's own random numbers independent of the loader."""
         states = [(generator, generator.get_state()) for generator in self._all.values()]
         try:
@@ -65,29 +58,6 @@ class Seeder:
         finally:
             for generator, state in states:
                 generator.set_state(state)
-
-    def run(self, read_batch: Callable[[], Any]) -> Any:
-        """Call `read_batch`, which uses `seed` and `map`. Repeat it if it drew from a watched generator."""
-        while True:
-            states = [(generator, generator.get_state()) for generator in self._watched]
-            with self._restoring_states() if self._restore else nullcontext():
-                batch = read_batch()
-            changed = [
-                (g, state) for g, state in states if pickle.dumps(g.get_state()) != pickle.dumps(state)
-            ]
-            if not changed:
-                return batch
-            for generator, state in changed:
-                generator.set_state(state)
-                self._watched.remove(generator)
-                salt = _salt(len(self._all))
-                self._all[salt] = self._used[salt] = generator
-            # Several would be numbered in no fixed order, and another thread may have been the one to draw.
-            say_once(
-                "a random generator that is no attribute of the dataset or its transform was used while a "
-                "batch was read, and is now seeded for each sample. If the dataset uses it, make it an "
-                "attribute, so that every run gives the same numbers."
-            )
 
     def seed(self, seed: int) -> None:
         for salt, generator in self._all.items():
