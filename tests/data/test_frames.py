@@ -69,12 +69,13 @@ def test_pictures_decode_as_pillow_decodes_them(kind, mode):
     [
         ({"progressive": True}, b"\xff\xdb", b"\0\0\xff\xdb"),
         ({"mode": "CMYK"}, b"\xff\xdb", b"\0\0\xff\xdb"),
+        ({"mode": "L"}, b"\xff\xd8", b"\xff\xd8\0\0"),
         ({}, b"\xff\xd9", b"\1" * 40 + b"\xff\xd9"),
         ({}, b"JFIF\0\1", b"JFIF\0\2"),
         ({}, b"\x11\0\x3f\0", b"\x11\0\0\0"),
         ({}, b"\xff\xe0\0\x10JFIF\0\1\1\0\0\1\0\1", b"\xff\xee\0\x10Adobe\0\x64\0\0\0\0\7"),
     ],
-    ids=["padding", "padding in CMYK", "padding at the end", "JFIF version", "scan parameters", "Adobe code"],
+    ids=["padding", "in CMYK", "at the start", "at the end", "JFIF version", "scan parameters", "Adobe code"],
 )
 def test_a_harmless_flaw_is_accepted_but_hides_no_missing_end(options, old, new):
     flawed = (clean := encoded(**options)).replace(old, new, 1)

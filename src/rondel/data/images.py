@@ -1,5 +1,6 @@
 """Decodes pictures: JPEG through simplejpeg (libjpeg-turbo), the other formats through imagecodecs."""
 
+import io
 import re
 import struct
 from functools import cache
@@ -13,19 +14,19 @@ from rondel.data.files import DataError
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 _MAX_PIXELS = 1 << 28
 # libjpeg's warnings about files that real cameras and encoders write, and that every viewer shows.
+# Its other warnings mean lost pixels, and only the text tells them apart.
 _HARMLESS = re.compile("extraneous bytes|unknown JFIF revision|Invalid SOS parameters|Unknown Adobe")
-_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")  # starts a JPEG segment, or ends the picture
-_BETWEEN_SCANS = re.compile(rb"\xff[\xc4\xcc\xda-\xdd\xe0-\xef\xfe]")  # tables, scans and comments
 
 
 @cache
 def codecs() -> tuple[ModuleType, ModuleType]:
     try:
         import imagecodecs
+        import PIL  # noqa: F401
         import simplejpeg
     except ImportError as error:
         raise ImportError(
-            "Decoding images needs the extra rondel[images]: pip install simplejpeg imagecodecs"
+            "Decoding images needs the extra rondel[images]: pip install simplejpeg imagecodecs pillow"
         ) from error
     return simplejpeg, imagecodecs
 
@@ -37,42 +38,29 @@ def _limit(height: int, width: int) -> None:
 
 def _jpeg(data: bytes) -> np.ndarray:
     simplejpeg = codecs()[0]
-    height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data, strict=False)
-    _limit(height, width)
+    _limit(*simplejpeg.decode_jpeg_header(data, strict=False)[:2])
     try:
         return simplejpeg.decode_jpeg(data)
     except ValueError as warning:
         if not _HARMLESS.search(str(warning)):
             raise
-    # libjpeg reports only its first warning, and `strict=False` then hides errors too. So the markers are
-    # checked here, and a pattern in the last row shows whether the decoder got that far.
-    pixels = np.empty((height, width, 3), np.uint8)
-    pixels[-1].flat = pattern = np.arange(3 * width) * 97 % 251
-    simplejpeg.decode_jpeg(_cleaned(data, colorspace), buffer=pixels, strict=False)
-    if (pixels[-1].flat == pattern).all():
-        raise ValueError("its scans are damaged")
-    return pixels
+    return _flawed_jpeg(data)
 
 
-def _cleaned(data: bytes, colorspace: str) -> bytes:
-    """Check a JPEG's markers, and remove the harmless flaws of its header, which `strict=False` refuses."""
-    if data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda"):
-        raise ValueError("it is cut short")
-    header, scans, at = bytearray(data[:2]), b"", 2
-    while (marker := _MARKER.search(data, at)) and marker[0] != b"\xff\xd9":
-        at = marker.end() + max(2, int.from_bytes(data[marker.end() : marker.end() + 2], "big"))
-        segment = bytearray(data[marker.start() : at])
-        if scans and not _BETWEEN_SCANS.match(segment):
-            raise ValueError(f"it has the unexpected marker {marker[0].hex()} at byte {marker.start()}")
-        if re.match(rb"(?s)\xff\xe0..JFIF\0.", segment):
-            segment[9] = 1  # the major version
-        elif re.match(rb"(?s)\xff\xee..Adobe.{6}[^\0]", segment):
-            segment[15] = 2 if colorspace == "YCCK" else 1  # the colour transform that libjpeg assumes
-        if not scans and marker[0] == b"\xff\xda":
-            scans = data[marker.start() :]
-        elif not scans:
-            header += segment
-    return bytes(header) + scans
+def _flawed_jpeg(data: bytes) -> np.ndarray:
+    """Pillow gives the same pixels at half the speed, passes over warnings, and still raises errors.
+
+    simplejpeg's `strict=False` will not do: it refuses a flawed header, and hides an error after a warning.
+    """
+    from PIL.JpegImagePlugin import JpegImageFile
+
+    # Pillow skips padding, except right after the first two bytes. There it needs 0xFF first.
+    picture = JpegImageFile(io.BytesIO(data[:2] + b"\xff\0" + data[2:]))
+    if picture.mode != "CMYK":
+        return np.array(picture.convert("RGB"))
+    inks = np.array(picture, np.uint16)
+    light = 255 - inks[..., 3:]
+    return (light - (inks[..., :3] * light >> 8)).astype(np.uint8)  # rounded as simplejpeg does
 
 
 def _other(data: bytes) -> np.ndarray:
@@ -97,7 +85,7 @@ def decode(data: bytes, name: str) -> np.ndarray:
     """Return 3 x H x W RGB pixels, as a view of H x W x 3. The contents decide the format."""
     try:
         return (_jpeg(data) if data.startswith(b"\xff\xd8") else _other(data)).transpose(2, 0, 1)
-    except (ValueError, RuntimeError, LookupError, struct.error) as error:
+    except (ValueError, RuntimeError, LookupError, OSError, SyntaxError, struct.error) as error:
         raise DataError(f"{name} cannot be decoded: {error}.") from None
 
 
