@@ -2,6 +2,9 @@
 
 `parse` cuts one message into raw features. `column` turns one feature of many records into tensors, so
 that the cost of NumPy and torch calls is paid once a batch.
+
+The protobuf library is not used because it hands out numbers one Python object at a time. With it, a batch
+of 100-byte records took 1.8 times as long, and one of 784 floats a record 5 times.
 """
 
 from collections.abc import Iterator
