@@ -120,8 +120,8 @@ def test_an_error_keeps_its_type_and_place_and_comes_at_its_batch():
 @pytest.mark.parametrize(
     ("die", "message"),
     [
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), "signal 9.*out of memory"),
-        (lambda: os._exit(3), "with 3"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "killed by SIGKILL.*out of memory"),
+        (lambda: os._exit(3), "exited with status 3"),
     ],
 )
 def test_a_dead_worker_is_an_error_and_leaves_no_other_behind(die, message):

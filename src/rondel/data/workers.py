@@ -25,6 +25,7 @@ from rondel import settings
 from rondel.data.batch_buffers import BatchBuffer
 from rondel.data.order import Step
 from rondel.data.reader import Reader
+from rondel.system.processes import describe_exit
 from rondel.text.messages import say
 
 _PREFETCH = 2  # batches in flight for each worker
@@ -50,7 +51,7 @@ def _serve(reader: Reader, pipe: Connection, buffers: list[BatchBuffer], parent:
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
-    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), name="rondel-parent", daemon=True).start()
     torch.set_num_threads(1)
     while True:
         step, buffer = pipe.recv()
@@ -147,14 +148,11 @@ class Workers:
                 return buffer, pipe.recv()
         process.join(10)
         code = process.exitcode or 0
-        how = (
-            f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
-        )
         hint = {
             -signal.SIGKILL: "It may have run out of memory: try fewer workers or smaller batches.",
             -signal.SIGBUS: "A data file may have been cut short or replaced while in use.",
         }.get(code, "Use num_workers=0 to see the fault in this process.")
-        raise RuntimeError(f"{_name(step, process)} {how}. {hint}")
+        raise RuntimeError(f"{_name(step, process)} {describe_exit(code, hint)}")
 
 
 def _name(step: Step, process: Any) -> str:
