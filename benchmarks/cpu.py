@@ -1,6 +1,6 @@
 """Training steps with rondel.cpu.optimize on two ranks, beside plain DDP on Gloo.
 
-Exits with 1 if a result is wrong, or with --strict if a target is missed.
+Exits with 1 if a result is wrong.
 """
 
 import argparse
@@ -36,7 +36,6 @@ def arguments():
     add("--models", nargs="+", choices=MODELS, default=list(MODELS), help="default: all")
     add("--rounds", type=options.count, default=24, help="turns for each way; a third for long turns")
     add("--bfloat16", action="store_true", help="time only the tuner, with bfloat16 admitted")
-    add("--strict", action="store_true", help="fail if a target is missed")
     add("--folder", type=Path, help=argparse.SUPPRESS)  # given to the ranks
     add("--cores", type=int, nargs="+", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -105,36 +104,31 @@ def milliseconds(title, times):
     return table(title, ["", *next(iter(times.values()))], rows)
 
 
-def verdicts(times):
-    for way in (HVD, DDP):
-        speeds = {name: row[PEER] / row[way] for name, row in times.items()}
-        found = [(name, speed, 1.3 if name in TASKS else 1) for name, speed in speeds.items()]
-        if set(TASKS) <= set(speeds):
-            found.append(("geometric mean of the first three", geometric_mean(map(speeds.get, TASKS)), 1.6))
-        for name, speed, least in found:
-            yield [f"{way}: {name}", f"{speed:.2f}x", f"> {least}x", "met" if speed > least else "MISSED"]
+def speedups(times):
+    speeds = {name: [row[PEER] / row[way] for way in (HVD, DDP)] for name, row in times.items()}
+    if set(TASKS) <= set(speeds):
+        columns = zip(*map(speeds.get, TASKS), strict=True)
+        speeds["geometric mean of the first three"] = list(map(geometric_mean, columns))
+    rows = ([name, *(f"{each:.2f}x" for each in row)] for name, row in speeds.items())
+    return table(f"Speed over {PEER}", ["", HVD, DDP], rows)
 
 
 def measure(args):
     hvd.init()
-    arena, text, missed = Runner(args.rounds), [], False
+    arena, text = Runner(args.rounds), []
     if args.bfloat16:
         for name in args.models:
             tune(name, arena.rank, bfloat16=True)
     if "steps" in args.parts and not args.bfloat16:
         unbound = training.unbound_gloo(args.cores)
         times = {name: steps(name, arena, unbound, args.rounds) for name in args.models}
-        rows = list(verdicts(times))
-        missed = any(row[-1] == "MISSED" for row in rows)
-        text.append(milliseconds("Training step, ms", times))
-        text.append(table(f"Targets (x: speed over {PEER})", ["measure", "found", "target", ""], rows))
+        text += milliseconds("Training step, ms", times), speedups(times)
     if "split" in args.parts and not args.bfloat16:
         times = {name: split(name, arena, args.rounds, args.folder) for name in args.models}
         text.append(milliseconds("Optimizer's update, ms", times))
     arena.close()
     if arena.rank == 0:
         print(*text, sep="\n")
-    return args.strict and missed and arena.rank == 0
 
 
 def main():

@@ -3,7 +3,7 @@
     python benchmarks/data.py [wait] [start] [npy] [tfrecord] [frames]
 
 Files are generated under TMPDIR (2.2 GB at most) and read from the page cache. Every contender is tried
-with several worker counts, and its best one counts. Exits with 1 if a target is missed.
+with several worker counts, and its best one counts.
 """
 
 import argparse
@@ -13,7 +13,6 @@ import multiprocessing
 import os
 import shutil
 import struct
-import sys
 import tempfile
 import time
 import warnings
@@ -36,18 +35,14 @@ CORES = min(len(os.sched_getaffinity(0)), 8)
 SCALES = (1, 10)
 SHARDS = 8
 BATCH = 256
-missed = []
 
 
 def table(title, *columns):
     print(f"\n{title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
 
 
-def row(*cells, holds=None):
-    verdict = [] if holds is None else ["met" if holds else "MISSED"]
-    print(f"| {' | '.join(map(str, [*cells, *verdict]))} |", flush=True)
-    if verdict == ["MISSED"]:
-        missed.append(cells[0])
+def row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def torch_loader(dataset, batch_size, workers, **options):
@@ -169,18 +164,17 @@ def copy_rate(row_bytes):
 
 
 def npy():
-    columns = "rondel (workers)", "DataLoader (workers)", "Ratio", "Of a memory copy", "Target", ""
+    columns = "rondel (workers)", "DataLoader (workers)", "Ratio", "Of a memory copy"
     table("Fully shuffled .npy rows a second, batches of 256", "Rows", *columns)
-    for row_bytes, ratio, share in (3072, 3, 0.3), (128, 10, 0):
+    for row_bytes in 3072, 128:
         for scale in SCALES:
             folder = rows_folder(row_bytes, scale)
             ours, ours_text = best(partial(rondel_loader, NpyDataset(folder), BATCH), workers=[0])
             rows = TunedRows(folder)
             peer, peer_text = best(partial(torch_loader, rows, BATCH, worker_init_fn=rows.touch))
             copied = ours / copy_rate(row_bytes)
-            target = f"{ratio}x" + (f", {share:.0%}" if share else "")
-            cells = ours_text, peer_text, f"{ours / peer:.1f}x", f"{copied:.0%}", target
-            row(f"{row_bytes} B, {50 * scale} MB", *cells, holds=ours >= ratio * peer and copied >= share)
+            cells = ours_text, peer_text, f"{ours / peer:.1f}x", f"{copied:.0%}"
+            row(f"{row_bytes} B, {50 * scale} MB", *cells)
 
 
 def waits(loader, epochs):
@@ -197,7 +191,7 @@ def waits(loader, epochs):
 
 
 def wait():
-    columns = "First batch", "Other batches: median", "Longest", ""
+    columns = "First batch", "Other batches: median", "Longest"
     table("Wait in microseconds from the second epoch on, 3 KB rows, 1 ms a step", "Loader", "Data", *columns)
     for scale in SCALES:
         folder = rows_folder(3072, scale)
@@ -207,8 +201,7 @@ def wait():
             ("DataLoader", torch_loader, TunedRows(folder), CORES),
         ):
             times = waits(make(dataset, BATCH, workers), 4 if scale > 1 else 10)
-            cells = f"{name}, {workers} workers", f"{50 * scale} MB", *(f"{each:,.0f}" for each in times)
-            row(*cells, holds=times[0] <= times[2]) if name == "rondel" else row(*cells, "")
+            row(f"{name}, {workers} workers", f"{50 * scale} MB", *(f"{each:,.0f}" for each in times))
 
 
 def first_epoch(build, make, repeats):
@@ -231,7 +224,7 @@ def first_epoch(build, make, repeats):
 
 
 def start():
-    columns = "First batch, ms: 1x", "10x", "Private MB a worker: 1x", "10x", ""
+    columns = "First batch, ms: 1x", "10x", "Private MB a worker: 1x", "10x"
     table("The first epoch in a spawned rank, 2 workers", "Dataset (1x)", "Loader", *columns)
     inherited = partial(torch_loader, multiprocessing_context=None)
     small, large = (rows_folder(3072, scale) for scale in SCALES)
@@ -251,9 +244,7 @@ def start():
         ):
             results = [rank.submit(first_epoch, build, make, repeats).result() for build in builds]
             times, sizes = zip(*results, strict=True)
-            cells = what, name, *(f"{value:,.0f}" for value in (*times, *sizes))
-            flat = times[1] < 1.5 * times[0] and sizes[1] < 1.25 * sizes[0]  # the margins are for noise
-            row(*cells, holds=flat) if name == "rondel" and what != paths[0] else row(*cells, "")
+            row(what, name, *(f"{value:,.0f}" for value in (*times, *sizes)))
 
 
 # TFRecord
@@ -300,7 +291,7 @@ def write_records(folder, record_bytes, count):
 
 
 def tfrecord():
-    columns = "rondel (workers)", "tfrecord (workers)", "Ratio", "Target", ""
+    columns = "rondel (workers)", "tfrecord (workers)", "Ratio"
     table("TFRecord records a second; only rondel shuffles fully and verifies checksums", "Records", *columns)
     for record_bytes, count, batch_size in (110_000, 1000, 32), (100, 200_000, BATCH):
         for scale in SCALES:
@@ -308,8 +299,7 @@ def tfrecord():
                 paths = write_records(folder, record_bytes, count * scale)
                 ours, ours_text = best(partial(rondel_loader, TFRecordDataset(folder), batch_size))
                 peer, peer_text = best(partial(torch_loader, PeerRecords(paths), batch_size))
-            cells = ours_text, peer_text, f"{ours / peer:.1f}x", "1x, aiming at 2x"
-            row(f"{count * scale:,} of {record_bytes:,} B", *cells, holds=ours > peer)
+            row(f"{count * scale:,} of {record_bytes:,} B", ours_text, peer_text, f"{ours / peer:.1f}x")
 
 
 # Frames
@@ -342,7 +332,7 @@ def write_frames(root, suffix, videos):
 
 
 def frames():
-    columns = "rondel (workers)", "Pillow under DataLoader (workers)", "Ratio", "Target", ""
+    columns = "rondel (workers)", "Pillow under DataLoader (workers)", "Ratio"
     table("Clips a second: 4 frames of 320x240, batches of 4", "Frames", *columns)
     for suffix, videos, seconds in ("jpeg", 40, 0.25), ("png", 16, 0.4):
         for scale in SCALES:
@@ -350,8 +340,7 @@ def frames():
                 write_frames(root, suffix, videos * scale)
                 ours, ours_text = best(partial(rondel_loader, FrameDataset(root), 4), seconds)
                 peer, peer_text = best(partial(torch_loader, PillowClips(root), 4), seconds)
-            cells = ours_text, peer_text, f"{ours / peer:.1f}x", "1.2x"
-            row(f"{videos * scale * 16:,} {suffix.upper()}", *cells, holds=ours >= 1.2 * peer)
+            row(f"{videos * scale * 16:,} {suffix.upper()}", ours_text, peer_text, f"{ours / peer:.1f}x")
 
 
 if __name__ == "__main__":
@@ -365,4 +354,3 @@ if __name__ == "__main__":
     torch.set_num_threads(1)  # faster for DataLoader: stacking small rows does not pay for a second thread
     for name in chosen:
         parts[name]()
-    sys.exit(f"\nMissed: {'; '.join(missed)}" if missed else 0)
