@@ -2,6 +2,7 @@ import copy
 import json
 import random
 import types
+from collections import OrderedDict
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -270,8 +271,12 @@ class Slotted:
 
 @pytest.mark.parametrize(
     "transform",
-    [Settings(field=np.random.default_rng()), Slotted(torch.Generator())],
-    ids=["pydantic", "slots"],
+    [
+        Settings(field=np.random.default_rng()),
+        Slotted(torch.Generator()),
+        partial(lambda held, _: held["rng"].random(), OrderedDict(rng=random.Random())),
+    ],
+    ids=["pydantic", "slots", "OrderedDict"],
 )
 def test_any_kind_of_attribute_is_seeded(write, transform):
     dataset = NpyDataset(write.npy("a.npy", np.arange(8)), transform)

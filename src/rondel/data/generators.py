@@ -38,8 +38,8 @@ def find_generators(roots: list[Any]) -> Iterator[Any]:
             if not issubclass(kind, _LEAVES) and id(value) not in seen and len(seen) < _MAX_OBJECTS:
                 seen[id(value)] = value
                 queue.append(value)
-        if not is_container and _is_users(type(owner)):
-            last.append(gc.get_referents(owner))  # its slots, or its items if it is a named tuple
+        if not is_container and (issubclass(type(owner), dict) or _is_users(type(owner))):
+            last.append(gc.get_referents(owner))  # its slots, or the items of a named tuple or OrderedDict
 
 
 def _items(container: Any) -> Iterable[Any]:
