@@ -38,7 +38,7 @@ class _Flag(NamedTuple):
     opposite: str = ""
     shown: str = "N"
     action: str = "store"
-    count: int | None = None  # of values, if it is not one
+    nargs: int | None = None
 
     @property
     def name(self) -> str:
@@ -101,7 +101,7 @@ _ELASTIC = (
     _Flag("--reset-limit", _WHOLE, "fail when more resets than this are needed (no limit)"),
     _Flag("--elastic-timeout", _REAL, "seconds to wait for enough slots (600)"),
     _Flag("--blacklist-cooldown-range", _number(int, 1, 3600),
-          "use a failed slot again after so many seconds, at least and at most (never)", count=2),
+          "use a failed slot again after so many seconds, at least and at most (never)", nargs=2),
 )
 _NOT_NEEDED = (  # the help text is the reason
     _Flag("--gloo", None, "Gloo is the default between hosts, and shared memory inside one"),
@@ -170,7 +170,7 @@ def _parser(program: str) -> _Parser:
         for flag in flags:
             how: dict[str, Any] = {"action": "store_const", "const": True}
             if flag.kind:
-                how = {"action": flag.action, "type": flag.kind, "nargs": flag.count, "metavar": flag.shown}
+                how = {"action": flag.action, "type": flag.kind, "nargs": flag.nargs, "metavar": flag.shown}
             add(*flag.names.split(), dest=flag.attribute, help=flag.help, **how)
             if flag.opposite:
                 how["const"] = False
