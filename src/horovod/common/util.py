@@ -1,40 +1,23 @@
 """The probes that libraries import from Horovod. They need no `init`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rondel.torch import basics
 
-__all__ = [
-    "ccl_built",
-    "ddl_built",
-    "extension_available",
-    "gloo_built",
-    "gpu_available",
-    "mpi_built",
-    "nccl_built",
-    "split_list",
-]
+__all__ = ["ccl_built", "ddl_built", "gloo_built", "mpi_built", "nccl_built"]
+__all__ += ["extension_available", "gpu_available", "split_list"]
 
 
-def mpi_built(verbose: bool = False) -> bool:
-    return basics.mpi_built()
+def _ignoring_verbose(probe: Callable[[], int]) -> Callable[..., int]:
+    return lambda verbose=False: probe()
 
 
-def gloo_built(verbose: bool = False) -> bool:
-    return basics.gloo_built()
-
-
-def nccl_built(verbose: bool = False) -> int:
-    return basics.nccl_built()
-
-
-def ddl_built(verbose: bool = False) -> bool:
-    return basics.ddl_built()
-
-
-def ccl_built(verbose: bool = False) -> bool:
-    return basics.ccl_built()
+mpi_built = _ignoring_verbose(basics.mpi_built)
+gloo_built = _ignoring_verbose(basics.gloo_built)
+nccl_built = _ignoring_verbose(basics.nccl_built)
+ddl_built = _ignoring_verbose(basics.ddl_built)
+ccl_built = _ignoring_verbose(basics.ccl_built)
 
 
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:

@@ -1,22 +1,14 @@
 """Horovod's PyTorch API: `import rondel.torch as hvd` and `import horovod.torch as hvd` are the same."""
 
-from rondel.torch import elastic, mpi_ops  # noqa: F401
-from rondel.torch.functions import (
-    allgather_object,
-    broadcast_object,
-    broadcast_optimizer_state,
-    broadcast_parameters,
-)
-from rondel.torch.mpi_ops import *  # noqa: F403
-from rondel.torch.optimizer import DistributedOptimizer
-from rondel.torch.sync_batch_norm import SyncBatchNorm
+import typing
 
-__all__ = [
-    "DistributedOptimizer",
-    "SyncBatchNorm",
-    "allgather_object",
-    "broadcast_object",
-    "broadcast_optimizer_state",
-    "broadcast_parameters",
-]
-__all__ += mpi_ops.__all__
+from rondel.torch import elastic as elastic
+from rondel.torch import functions, mpi_ops
+from rondel.torch.functions import *  # noqa: F403
+from rondel.torch.mpi_ops import *  # noqa: F403
+from rondel.torch.optimizer import DistributedOptimizer as DistributedOptimizer
+from rondel.torch.sync_batch_norm import SyncBatchNorm as SyncBatchNorm
+
+if not typing.TYPE_CHECKING:  # mypy would see only the literal names, and hide the rest from horovod.torch
+    __all__ = ["DistributedOptimizer", "SyncBatchNorm", *functions.__all__]
+    __all__ += [name for name in vars(mpi_ops) if not name.startswith("_")]

@@ -11,6 +11,8 @@ from rondel.errors import HorovodInternalError
 from rondel.runtime import layouts
 from rondel.runtime.reductions import Op
 
+__all__ = ["Adasum", "Average", "Max", "Min", "Product", "Sum"]
+
 Average, Sum, Adasum, Min, Max, Product = range(6)
 OPS: dict[int | None, Op] = dict(enumerate(map(Op, ("Average", "Sum", "Adasum", "Min", "Max", "Product"))))
 OPS[None] = OPS[Average]
@@ -26,9 +28,9 @@ def reduce_op(average: bool | None, op: int | None, prescale: float = 1.0, posts
         op = Average if average else Sum
     if op not in OPS:
         raise ValueError(f"op={op!r} is not known. Use hvd.Average, Sum, Adasum, Min, Max or Product.")
-    return (
-        OPS[op] if prescale == 1 and postscale == 1 else Op(OPS[op].name, float(prescale), float(postscale))
-    )
+    if prescale == 1 and postscale == 1:
+        return OPS[op]
+    return Op(OPS[op].name, float(prescale), float(postscale))
 
 
 def scatter_op(op: int, prescale: float, postscale: float) -> Op:

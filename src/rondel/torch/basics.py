@@ -12,6 +12,11 @@ from rondel.runtime import job
 from rondel.torch import handles, process_sets
 from rondel.torch.process_sets import ProcessSet
 
+__all__ = ["init", "is_initialized", "shutdown", "start_timeline", "stop_timeline"]
+__all__ += ["cross_rank", "cross_size", "is_homogeneous", "local_rank", "local_size", "rank", "size"]
+__all__ += ["ccl_built", "cuda_built", "ddl_built", "gloo_built", "mpi_built", "nccl_built", "rocm_built"]
+__all__ += ["gloo_enabled", "mpi_enabled", "mpi_threads_supported"]
+
 _DOOR = "horovod"
 
 

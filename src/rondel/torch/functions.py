@@ -33,7 +33,7 @@ def broadcast_parameters(
 ) -> None:
     """Overwrite tensors with the root's: a `state_dict()`, or tensors, or (name, tensor) pairs."""
     group = process_set._group or refuse(process_set)
-    named: list[Any] = [()]
+    named: list[Any] | None = None
     if isinstance(params, Mapping):
         named = [
             (key, value)
@@ -42,7 +42,7 @@ def broadcast_parameters(
         ]
     elif isinstance(params, Iterable) and not isinstance(params, Tensor | str):
         named = [item if isinstance(item, tuple) else (index, item) for index, item in enumerate(params)]
-    if not all(len(item) == 2 and isinstance(item[1], Tensor) and item[0] is not None for item in named):
+    if named is None or not all(len(p) == 2 and p[0] is not None and isinstance(p[1], Tensor) for p in named):
         raise ValueError(
             "broadcast_parameters takes model.state_dict(), named_parameters() or a list of tensors."
         )

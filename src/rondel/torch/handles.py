@@ -10,6 +10,8 @@ from rondel.runtime.call import Call, Notes
 from rondel.runtime.engine import Engine
 from rondel.torch import no_compile
 
+__all__ = ["poll", "synchronize"]
+
 _numbers = itertools.count(1)
 _open: dict[int, tuple[Engine, Call, Callable[[Any], Any]]] = {}
 

@@ -19,6 +19,13 @@ from rondel.torch.arguments import OPS, Average, reduce_op, scatter_op
 from rondel.torch.compression import Compression
 from rondel.torch.process_sets import ProcessSet, global_process_set, refuse
 
+__all__ = ["allreduce", "allreduce_", "allreduce_async", "allreduce_async_", "sparse_allreduce_async"]
+__all__ += ["grouped_allreduce", "grouped_allreduce_", "grouped_allreduce_async", "grouped_allreduce_async_"]
+__all__ += ["allgather", "allgather_async", "grouped_allgather", "grouped_allgather_async"]
+__all__ += ["broadcast", "broadcast_", "broadcast_async", "broadcast_async_"]
+__all__ += ["grouped_reducescatter", "grouped_reducescatter_async", "reducescatter", "reducescatter_async"]
+__all__ += ["alltoall", "alltoall_async", "barrier", "join"]
+
 _first = itemgetter(0)
 
 
@@ -73,10 +80,8 @@ def allreduce_(
     # Written out, since each Python call here is a tenth of a small allreduce.
     group = process_set._group or refuse(process_set)
     how = average is None and prescale_factor == 1.0 and postscale_factor == 1.0 and OPS.get(op)
-    how, run_cached = (
-        how or reduce_op(average, op, prescale_factor, postscale_factor),
-        group.engine.run_cached,
-    )
+    how = how or reduce_op(average, op, prescale_factor, postscale_factor)
+    run_cached = group.engine.run_cached
     if not run_cached(group, name, how, tensor, tensor):
         cached_calls.allreduce(group, name, tensor, tensor, how)
     return tensor
@@ -259,9 +264,8 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Tensor:
     """This rank's share of the rows of the reduction. Differentiable."""
-    return grouped_reducescatter(
-        [tensor], name, compression, op, process_set, prescale_factor, postscale_factor
-    )[0]
+    how = scatter_op(op, prescale_factor, postscale_factor)
+    return _compressed(differentiable.reducescatter, process_set, name, [tensor], compression, how)[0]
 
 
 def reducescatter_async(
