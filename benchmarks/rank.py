@@ -51,10 +51,9 @@ def main(folder):
     for kind, binds in torch_variants(gloo := training.unbound_gloo(plan["cores"])).items():
         runner.libraries["Gloo"][kind] += binds
     horovod = plan["horovod"] and real_horovod.connect(folder, runner.rank, runner.barrier)
-    if horovod:
-        runner.external["allreduce"] = {"Horovod": partial(horovod, "allreduce")}
+    external = {"Horovod": partial(horovod, "allreduce")} if horovod else {}
     if "allreduce" in plan["parts"]:
-        runner.measure("allreduce", plan["sizes"])
+        runner.measure("allreduce", plan["sizes"], **external)
     for kind in KINDS[1:] if "collectives" in plan["parts"] else ():
         runner.measure(kind, plan["other_sizes"])
     models = (plan["models"] or TASKS) if "training" in plan["parts"] else ()

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import os
 from functools import partial
 from typing import Any
 
@@ -38,12 +37,6 @@ def torch_variants(group: Any) -> Variants:
         "alltoall": [lambda source, target: partial(dist.all_to_all_single, target, source, group=group)],
         "send/recv": [lambda _, target: partial(move, target, other, group)],
     }
-
-
-def gloo_group(info: JobInfo) -> Any:
-    """torch's own Gloo, on the network that rondel uses."""
-    os.environ["GLOO_SOCKET_IFNAME"] = info.interface
-    return dist.new_group(backend="gloo")
 
 
 def mpi_variants(info: JobInfo) -> tuple[str, Variants] | str:

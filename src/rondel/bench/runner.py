@@ -1,5 +1,6 @@
 """Joins the job, times each library on each workload, and collects the report."""
 
+import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 import rondel.backend
-from rondel.bench import libraries, timing
+from rondel.bench import timing
+from rondel.bench.libraries import mpi_variants, torch_variants
 from rondel.bench.workloads import BUS_FACTORS, Workload, aligned_size
 from rondel.runtime import job
 
@@ -29,13 +31,9 @@ class Runner:
         info, everyone = job.current.info, job.current.group()
         self.rank, self.size, self.rounds = info.rank, info.size, rounds
         self.barrier = lambda: everyone.engine.run(everyone.call("bench", None))
-        self.gloo = libraries.gloo_group(info)
-        self.libraries = {
-            "rondel": libraries.torch_variants(None),
-            "Gloo": libraries.torch_variants(self.gloo),
-        }
-        # Libraries that run in other processes, by collective and name: each times a given size.
-        self.external: dict[str, dict[str, Callable[[int], list[float]]]] = {}
+        os.environ["GLOO_SOCKET_IFNAME"] = info.interface  # the network that rondel uses
+        self.gloo = dist.new_group(backend="gloo")
+        self.libraries = {"rondel": torch_variants(None), "Gloo": torch_variants(self.gloo)}
         self.report: dict[str, Any] = {
             "format": 1,
             "rondel": rondel.__version__,
@@ -47,29 +45,28 @@ class Runner:
             "absent": {},
             "collectives": [],
         }
-        if isinstance(mpi := libraries.mpi_variants(info), str):
+        if isinstance(mpi := mpi_variants(info), str):
             self.report["absent"]["MPI"] = mpi
         else:
             self.libraries[mpi[0]] = mpi[1]
 
-    def measure(self, kind: str, sizes: Iterable[int]) -> None:
+    def measure(self, kind: str, sizes: Iterable[int], **external: Callable[[int], list[float]]) -> None:
+        """`external` are libraries that run in other processes. Each times a given size."""
         for size in dict.fromkeys(aligned_size(kind, size, self.size) for size in sizes):
-            self._measure(Workload(kind, size, self.rank, self.size))
+            self._measure(kind, size, external)
 
-    def _measure(self, load: Workload) -> None:
-        kind = load.kind
+    def _measure(self, kind: str, size: int, external: dict[str, Callable[[int], list[float]]]) -> None:
+        load = Workload(kind, size, self.rank, self.size)
         timers = {
             (name, index): load.timer(name, bind, self.barrier)
             for name, variants in self.libraries.items()
             for index, bind in enumerate(variants.get(kind, ()))
         }
-        timers |= {
-            (name, 0): partial(timer, load.size) for name, timer in self.external.get(kind, {}).items()
-        }
+        timers |= {(name, 0): partial(timer, size) for name, timer in external.items()}
         for name, seconds in timing.compare(timers, self.rounds, gather).items():
-            speed = load.size / seconds / 1e9
+            speed = size / seconds / 1e9
             self.report["collectives"].append(
-                {"collective": kind, "bytes": load.size, "library": name, "seconds": seconds}
+                {"collective": kind, "bytes": size, "library": name, "seconds": seconds}
                 | {"algbw": speed, "busbw": speed * BUS_FACTORS[kind](self.size)}
             )
 
