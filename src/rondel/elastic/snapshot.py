@@ -9,6 +9,7 @@ import base64
 import pathlib
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,52 +18,18 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from rondel.compat.serialization import MODULE_VERSIONS, copy_all, sparse_parts
+from rondel.runtime.layouts import dtype_name
 
 _PLAIN = frozenset((type(None), bool, int, float, str))
-_SEQUENCES: dict[str, Any] = {
-    **{kind.__name__: kind for kind in (list, tuple, set, frozenset)},
-    "Size": torch.Size,
-}
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
-DTYPES = {
-    str(kind).removeprefix("torch."): kind for kind in vars(torch).values() if type(kind) is torch.dtype
-}
+DTYPES = {dtype_name(kind): kind for kind in vars(torch).values() if type(kind) is torch.dtype}
 
 
-def _arguments(value: Any) -> tuple[str, Any] | None:
-    """The tag of a small value, and what `_BUILDERS` needs to make it again."""
-    kind = type(value)
-    if kind is bytes:
-        return "bytes", base64.b64encode(value).decode()
-    if kind is complex:
-        return "complex", (value.real, value.imag)
-    if kind is range:
-        return "range", (value.start, value.stop, value.step)
-    if kind is deque:
-        return "deque", (list(value), value.maxlen)
-    if kind is argparse.Namespace:
-        return "Namespace", vars(value)
-    if kind is pathlib.PosixPath:
-        return "Path", str(value)
-    if kind is torch.dtype or kind is torch.device:
-        return kind.__name__, str(value).removeprefix("torch.")
-    if kind is Parameter:
-        return "Parameter", (value.data, value.requires_grad)
-    if kind is Tensor and value.is_sparse:
-        return "sparse", (*sparse_parts(value), value.shape, value.is_coalesced())
-    if (
-        (kind is np.ndarray or isinstance(value, np.generic))
-        and value.dtype.kind not in "OV"
-        and value.itemsize
-    ):
-        raw = np.require(value, requirements=["C", "W"]).reshape(-1).view(np.uint8)
-        return "ndarray", (
-            torch.from_numpy(raw),
-            value.dtype.str,
-            value.shape if kind is np.ndarray else None,
-        )
-    return None
+def _array_parts(array: Any) -> tuple[Any, ...]:
+    raw = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
+    return torch.from_numpy(raw), array.dtype.str, array.shape if type(array) is np.ndarray else None
 
 
 def _array(raw: Tensor, dtype: str, shape: tuple[int, ...] | None) -> Any:
@@ -76,19 +43,27 @@ def _sparse(indices: Tensor, values: Tensor, shape: torch.Size, coalesced: bool)
     )
 
 
-_BUILDERS: dict[str, Callable[[Any], Any]] = {
-    "bytes": base64.b64decode,
-    "complex": lambda parts: complex(*parts),
-    "range": lambda parts: range(*parts),
-    "deque": lambda parts: deque(*parts),
-    "Namespace": lambda fields: argparse.Namespace(**fields),
-    "Path": pathlib.Path,
-    "dtype": DTYPES.__getitem__,
-    "device": torch.device,
-    "Parameter": lambda parts: Parameter(*parts),
-    "sparse": lambda parts: _sparse(*parts),
-    "ndarray": lambda parts: _array(*parts),
+# For each other type: its tag, how to turn a value into simpler ones, and how to make it again from those.
+_CODECS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    bytes: ("bytes", lambda data: base64.b64encode(data).decode(), base64.b64decode),
+    complex: ("complex", attrgetter("real", "imag"), lambda parts: complex(*parts)),
+    range: ("range", attrgetter("start", "stop", "step"), lambda parts: range(*parts)),
+    deque: ("deque", lambda items: (list(items), items.maxlen), lambda parts: deque(*parts)),
+    argparse.Namespace: ("Namespace", vars, lambda fields: argparse.Namespace(**fields)),
+    pathlib.PosixPath: ("Path", str, pathlib.Path),
+    torch.dtype: ("dtype", dtype_name, DTYPES.__getitem__),
+    torch.device: ("device", str, torch.device),
+    Parameter: ("Parameter", attrgetter("data", "requires_grad"), lambda parts: Parameter(*parts)),
+    Tensor: ("sparse", lambda t: (*sparse_parts(t), t.shape, t.is_coalesced()), lambda p: _sparse(*p)),
+    np.ndarray: ("ndarray", _array_parts, lambda parts: _array(*parts)),
 }
+_BUILDERS = {tag: build for tag, _, build in _CODECS.values()}
+
+
+def _codec(value: Any) -> tuple[Any, ...] | None:
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        return _CODECS[np.ndarray] if value.dtype.kind not in "OV" and value.itemsize else None
+    return None if type(value) is Tensor and not value.is_sparse else _CODECS.get(type(value))
 
 
 def by_reference(value: Any) -> Any:
@@ -129,8 +104,9 @@ class Snapshot:
                 items = [describe(item, (*path, key)) for key, item in value.items()]
                 versions = describe(getattr(value, MODULE_VERSIONS, None), path)
                 return [tag, [describe(key, path) for key in value], items, versions]
-            if found := _arguments(value):
-                return [found[0], describe(found[1], path)]
+            if codec := _codec(value):
+                tag, simplify, _ = codec
+                return [tag, describe(simplify(value), path)]
             opaque.append((path, keep(value)))
             return ["stranger", len(opaque) - 1]  # the tag of an opaque object
 
