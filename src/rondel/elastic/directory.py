@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import os
+import queue
 import re
 import socket
 import threading
@@ -70,8 +71,8 @@ def claim(path: Path, job: str, token: str, first: bool) -> "Directory | None":
     return Directory(path, descriptor)
 
 
-def _reserve(queued: Checkpoint | None, reserved: bool) -> None:
-    for snapshot in queued.values.values() if queued else ():
+def _reserve(queued: Checkpoint, reserved: bool) -> None:
+    for snapshot in queued.values.values():
         snapshot.reserved = reserved
 
 
@@ -81,9 +82,7 @@ class Directory:
         self._failure = ""  # of a write, until it is reported
         self.damaged: list[Path] = []
         self._kept = settings.checkpoints_kept()
-        self._changed = threading.Condition()
-        self._queued: Checkpoint | None = None
-        self._busy = self._closed = False
+        self._queue: queue.Queue[Checkpoint | None] = queue.Queue()  # None ends the writer
         self._may_write = threading.Event()
         self._may_write.set()
         self._writer = threading.Thread(target=self._write_queued, name="rondel-checkpoints", daemon=True)
@@ -110,11 +109,16 @@ class Directory:
 
     def submit(self, newest: Checkpoint | None) -> None:
         """Queue a checkpoint, in place of one whose write has not begun."""
-        with self._changed:
-            _reserve(self._queued, False)
+        with contextlib.suppress(queue.Empty):
+            if skipped := self._queue.get_nowait():
+                self._release(skipped)
+        if newest:
             _reserve(newest, True)
-            self._queued = newest
-            self._changed.notify_all()
+            self._queue.put(newest)
+
+    def _release(self, taken: Checkpoint) -> None:
+        _reserve(taken, False)
+        self._queue.task_done()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -131,8 +135,7 @@ class Directory:
             self._may_write.set()
 
     def flush(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not (self._queued or self._busy))
+        self._queue.join()
 
     def raise_failure(self) -> None:
         if failure := self._failure:
@@ -141,21 +144,14 @@ class Directory:
 
     def close(self) -> None:
         if self._writer.is_alive():  # false in a forked child, whose sys.exit comes through here
-            with self._changed:
-                self._closed = True
-                self._changed.notify_all()
+            self._queue.put(None)
             self._writer.join()
         os.close(self._lock)
         if self._failure:
             say(self._failure)
 
     def _write_queued(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._queued or self._closed)
-                if not (taken := self._queued):
-                    return
-                self._queued, self._busy = None, True
+        while taken := self._queue.get():
             try:
                 self._write(taken)
             except Exception as error:
@@ -164,10 +160,7 @@ class Directory:
                     f"commit {taken.commit} could not be written to {self.path} on {socket.gethostname()}: "
                     f"{why}. Earlier checkpoints are unharmed. Mend that, and run the job again."
                 )
-            with self._changed:
-                _reserve(taken, False)
-                self._busy = False
-                self._changed.notify_all()
+            self._release(taken)
 
     def _write(self, taken: Checkpoint) -> None:
         final = self.path / f"commit-{taken.commit:09}.ckpt"
