@@ -160,6 +160,18 @@ def test_a_forked_child_that_exits_does_not_wait_for_its_parents_writer(tmp_path
             os._exit(0)
 
 
+def test_sigterm_ends_a_child_that_is_forked_after_an_inner_state_has_trained(tmp_path, monkeypatch):
+    def train(state):
+        hvd.elastic.run(State.commit)(hvd.elastic.TorchState())
+        if not (child := os.fork()):
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(0)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    monkeypatch.setenv("RONDEL_CHECKPOINT_DIR", str(tmp_path))
+    assert hvd.elastic.run(train)(hvd.elastic.TorchState()) == -signal.SIGTERM
+
+
 def test_assigning_swaps_an_object_and_sync_takes_the_saved_values():
     state = hvd.elastic.TorchState(torch.nn.Linear(2, 1), epoch=1)
     state.model = other = torch.nn.Linear(3, 1)

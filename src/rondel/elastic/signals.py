@@ -16,24 +16,19 @@ from rondel.text.messages import say
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _DUPLICATE_SECONDS = 1.0  # under Slurm, one signal comes both directly and through the launcher
 
-_active: "GracefulStop | None" = None
-
 
 class GracefulStop:
-    """The script's own handlers are still called, and a signal that it ignores stays ignored."""
+    """A signal handler. The script's own are still called, and a signal that it ignores stays ignored."""
 
     def __init__(self) -> None:
         self.received = 0
         self._grace = settings.grace_time()
         self._previous: dict[int, Any] = {}
         self._muted_until: dict[int, float] = {}
-        self._handler = self._handle  # one bound method, to compare by identity
         self._events: queue.SimpleQueue[int] = queue.SimpleQueue()  # safe in a signal handler
         self._thread = threading.Thread(target=self._enforce_deadline, name="rondel-grace", daemon=True)
 
     def __enter__(self) -> "GracefulStop":
-        global _active
-        _active = self
         if threading.current_thread() is not threading.main_thread():
             say("hvd.elastic.run is not in the main thread, so a signal ends the job without a last commit.")
         self._thread.start()
@@ -41,32 +36,27 @@ class GracefulStop:
         return self
 
     def __exit__(self, *_: object) -> None:
-        global _active
-        _active = None
         self._events.put(0)  # ends the thread
         self._thread.join(5)
         if not self.received:  # or a duplicate would kill the rank on its way out
-            self._restore_handlers(*self._previous)
+            for number, previous in self._previous.items():
+                if signal.getsignal(number) is self:
+                    signal.signal(number, previous)
 
     def install_handlers(self) -> None:
         """Called again at each commit: the script may have set a handler of its own since."""
         if threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:
-                if (handler := signal.getsignal(number)) not in (self._handler, signal.SIG_IGN, None):
+                if (handler := signal.getsignal(number)) not in (self, signal.SIG_IGN, None):
                     self._previous[number] = handler
-                    signal.signal(number, self._handler)
-
-    def _restore_handlers(self, *numbers: int) -> None:
-        for number in numbers:
-            if signal.getsignal(number) is self._handler:
-                signal.signal(number, self._previous[number])
+                    signal.signal(number, self)
 
     def request(self, number: int) -> None:
         if not self.received:
             self.received = number
             self._events.put(number)
 
-    def _handle(self, number: int, frame: Any) -> None:
+    def __call__(self, number: int, frame: Any) -> None:
         self.request(number)
         previous = self._previous[number]
         if callable(previous) and time.monotonic() > self._muted_until.get(number, 0):
@@ -93,8 +83,8 @@ class GracefulStop:
 
 def _in_child() -> None:
     # multiprocessing ends its children with SIGTERM. The warning signals stay harmless to them.
-    if _active:
-        _active._restore_handlers(signal.SIGTERM)
+    if isinstance(handler := signal.getsignal(signal.SIGTERM), GracefulStop):
+        signal.signal(signal.SIGTERM, handler._previous[signal.SIGTERM])
 
 
 os.register_at_fork(after_in_child=_in_child)
