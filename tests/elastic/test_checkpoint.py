@@ -82,6 +82,16 @@ def test_format_1_opens():
     )
 
 
+def test_a_numpy_generator_that_cannot_be_saved_is_named(capfd):
+    usual = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64())
+    try:
+        assert "numpy" not in rng.get_state()
+    finally:
+        np.random.set_bit_generator(usual)
+    assert "only if it is an MT19937" in capfd.readouterr().err
+
+
 def test_any_nest_of_values_comes_back_from_a_file_as_it_was(tmp_path):
     grid = torch.arange(24.0).reshape(4, 6)
     views = [grid.T, grid[1:, ::2], grid[0].expand(3, 6), (grid * 1j).conj(), np.empty((0, 2)), np.str_("a")]

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from rondel.text.messages import say_once
+
 
 def _text(array: Any) -> str:
     return base64.b64encode(array.tobytes()).decode()
@@ -26,6 +28,8 @@ def get_state() -> dict[str, Any]:
     if numpy_state["bit_generator"] == "MT19937":
         key, position = _text(numpy_state["state"]["key"].astype("<u4")), numpy_state["state"]["pos"]
         saved["numpy"] = [key, position, numpy_state["has_gauss"], numpy_state["gauss"]]
+    else:
+        say_once("checkpoints hold NumPy's global generator only if it is an MT19937, and this one is not.")
     if torch.cuda.is_initialized():
         saved["cuda"] = _text(torch.cuda.get_rng_state().numpy())
     return saved
