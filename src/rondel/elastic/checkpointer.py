@@ -53,18 +53,16 @@ class Checkpointer:
 
     def open(self) -> None:
         """Rank 0 leaves a new token in the directory, by which other hosts see whether they share it."""
-        job = world.current()
+        job, token = world.current(), os.urandom(8).hex()
 
-        def claim(wanted: bool, token: str) -> tuple[str, str]:
+        def claim(wanted: bool) -> tuple[str, str]:
             if wanted:
                 self._directory = directory.claim(self._path, self._job_id, token, first=job.rank == 0)
             return self._job_id, token
 
         self._on_all_ranks("state", lambda: bool(self._storable()))
-        self._job_id, token = self._on_all_ranks("claim", lambda: claim(job.rank == 0, os.urandom(8).hex()))[
-            0
-        ]
-        self._on_all_ranks("claim", lambda: claim(0 < job.rank == job.info.hosts[job.host_index][0], token))
+        self._job_id, token = self._on_all_ranks("claim", lambda: claim(job.rank == 0))[0]
+        self._on_all_ranks("claim", lambda: claim(0 < job.rank == job.info.hosts[job.host_index][0]))
 
     def resume(self, load: Callable[[dict[str, Any]], None]) -> tuple[int, list[Any]] | None:
         """Load the newest whole checkpoint of any host. Returns its commit and its random states."""

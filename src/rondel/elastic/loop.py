@@ -46,11 +46,8 @@ def _checkpointing(state: State) -> Iterator[None]:
         return
     settings.checkpoints_kept()  # a bad value raises on all ranks, not only on those that write
     state._state_number = state._state_number or next(_state_numbers)
-    path = (
-        Path(directory, f"state-{state._state_number}" if state._state_number > 1 else "")
-        .expanduser()
-        .absolute()
-    )
+    subdirectory = f"state-{state._state_number}" if state._state_number > 1 else ""
+    path = Path(directory, subdirectory).expanduser().absolute()
     with GracefulStop() as stop:
         state._job_checkpointer = checkpointer = Checkpointer(path, stop, state._snapshots)
         try:

@@ -16,15 +16,8 @@ from rondel.elastic.snapshot import DoubleBuffer, Snapshot, set_pickled_state
 from rondel.elastic.state import ObjectState
 from rondel.runtime import objects
 
-__all__ = [
-    "ModelStateHandler",
-    "OptimizerStateHandler",
-    "SamplerStateHandler",
-    "StateHandler",
-    "TorchState",
-    "get_handler_registry",
-    "set_handler_registry",
-]
+__all__ = ["ModelStateHandler", "OptimizerStateHandler", "SamplerStateHandler", "StateHandler", "TorchState"]
+__all__ += ["get_handler_registry", "set_handler_registry"]
 
 
 def _has_state_dict(value: Any) -> bool:
@@ -36,6 +29,7 @@ class StateHandler:
     """Subclasses supply `save`, `restore` and `sync`. Checkpoints hold the `state_dict()` of the value."""
 
     _double_buffer: DoubleBuffer | None = None
+    _reload_on_reset = False
     __setstate__ = set_pickled_state
 
     def __init__(self, value: Any) -> None:
@@ -67,14 +61,12 @@ class StateHandler:
     def _load(self, saved: Any) -> None:
         self.value.load_state_dict(saved)
 
-    def _reshard(self) -> None:
-        pass
-
 
 class _DictHandler(StateHandler):
     """For anything with `state_dict` and `load_state_dict`: a scheduler, a gradient scaler, a loader."""
 
     _double_buffer: DoubleBuffer
+    _reload_on_reset = True  # samplers and loaders then divide what is left among the new ranks
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
@@ -93,17 +85,13 @@ class _DictHandler(StateHandler):
     def _snapshot(self) -> Snapshot:
         return self._double_buffer.last
 
-    def _reshard(self) -> None:
-        self._load(self.value.state_dict())  # samplers and loaders divide what is left among the new ranks
-
 
 class _GradientHandler(_DictHandler):
+    _reload_on_reset = False
+
     def restore(self) -> None:
         self.value.zero_grad()  # or half a step's gradients would add to the next
         super().restore()
-
-    def _reshard(self) -> None:
-        pass
 
 
 class ModelStateHandler(_GradientHandler):
@@ -201,7 +189,8 @@ class TorchState(ObjectState):
 
     def on_reset(self) -> None:
         for handler in self._handlers.values():
-            handler._reshard()
+            if handler._reload_on_reset:
+                handler._load(handler.value.state_dict())
         super().on_reset()
 
     def _snapshots(self) -> dict[str, Snapshot]:
