@@ -151,7 +151,7 @@ def test_a_missing_directory_or_python_is_named_with_its_host(cluster):
     here = "/var/tmp/only-here"  # each host has its own /var/tmp
     cluster.run("node1", "sh", "-c", f"mkdir -p {here} && ln -sfn {sys.prefix} {here}/env", check=True)
     result = cluster.run("node1", *RUN, "-H", "node2", "true", cwd=here)
-    assert (result.returncode, f"node2 cannot enter {here}: No such file" in result.stderr) == (1, True)
+    assert (result.returncode, f"node2: cannot enter {here}: No such file" in result.stderr) == (1, True)
     python = sys.executable.replace(sys.prefix, f"{here}/env")
     result = cluster.run("node1", python, *RUN[1:], "-H", "node2", "true")
     assert result.returncode == 1

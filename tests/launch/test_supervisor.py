@@ -177,7 +177,7 @@ def test_the_agent_is_the_only_monitor_through_many_inits_and_ends_a_hung_job(cl
             agent = _wire.dial_unix(os.environ["RONDEL_MONITOR"].split()[1])
             open_files.append(psutil.Process(_wire.peer(agent.socket)[0]).num_fds())
             agent.close()
-        monitors = [p for p in psutil.process_iter() if "monitor_main" in " ".join(p.cmdline())]
+        monitors = [p for p in psutil.process_iter() if "monitor.main" in " ".join(p.cmdline())]
         print(json.dumps([len(monitors), open_files[-1] - open_files[0] < 7, os._exit is posix._exit]))
         time.sleep(600)
     """
@@ -195,7 +195,7 @@ def test_ranks_that_a_rank_spawns_share_the_agents_monitor(cluster, warm, script
             dist.init_process_group("rondel", "tcp://127.0.0.1:29517", rank=rank, world_size=2)
             dist.barrier()
             if rank:
-                print(sum("monitor_main" in " ".join(p.cmdline()) for p in psutil.process_iter()), flush=True)
+                print(sum("monitor.main" in " ".join(p.cmdline()) for p in psutil.process_iter()), flush=True)
                 os.kill(os.getpid(), signal.SIGKILL)
             dist.barrier()
         ranks = [torch.multiprocessing.get_context("fork").Process(target=work, args=(n,)) for n in range(2)]

@@ -3,35 +3,32 @@
 import threading
 from collections.abc import Callable
 
+from rondel.compat import stack_dump
 from rondel.health.peers import Peers
-from rondel.health.rank_status import RankStatus, Stack, blank
-from rondel.system.processes import IdleTimer, Process, in_thread
+from rondel.health.rank_status import RankStatus, blank
+from rondel.system.processes import IdleTimer, Process
 
 _RANK_SECONDS, _HOST_SECONDS = 2, 7  # to reply
 
 
 class StatusCollector:
     def __init__(
-        self, peers: Peers, size: int, processes: dict[int, Process], read_stack: Callable[[int], Stack]
+        self, peers: Peers, size: int, processes: dict[int, Process], dumps: dict[int, list[int]]
     ) -> None:
-        self._peers, self._size, self._processes, self._read_stack = peers, size, processes, read_stack
+        """`dumps` has each rank's arguments for `stack_dump.read`."""
+        self._peers, self._size, self._processes, self._dumps = peers, size, processes, dumps
         self._idle, self._lock = IdleTimer(count_writes=True), threading.Lock()
         self.handlers: dict[str, Callable[..., object]] = {
             "active": lambda _: self._idle.reset(),
-            "status": lambda *request: in_thread(
-                self._reply, lambda s: [*self._of_host(s).items()], *request
-            ),
-            "job status": lambda *request: in_thread(self._reply, self.of_job, *request),
+            "status": lambda _, stacks: [*self._of_host(stacks).items()],
+            "job status": lambda _, stacks: self.of_job(stacks),
         }
-
-    def _reply(self, collect: Callable[[bool], object], peer: int, number: int, stacks: bool) -> None:
-        self._peers.send([peer], "reply", number, collect(stacks))
 
     def of_job(self, stacks: bool) -> list[RankStatus]:
         peers, head = self._peers, self._peers.head
-        if head is not None and (replies := peers.ask([head], "job status", stacks, _HOST_SECONDS + 2)()):
+        if head is not None and (replies := peers.ask([head], _HOST_SECONDS + 2, "job status", stacks)()):
             return list(replies[head])
-        wait = peers.ask([host for host in peers.hosts() if host != head], "status", stacks, _HOST_SECONDS)
+        wait = peers.ask([host for host in peers.hosts() if host != head], _HOST_SECONDS, "status", stacks)
         found = self._of_host(stacks)
         for statuses in wait().values():
             found.update(statuses)
@@ -47,12 +44,12 @@ class StatusCollector:
             stopped = [rank for rank in active if rank in processes and processes[rank].stopped()]
             awake = [rank for rank in active if rank not in stopped]
             found = {rank: blank("left") for rank in peers.local}
-            found |= (replies := peers.ask(awake, "status", stacks, _RANK_SECONDS)())
+            found |= (replies := peers.ask(awake, _RANK_SECONDS, "status", stacks)())
             for rank in active:
                 if rank not in replies and rank in peers.links:
                     found[rank] = blank("stopped" if rank in stopped else "silent")
                     if stacks and rank in processes:
-                        found[rank]["stack"] = self._read_stack(rank)
+                        found[rank]["stack"] = stack_dump.read(*self._dumps[rank])
                         self._idle.skip()  # the rank has just written its stack
             return found
 

@@ -2,12 +2,11 @@
 
 Ranks connect to their host's monitor, and the monitors to the first host's, the head, which alone reports.
 
-    rank to monitor     left, aware (it has had the error), active (it makes calls), done, sync
-    monitor to rank     synced (all before its sync has been passed on)
+    rank to monitor     left, aware (it has had the error), active (it makes calls), bye
     towards the head    waited SECONDS, activity idle|busy|absent
     to everybody        failed RANK TEXT (all calls fail), gone RANK TEXT (calls that need the rank fail)
     between hosts       fatal RANK TEXT GRACEFUL (ranks are killed), hung, all left, beat, bye
-    requests            status ID STACKS, job status ID STACKS; answered by reply ID CONTENT
+    requests            status STACKS, job status STACKS
 
 `handlers` maps each verb to its function. A further service for the job, such as ordering its calls, takes
 `Peers` and adds its own verbs there, as StatusCollector does.
@@ -20,13 +19,13 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TextIO
 
 from rondel.health import stalls
 from rondel.health.collector import StatusCollector
 from rondel.health.connection import Connection
 from rondel.health.peers import Peers
-from rondel.health.rank_status import Stack
 from rondel.net import wire
 from rondel.system.processes import OomHistory, Process, describe_exit, in_thread, send_signal
 from rondel.text import tables
@@ -45,20 +44,11 @@ class JobConfig(NamedTuple):
     first: int  # the first rank of this host
     peers: list[int]  # whose sockets are passed along
     processes: list[list[int]]  # for each rank in the monitor's PID namespace: rank, `stack_dump.register()`
-    pidfds: list[int]  # the pids whose pidfds are passed along
     warning: float
     shutdown: float
     heartbeat: float
     grace: float | None  # None where a launcher, or the script, deals with faults
     check_idle: bool
-
-
-class Services(NamedTuple):
-    """What the jobs of one monitor share."""
-
-    oom: OomHistory
-    read_stack: Callable[..., Stack]
-    tell_launcher: Callable[..., None]
 
 
 class JobMonitor:
@@ -68,17 +58,16 @@ class JobMonitor:
         channels: dict[int, wire.Channel],
         processes: dict[int, Process],
         stderr: TextIO,
-        services: Services,
+        oom: OomHistory,
+        on_hung: Callable[[float], None],
     ) -> None:
-        self.config, self._channels, self._stderr, self._services = config, channels, stderr, services
+        self.config, self._channels, self._processes = config, channels, processes
+        self._stderr, self._oom, self._on_hung = stderr, oom, on_hung
         self._ranks_of = {ranks[0]: ranks for ranks in config.hosts}
-        links = {peer: Connection(channel) for peer, channel in channels.items()}
+        links = {peer: Connection(channel, partial(self._handle, peer)) for peer, channel in channels.items()}
         self._peers = peers = Peers(links, self._ranks_of[config.first])
         dumps = {rank: arguments for rank, *arguments in config.processes}
-        self._processes = processes
-        self.collector = StatusCollector(
-            peers, len(config.names), self._processes, lambda rank: services.read_stack(*dumps[rank])
-        )
+        self.collector = StatusCollector(peers, len(config.names), processes, dumps)
         self._aware: set[int] = set()
         self._activity = dict.fromkeys(self._ranks_of, "busy")  # by host
         self._idle_seconds = 0.0  # of the whole job
@@ -89,9 +78,6 @@ class JobMonitor:
         self._over = threading.Event()
         self.handlers: dict[str, Callable[..., object]] = {  # each takes the peer, then the arguments
             **self.collector.handlers,
-            "reply": peers.on_reply,
-            "beat": lambda _: None,
-            "sync": lambda peer: peers.send([peer], "synced"),
             "left": self._leave,
             "all left": lambda host: peers.left.update(self._ranks_of[host]),
             "aware": self._aware.add,
@@ -102,6 +88,9 @@ class JobMonitor:
             "waited": self._on_waited,
             "activity": self._on_activity,
         }
+
+    def _handle(self, peer: int, verb: str, *arguments: Any) -> object:
+        return self.handlers[verb](peer, *arguments)
 
     def run(self) -> None:
         """Returns when this host's last rank has finished."""
@@ -127,14 +116,10 @@ class JobMonitor:
         peers, link, interval = self._peers, self._peers.links[peer], None
         if peer not in peers.local and self.config.heartbeat:
             link.timeout, interval = self.config.heartbeat, self.config.heartbeat / _BEATS
-        orderly = False
-        for verb, *arguments in link.messages(interval):
-            if orderly := verb in ("bye", "done"):
-                break
-            self.handlers[verb](peer, *arguments)
+        link.serve(interval)
         peers.remove(peer)
         if peer in peers.local:
-            if not orderly:
+            if not link.said_bye:
                 self._on_exit(peer)
             if peer in self._processes:
                 self._processes[peer].close()
@@ -142,7 +127,7 @@ class JobMonitor:
             if peers.finished >= peers.local:
                 self._over.set()
                 return  # `run` says bye first: once this rank has ended, a launcher may kill the monitor
-        elif orderly:
+        elif link.said_bye:
             peers.finished.update(self._ranks_of[peer])
         elif peer not in peers.left and not self._over.is_set():
             self._on_lost_host(peer, silent=link.silence >= link.timeout)
@@ -155,7 +140,7 @@ class JobMonitor:
 
     def _on_exit(self, rank: int) -> None:
         status = self._processes[rank].exit_status() if rank in self._processes else None
-        text = describe_exit(status, note := self._services.oom.note(status))
+        text = describe_exit(status, note := self._oom.note(status))
         if rank in self._peers.left:
             if 0 < (status or 0) < 128:  # more is a script's answer to a signal, which the others got too
                 self._end_job(rank, text)
@@ -202,7 +187,7 @@ class JobMonitor:
         """Under any launcher, since no rank is in a call that could raise."""
         if self._ending.acquire(blocking=False):
             if self.config.facts["launcher"] == "rondel":
-                self._services.tell_launcher("hung", self.config.shutdown)
+                self._on_hung(self.config.shutdown)
             self._peers.send(self._peers.hosts(), "hung")
             in_thread(self._kill_ranks, _KILL_SECONDS)
 

@@ -1,7 +1,7 @@
 """The one daemon of each host. It has no torch, and goes on when a rank dies, is stopped, or holds the GIL.
 
 Under `rondel run` it lives in the launcher's agent, which names its socket in RONDEL_MONITOR. Elsewhere, a
-host's first rank starts runtime/monitor_main.py. Either way, each `init` hands it a job to watch, and
+host's first rank starts a process that runs `main`. Either way, each `init` hands it a job to watch, and
 `rondel status` asks it about those jobs.
 """
 
@@ -12,27 +12,24 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 
 import rondel
 from rondel.health import rank_status
-from rondel.health.job_monitor import JobConfig, JobMonitor, Services
+from rondel.health.job_monitor import JobConfig, JobMonitor
 from rondel.net import wire
+from rondel.system import machine
 from rondel.system.processes import OomHistory, Process
 
 VARIABLE = "RONDEL_MONITOR"
 
 
 class Monitor:
-    def __init__(
-        self,
-        read_stack: Callable[..., rank_status.Stack],
-        tell_launcher: Callable[..., None] = lambda *_: None,
-    ) -> None:
+    def __init__(self, on_hung: Callable[[float], None] = lambda seconds: None) -> None:
         threading.excepthook = _crash
         self.oom = OomHistory()
         self.children: dict[int, subprocess.Popen[bytes]] = {}  # the ranks that this process started, by pid
-        self._services = Services(self.oom, read_stack, tell_launcher)
+        self._on_hung = on_hung
         self._jobs: list[JobMonitor] = []
         wire.UnixListener(name := rank_status.new_socket_name(), self.serve)
         self.address = f"{rondel.__version__} {name}"
@@ -54,18 +51,15 @@ class Monitor:
             channel.send(json.dumps({"version": rank_status.PROTOCOL, "jobs": jobs}).encode())
 
     def _watch(self, config: JobConfig, first: wire.Channel) -> None:
+        def take() -> int:
+            return first.descriptors.popleft() if first.receive() else -1
+
         wire.allow_connections(256 + 8 * len(config.peers))
-        for _ in range(0, len(config.peers) + len(config.pidfds) + 1, wire.MAX_DESCRIPTORS):
-            first.receive()
-        take = first.descriptors.popleft
         channels = {peer: wire.Channel(socket.socket(fileno=take())) for peer in config.peers}
-        pidfds = {pid: take() for pid in config.pidfds}
-        processes = {
-            rank: Process(pid, pidfds.get(pid, -1), self.children.get(pid))
-            for rank, pid, *_ in config.processes
-        }
+        channels[config.first] = first
+        processes = {rank: Process(pid, take(), self.children.get(pid)) for rank, pid, *_ in config.processes}
         with open(take(), "w", buffering=1, errors="backslashreplace") as stderr:
-            job = JobMonitor(config, {**channels, config.first: first}, processes, stderr, self._services)
+            job = JobMonitor(config, channels, processes, stderr, self.oom, self._on_hung)
             self._jobs.append(job)
             job.run()
             self._jobs.remove(job)
@@ -91,8 +85,28 @@ def dial_agent() -> wire.Channel | None:
     return None
 
 
-def hand_over(channel: wire.Channel, config: JobConfig, descriptors: Sequence[int]) -> None:
-    """Have a monitor watch a job. `descriptors`: the peers' sockets, the pidfds, then stderr for reports."""
+def hand_over(channel: wire.Channel, config: JobConfig, links: Mapping[int, wire.Channel]) -> None:
+    """Have a monitor watch a job. It gets the `links`, a pidfd for each rank, and stderr for its reports."""
+
+    def give(descriptor: int) -> None:
+        channel.send(b"descriptor", [descriptor])
+        os.close(descriptor)
+
     channel.send(json.dumps({"job": config}).encode())
-    for start in range(0, len(descriptors), wire.MAX_DESCRIPTORS):
-        channel.send(b"descriptors", descriptors[start : start + wire.MAX_DESCRIPTORS])
+    for peer in config.peers:
+        give(links[peer].socket.detach())
+    for _, pid, *_ in config.processes:
+        try:
+            pidfd = machine.process_handle(pid)  # a rank may be reaped before a new monitor could open it
+        except OSError:  # before Linux 5.3
+            channel.send(b"")
+        else:
+            give(pidfd)
+    give(os.dup(2) if sys.__stderr__ else os.open(os.devnull, os.O_WRONLY))
+
+
+def main() -> None:
+    """Watches one job. The last argument is the descriptor of a socket to the host's first rank."""
+    os.chdir("/")
+    Monitor().serve(wire.Channel(socket.socket(fileno=int(sys.argv[-1]))))
+    os._exit(0)

@@ -1,8 +1,8 @@
 """A monitor's connections in one job: to the ranks of its host, and to other hosts' monitors."""
 
-import itertools
 import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from rondel.health.connection import Connection
@@ -17,8 +17,6 @@ class Peers:
         self.left: set[int] = set()  # ranks for which nobody waits any more
         self.finished: set[int] = set()  # ranks that are no longer watched
         self.changed = threading.Condition()  # by a reply, or the end of a link
-        self._requests = itertools.count()
-        self._replies: dict[int, dict[int, Any]] = {}
 
     def ranks(self) -> list[int]:
         return [peer for peer in list(self.links) if peer in self.local]
@@ -41,21 +39,22 @@ class Peers:
             if link := self.links.get(peer):
                 link.send(*message)
 
-    def ask(self, peers: list[int], verb: str, content: Any, seconds: int) -> Callable[[], dict[int, Any]]:
+    def ask(self, peers: list[int], seconds: int, *request: Any) -> Callable[[], dict[int, Any]]:
         """Send a request. Returns a function that waits up to `seconds` and returns the replies by peer."""
-        number = next(self._requests)
-        replies = self._replies[number] = {}
-        self.send(peers, verb, number, content)
+        replies: dict[int, Any] = {}
+
+        def on_reply(peer: int, reply: Any) -> None:
+            with self.changed:
+                replies[peer] = reply
+                self.changed.notify_all()
 
         def wait() -> dict[int, Any]:
             with self.changed:
                 for _ in range(seconds):  # so that a suspension of the job uses up only one second
                     self.changed.wait_for(lambda: all(p in replies or p not in self.links for p in peers), 1)
-                return self._replies.pop(number)
+                return dict(replies)
 
+        for peer in peers:
+            if link := self.links.get(peer):
+                link.ask(partial(on_reply, peer), *request)
         return wait
-
-    def on_reply(self, peer: int, number: int, content: Any) -> None:
-        with self.changed:
-            self._replies.get(number, {})[peer] = content
-            self.changed.notify_all()

@@ -4,15 +4,13 @@ and is the host's monitor.
 It talks to the supervisor on stdin and stdout, which a pipe, ssh and srun can all carry, and ends when stdin
 does. A message's verb is a public method of `Agent` one way, and the other way one of
 
-    ready FACTS, reply VALUE, output RANK STREAM DATA, exit RANK STATUS NOTE, store ID REQUEST,
-    hung SECONDS, beat IDLE_SECONDS
+    output RANK STREAM DATA, exit RANK STATUS NOTE, hung SECONDS, idle SECONDS (the heartbeat), store REQUEST
 
 Bytes travel as Latin-1 text, so the hosts' locales do not matter.
 """
 
 import contextlib
 import errno
-import itertools
 import math
 import os
 import queue
@@ -27,7 +25,6 @@ from functools import partial
 from typing import Any
 
 import rondel
-from rondel.compat import stack_dump
 from rondel.health import monitor
 from rondel.health.connection import Connection
 from rondel.launch import master_addr, reaper
@@ -53,97 +50,85 @@ def _identity() -> str:
 
 
 class Agent:
-    """Requests are served in the main thread, which never writes once ranks run: a full pipe must not
+    """Messages are handled in the main thread, which never writes once ranks run: a full pipe must not
     keep it from stopping them."""
 
     def __init__(self, rank_0_input: int) -> None:
         self._rank_0_input = rank_0_input
-        self._launcher = Connection(wire.PipeChannel(0, 1))
+        self._launcher = Connection(wire.PipeChannel(0, 1), lambda verb, *rest: getattr(self, verb)(*rest))
         self._send = self._launcher.send
-        self._monitor = monitor.Monitor(stack_dump.read, self._send)
+        self._monitor = monitor.Monitor(partial(self._send, "hung"))
         self._ranks: dict[int, int] = {}  # the pid of each that runs
-        self._requests = itertools.count()
-        self._waiting: dict[int, queue.SimpleQueue[str]] = {}
         self._idle, self._suspended = IdleTimer(count_writes=False), False
 
     def _serve(self) -> None:
         for number in reaper.PASSED_ON:
             signal.signal(number, lambda number, _: self.signal(list(self._ranks), number, False))
         os.write(1, b"\n" + GREETING)
-        facts = {"version": rondel.__version__, "identity": _identity(), "monitor": self._monitor.address}
-        self._send("ready", {**facts, "nodes": machine.numa_nodes(), "quota": machine.cpu_quota()})
         in_thread(self._beat)
-        for verb, *arguments in self._launcher.messages(BEAT_SECONDS):
-            getattr(self, verb)(*arguments)
+        self._launcher.serve(BEAT_SECONDS)
 
     def _beat(self) -> None:
         while True:
             time.sleep(BEAT_SECONDS)
-            self._send("beat", self._idle.seconds)
+            self._send("idle", self._idle.seconds)
 
     def _pass_on(self, rank: int, stream: str, data: str) -> None:
         self._idle.reset()
         self._send("output", rank, stream, data)
 
-    def beat(self) -> None:
-        pass
-
     def set_timeout(self, seconds: float) -> None:
         """End the ranks if the supervisor stays silent this long; never if 0."""
         self._launcher.timeout = seconds or math.inf
 
-    def measure_idleness(self) -> None:
+    def _measure_idleness(self) -> None:
         """For ranks that do not use rondel, and so hand no job to the monitor."""
+        while True:
+            time.sleep(1)
+            self._idle.sample([] if self._suspended else list(self._ranks.values()), 1)
 
-        def measure() -> None:
-            while True:
-                time.sleep(1)
-                self._idle.sample([] if self._suspended else list(self._ranks.values()), 1)
-
-        in_thread(measure)
-
-    def prepare(self, secret: str, directory: str, variables: dict[str, str]) -> None:
-        """Replies with what is wrong, or null."""
-        self._secret = bytes.fromhex(secret)
+    def prepare(self, version: str, job: dict[str, Any]) -> dict[str, Any] | str:
+        """Returns facts about this host, or what is wrong. Every release takes these two arguments."""
+        if version != rondel.__version__:
+            found = f"it has rondel {rondel.__version__} and the launcher has {version}"
+            return f"{found}. Install the same version on every host."
         try:
-            os.chdir(_raw(directory))
+            os.chdir(directory := _raw(job["directory"]))
         except OSError as error:
-            self._send("reply", f"cannot enter {os.fsdecode(_raw(directory))}: {error.strerror}")
-            return
-        store = f"127.0.0.1:{wire.Listener('127.0.0.1', self._secret, self._relay).port}"
-        variables |= {"RONDEL_STORE": store, "RONDEL_SECRET": secret, monitor.VARIABLE: self._monitor.address}
+            found = f"cannot enter {os.fsdecode(directory)}: {error.strerror}"
+            return f"{found}. Every host needs the working directory there."
+        self._secret = bytes.fromhex(job["secret"])
+        variables = job["variables"] | {
+            "RONDEL_STORE": f"127.0.0.1:{wire.Listener('127.0.0.1', self._secret, self._relay).port}",
+            "RONDEL_SECRET": job["secret"],
+            monitor.VARIABLE: self._monitor.address,
+        }
         self._environment = {**os.environb, **{_raw(name): _raw(value) for name, value in variables.items()}}
-        self._send("reply", None)
+        if job["measure_idleness"]:
+            in_thread(self._measure_idleness)
+        cores = {"nodes": machine.numa_nodes(), "quota": machine.cpu_quota()}
+        return {"identity": _identity(), "monitor": self._monitor.address, **cores}
 
-    def offer(self, interfaces: list[str], to_others: bool) -> None:
-        """Replies with a free port for rank 0, and with the port at which each address can be probed."""
+    def offer(self, interfaces: list[str], to_others: bool) -> tuple[int, dict[str, int]]:
+        """Returns a free port for rank 0, and the port at which each address can be probed."""
         self._offered = master_addr.offer(self._secret, interfaces) if to_others else {}
-        ports = {address: listener.port for address, listener in self._offered.items()}
-        self._send("reply", (master_addr.free_port(), ports))
+        return master_addr.free_port(), {address: each.port for address, each in self._offered.items()}
 
     def withdraw(self) -> None:
         while self._offered:
             self._offered.popitem()[1].close()
 
-    def probe(self, ports: dict[str, int]) -> None:
-        in_thread(lambda: self._send("reply", master_addr.probe(self._secret, ports)))
+    def probe(self, ports: dict[str, int]) -> dict[str, str]:
+        return master_addr.probe(self._secret, ports)
 
-    def gloo_interface(self, address: str, named: bool) -> None:
-        in_thread(lambda: self._send("reply", master_addr.gloo_interface(address, named)))
+    gloo_interface = staticmethod(master_addr.gloo_interface)
 
     def _relay(self, channel: wire.Channel) -> None:
-        number = next(self._requests)
-        self._waiting[number] = replies = queue.SimpleQueue[str]()
+        replies = queue.SimpleQueue[str]()
         with contextlib.closing(channel):
-            try:
-                while request := channel.receive():
-                    self._send("store", number, request.decode("latin-1"))
-                    channel.send(_raw(replies.get()))
-            finally:
-                del self._waiting[number]
-
-    def answer(self, number: int, reply: str) -> None:
-        self._waiting[number].put(reply)
+            while request := channel.receive():
+                self._launcher.ask(replies.put, "store", request.decode("latin-1"))
+                channel.send(_raw(replies.get()))
 
     def start(self, rank: int, command: list[str], variables: dict[str, str], cpus: list[int] | None) -> None:
         agent = os.getpid()

@@ -24,28 +24,22 @@ _SSH_FAILED = 255  # also when a signal has killed the remote command
 _SWEEP_SECONDS = 5
 
 
-class AgentLink:
-    """Starts the agent, and calls `receive(link, verb, *arguments)` from a thread of its own for each
-    message. The last one is always "lost". No method blocks."""
+class AgentLink(Connection):
+    """Starts the agent, and calls `handle(link, verb, *arguments)` from a thread of its own for each
+    message. The first is "greeted" and the last is always "lost". No method blocks."""
 
-    def __init__(self, host: str, job: JobSpec, receive: Callable[..., None]) -> None:
+    def __init__(self, host: str, job: JobSpec, handle: Callable[..., object]) -> None:
+        super().__init__(wire.PipeChannel(-1, -1), partial(handle, self))  # `_run` makes the real channel
         self.host = host
         self.local = False
         self.command: list[str] = []
-        self.facts: dict[str, Any] = {}  # from the agent, once it is ready
+        self.facts: dict[str, Any] = {}  # from the agent, once it can start ranks
         self.idle = 0.0  # seconds since the host's ranks last computed or printed
         self.ended = threading.Event()
         self._said: deque[str] = deque(maxlen=10)
         self._outbox: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        self._connection: Connection | None = None
         self._process: subprocess.Popen[bytes] | None = None
-        self._receive = receive
         in_thread(self._run, job)
-
-    @property
-    def silence(self) -> float:
-        """Seconds since the agent's last message, not counting any in which the launcher was held up."""
-        return self._connection.silence if self._connection else 0
 
     def send(self, *message: Any) -> None:
         self._outbox.put(message)
@@ -96,12 +90,13 @@ class AgentLink:
         try:
             self._process = process = self._spawn(job)
             assert process.stdin and process.stdout and process.stderr
-            self._connection = Connection(wire.PipeChannel(process.stdout.fileno(), process.stdin.fileno()))
-            in_thread(self._write, self._connection, process.stdin)
+            self.channel = wire.PipeChannel(process.stdout.fileno(), process.stdin.fileno())
+            in_thread(self._write, process.stdin)
             errors = in_thread(self._keep_errors, process.stderr)
             with process.stdout:
                 self._keep_text(process.stdout)
-                self._read(self._connection)
+                self._handle("greeted")
+                self.serve(BEAT_SECONDS)
             self.close()
             status = process.wait()
             errors.join(0.5)
@@ -109,7 +104,7 @@ class AgentLink:
             self._said.append(str(error))
             self.close()
         finally:
-            self._receive(self, "lost")
+            self._handle("lost")
             if self.facts and not job.through_srun and (status < 0 if self.local else status == _SSH_FAILED):
                 self._sweep(job)
             self.ended.set()
@@ -131,16 +126,7 @@ class AgentLink:
         with pipe:
             self._keep_text(pipe)
 
-    def _read(self, connection: Connection) -> None:
-        for verb, *arguments in connection.messages(BEAT_SECONDS):
-            if verb == "ready":
-                self.facts = arguments[0]
-            if verb == "beat":
-                self.idle = arguments[0]
-            else:
-                self._receive(self, verb, *arguments)
-
-    def _write(self, connection: Connection, pipe: IO[bytes]) -> None:
+    def _write(self, pipe: IO[bytes]) -> None:
         with pipe:
             while True:
                 try:
@@ -149,4 +135,4 @@ class AgentLink:
                     message = ("beat",)
                 if not message:
                     return
-                connection.send(*message)
+                super().send(*message)

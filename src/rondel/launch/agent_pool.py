@@ -8,9 +8,11 @@ import math
 import os
 import queue
 import shlex
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import rondel
@@ -20,67 +22,62 @@ from rondel.launch.job_spec import JobSpec, LaunchError, passed_on, portable
 from rondel.launch.launcher_store import LauncherStore
 from rondel.launch.output import Output
 from rondel.net import wire
-from rondel.system.processes import in_thread
 
-TICK_SECONDS = 0.1
+_TICK_SECONDS = 0.1
 _CLOSE_SECONDS = 6.0
 
 
 class AgentPool:
-    """Calls `handle(verb, *arguments)` for each "exit" and "hung", and for whatever is given to `post`."""
+    """`handlers` has a function for each verb that the pool does not handle itself."""
 
-    def __init__(self, job: JobSpec, output: Output, handle: Callable[..., None]) -> None:
+    def __init__(self, job: JobSpec, output: Output, handlers: Mapping[str, Callable[..., None]]) -> None:
         self.lost: dict[AgentLink, str] = {}  # and why
         self.cancelled = False  # set it to end a start-up
-        self._job, self._output, self._handle = job, output, handle
+        self._job, self._output, self._handlers = job, output, handlers
         self._secret = os.urandom(32)
-        self.store = LauncherStore(self._secret, lambda: self.post("store"))
+        self.store = LauncherStore(self._secret, self.post)
         self._heartbeat = settings.heartbeat_timeout()
-        self._events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._links: list[AgentLink] = []
-        self._replies: dict[AgentLink, Any] = {}
-        self._opened: dict[AgentLink, float] = {}
-        self._prepared: set[AgentLink] = set()
+        self._due: dict[AgentLink, float] = {}  # when each step of start-up that is under way must be over
         self._tick = time.monotonic()
 
-    def post(self, *event: Any) -> None:
-        """Safe in any thread, and in a signal handler."""
-        self._events.put(event)
+    def post(self, work: Callable[..., object] = lambda: None, *arguments: Any) -> None:
+        """End a `wait`, which does `work` first. Safe in any thread, and in a signal handler."""
+        self._events.put(partial(work, *arguments))
 
-    def _receive(self, link: AgentLink, verb: str, *arguments: Any) -> None:
-        """Runs in the link's thread, so that slow output holds back the ranks, not the supervisor."""
+    def _receive(self, link: AgentLink, verb: str, *arguments: Any) -> str | None:
+        """Runs in the link's threads, so that slow output holds back the ranks, not the supervisor."""
+        if verb == "store":
+            return self.store.answer(arguments[0].encode("latin-1")).decode("latin-1")
         if verb == "output":
             self._output.feed(arguments[0], arguments[1], arguments[2].encode("latin-1"))
-        elif verb == "store":
-            in_thread(self._answer, link, *arguments)
-        elif verb == "exit":
-            self._output.end(arguments[0])
-            self.post(verb, *arguments)
-        else:
-            self.post(verb, link, *arguments)
-
-    def _answer(self, link: AgentLink, number: int, request: str) -> None:
-        link.send("answer", number, self.store.answer(request.encode("latin-1")).decode("latin-1"))
-
-    def _dispatch(self, verb: str, *arguments: Any) -> None:
-        if verb == "reply":
-            self._replies[arguments[0]] = arguments[1]
+        elif verb == "idle":
+            link.idle = arguments[0]
+        elif verb == "greeted":
+            self._prepare(link)
         elif verb == "lost":
-            self.lost.setdefault(arguments[0], arguments[0].said() or "its agent ended")
-        elif verb not in ("ready", "store"):  # those only end a wait
-            self._handle(verb, *arguments)
+            self.post(self.lost.setdefault, link, link.said() or "its agent ended")
+        else:
+            if verb == "exit":
+                self._output.end(arguments[0])
+            self.post(self._handlers[verb], *arguments)
+        return None
 
     def wait(self, deadline: float = math.inf) -> None:
         """Handle the next events. Returns at the next tick at the latest, for the caller's timeouts."""
         with contextlib.suppress(queue.Empty):
-            pause = min(deadline, self._tick + TICK_SECONDS) - time.monotonic()
-            self._dispatch(*self._events.get(timeout=max(0, pause)))
+            pause = min(deadline, self._tick + _TICK_SECONDS) - time.monotonic()
+            self._events.get(timeout=max(0, pause))()
             for _ in range(self._events.qsize()):
-                self._dispatch(*self._events.get())
-        if time.monotonic() >= self._tick + TICK_SECONDS:
-            self._tick = time.monotonic()
+                self._events.get()()
+        if (now := time.monotonic()) >= self._tick + _TICK_SECONDS:
+            self._tick = now
             self._output.refresh()
             self.give_up_on_silent(self._heartbeat or math.inf)
+            for link in [link for link, due in self._due.items() if due < now]:
+                late = f"no answer within {self._job.start_timeout:g} s (--start-timeout allows more)."
+                self.lost.setdefault(link, f"{late}\n{link.said()}".strip())
 
     def until(self, done: Callable[[], object], seconds: float = math.inf) -> None:
         deadline = time.monotonic() + seconds
@@ -92,90 +89,83 @@ class AgentPool:
             if link.facts and not link.local and seconds <= link.silence:
                 self.lost.setdefault(link, f"it has been silent for {link.silence:.0f} s.")
 
-    def _late(self) -> str:
-        return f"no answer within {self._job.start_timeout:g} s (--start-timeout allows more)."
-
-    def _gather(self, links: Collection[AgentLink], arrived: Callable[[AgentLink], object]) -> None:
-        """Wait for one step of start-up on all `links`, or name each host that does not get there."""
-
-        def settled() -> bool:
-            return self.cancelled or all(arrived(link) or link in self.lost for link in links)
-
-        def broken() -> bool:
-            return not self.lost.keys().isdisjoint(links)
-
-        self.until(lambda: settled() or broken(), self._job.start_timeout)
-        late = self._late()
-        if broken():
-            self.until(settled, 1)  # others may be failing in the same way
-            late = "no answer yet."
-        missing = [link for link in links if link in self.lost or not arrived(link)]
-        if missing or self.cancelled:
-            reasons = {link: self.lost.get(link, f"{late}\n{link.said()}".strip()) for link in missing}
-            raise LaunchError(_unreached("the job could not start.", reasons))
-
-    def _ask(self, requests: Mapping[AgentLink, tuple[Any, ...]]) -> dict[AgentLink, Any]:
-        self._replies = {}
-        for link, request in requests.items():
-            link.send(*request)
-        self._gather(requests, lambda link: link in self._replies)
-        return self._replies
-
     def open(self, name: str) -> AgentLink:
-        """Start an agent, without waiting for it."""
+        """Start an agent, without waiting. Within the start timeout it either has `facts` or is lost."""
         wire.allow_connections(256 + 8 * max(self._job.size, len(self._links)))  # a local agent's too
         self._links.append(link := AgentLink(name, self._job, self._receive))
-        self._opened[link] = time.monotonic()
+        self._due[link] = time.monotonic() + self._job.start_timeout
         return link
 
-    def ready(self, link: AgentLink) -> bool:
-        """Whether an opened agent can start ranks. Advances its start-up, and may raise LaunchError."""
-        late = link not in self._replies and time.monotonic() > self._opened[link] + self._job.start_timeout
-        if late or link in self.lost:
-            reason = self.lost.get(link, f"{self._late()}\n{link.said()}".strip())
-            raise LaunchError(_unreached("a host cannot be reached.", {link: reason}))
-        if link.facts and link not in self._prepared:
-            _check_version(link)
-            self._prepared.add(link)
-            self.expect_beats(True)
-            link.send(*self._preparation(link))
-        _check_directory(link, self._replies.get(link))
-        return link in self._replies
+    def _prepare(self, link: AgentLink) -> None:
+        def on_reply(reply: dict[str, Any] | str) -> None:
+            self._due.pop(link, None)
+            if isinstance(reply, str):
+                self.lost.setdefault(link, reply)
+            else:
+                link.facts = reply
+
+        variables = passed_on(self._job, remote=not link.local) | self._output.variables()
+        job = {
+            "secret": self._secret.hex(),
+            "directory": portable(os.getcwd()),
+            "variables": {portable(name): portable(value) for name, value in variables.items()},
+            "measure_idleness": self._job.hang_time < math.inf and not self._job.elastic,
+        }
+        link.send("set_timeout", 0 if link.local else self._heartbeat)
+        link.ask(partial(self.post, on_reply), "prepare", rondel.__version__, job)
 
     def release(self, link: AgentLink) -> None:
         """End one agent, without waiting for it."""
         link.close()
         if link in self.lost or not link.facts:
             link.kill()
+        self._due.pop(link, None)
         self._links = [each for each in self._links if not each.ended.is_set()]
+
+    def _finish_step(self, links: Collection[AgentLink]) -> None:
+        """Wait for one step of start-up on all `links`, or name each host that does not get there."""
+
+        def settled() -> bool:
+            return self.cancelled or self._due.keys() <= self.lost.keys()
+
+        self.until(lambda: settled() or not self.lost.keys().isdisjoint(links))
+        self.until(settled, 1)  # if one host has failed, others may be failing in the same way
+        if (missing := [link for link in links if link in self.lost or link in self._due]) or self.cancelled:
+            raise LaunchError(self.unreached("the job could not start.", missing))
+
+    def _ask(self, requests: Mapping[AgentLink, tuple[Any, ...]]) -> dict[AgentLink, Any]:
+        def on_reply(link: AgentLink, reply: Any) -> None:
+            replies[link] = reply
+            del self._due[link]
+
+        replies: dict[AgentLink, Any] = {}
+        for link, request in requests.items():
+            self._due[link] = time.monotonic() + self._job.start_timeout
+            link.ask(partial(self.post, on_reply, link), *request)
+        self._finish_step(requests)
+        return replies
 
     def connect(self, names: Iterable[str]) -> dict[str, AgentLink]:
         """An agent for each name, ready to start ranks. Names of one machine share it."""
         named = {name: self.open(name) for name in dict.fromkeys(names)}
-        self._gather(named.values(), lambda link: link.facts)
+        self._finish_step(named.values())
         machines: dict[str, AgentLink] = {}
         for link in named.values():
-            _check_version(link)
             if machines.setdefault(link.facts["identity"], link) is not link:
                 link.close()
             elif self._job.verbose:
                 self._output.say(f"{link.host}: {shlex.join(link.command)}")
-        self.expect_beats(True)
-        for link, problem in self._ask({link: self._preparation(link) for link in machines.values()}).items():
-            _check_directory(link, problem)
-            if self._job.hang_time < math.inf:
-                link.send("measure_idleness")
         return {name: machines[link.facts["identity"]] for name, link in named.items()}
 
-    def _preparation(self, link: AgentLink) -> tuple[Any, ...]:
-        variables = passed_on(self._job, remote=not link.local) | self._output.variables()
-        sent = {portable(name): portable(value) for name, value in variables.items()}
-        return "prepare", self._secret.hex(), portable(os.getcwd()), sent
-
     def expect_beats(self, wanted: bool) -> None:
-        """Whether the other hosts end their ranks when the launcher falls silent."""
-        for link in self._links:
+        """Whether the other hosts end their ranks when the launcher falls silent. Returns once the agents
+        have had this and all earlier messages, or one has not answered for half a second."""
+        replies = threading.Semaphore(0)
+        links = [link for link in self._links if link.facts and link not in self.lost]
+        for link in links:
             link.send("set_timeout", self._heartbeat if wanted and not link.local else 0)
+            link.ask(lambda _: replies.release())
+        all(replies.acquire(timeout=0.5) for _ in links)
 
     def find_master(
         self, master: AgentLink, others: Collection[AgentLink]
@@ -211,33 +201,20 @@ class AgentPool:
             if not link.ended.wait(deadline - time.monotonic()):
                 link.kill()
 
-
-def _check_version(link: AgentLink) -> None:
-    if link.facts["version"] != rondel.__version__:
-        raise LaunchError(
-            f"{link.host} has rondel {link.facts['version']} and this host has {rondel.__version__}. "
-            "Install the same version on every host."
-        )
-
-
-def _check_directory(link: AgentLink, problem: str | None) -> None:
-    if problem:
-        raise LaunchError(f"{link.host} {problem}. Every host needs the working directory there.")
-
-
-def _unreached(heading: str, reasons: Mapping[AgentLink, str]) -> str:
-    """Hosts that fail in the same words share a paragraph."""
-    groups = defaultdict(list)
-    for link, reason in reasons.items():
-        groups[reason.replace(link.host, "")].append(link)
-    lines = [heading]
-    for links in groups.values():
-        names = ", ".join(link.host for link in links)
-        lines.append(f"  {names}: " + reasons[links[0]].replace("\n", "\n    "))
-        if links[0].command:
-            lines.append(f"    tried: {links[0].tried()}")
-    if any(not link.local for link in reasons):
-        lines.append(
-            "Each host needs a login that asks no questions, and this Python and rondel at one path."
-        )
-    return "\n".join(lines)
+    def unreached(self, heading: str, links: Collection[AgentLink]) -> str:
+        """Why these hosts cannot start ranks. Those that fail in the same words share a paragraph."""
+        reasons = {link: self.lost.get(link, f"no answer yet.\n{link.said()}".strip()) for link in links}
+        groups = defaultdict(list)
+        for link, reason in reasons.items():
+            groups[reason.replace(link.host, "")].append(link)
+        lines = [heading]
+        for group in groups.values():
+            names = ", ".join(link.host for link in group)
+            lines.append(f"  {names}: " + reasons[group[0]].replace("\n", "\n    "))
+            if group[0].command:
+                lines.append(f"    tried: {group[0].tried()}")
+        if not all(link.local for link in links):
+            lines.append(
+                "Each host needs a login that asks no questions, and this Python and rondel at one path."
+            )
+        return "\n".join(lines)

@@ -38,17 +38,11 @@ def suspects(exits: Mapping[int, Exit], raised: Mapping[int, float], culprit: in
     return {rank for rank, time in raised.items() if time < first} - exits.keys()
 
 
-def describe(who: str, end: Exit) -> str:
-    return f"{who} {describe_exit(end.code, end.note)}"
-
-
 def of_exit(who: str, end: Exit, witness: int) -> Blame:
     unstartable = end.code in (126, 127) and bool(end.note)
-    return Blame(shell_status(end.code), describe(who, end), witness, final=unstartable)
-
-
-def hung(seconds: float) -> Blame:
-    return Blame(1, f"the job hung: no rank has computed or printed for {seconds:g} s.")
+    return Blame(
+        shell_status(end.code), f"{who} {describe_exit(end.code, end.note)}", witness, final=unstartable
+    )
 
 
 def accusation(cause: Any) -> str:

@@ -9,7 +9,7 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rondel import settings
 from rondel.launch import blame, discovery, hosts
@@ -17,8 +17,7 @@ from rondel.launch.agent_link import AgentLink
 from rondel.launch.attempt import KILL_SECONDS, Attempt
 from rondel.launch.blame import Blame
 from rondel.launch.discovery import Blacklist, Discovery, Place
-from rondel.launch.job_spec import Elastic, LaunchError, cores, identity, passed_on
-from rondel.system import machine
+from rondel.launch.job_spec import Elastic, LaunchError, identity
 
 
 @dataclass(eq=False)
@@ -132,28 +131,28 @@ class _Rounds:
 
     def _note_endings(self, now: float) -> None:
         attempt = self._attempt
-        for name, link in list(self._links.items()):
-            if link in attempt.pool.lost and (there := [w for w in self._workers if w.place[0] == name]):
-                news = f"lost {name}: {attempt.pool.lost[link]}"
-                self._exclude(name, None, now, news)
-                attempt.pool.release(self._links.pop(name))
-                for worker in there:
-                    self._loss = self._loss or (Blame(1, news) if worker in self._members else None)
-                    self._remove(worker)
+        for name, link in [each for each in self._links.items() if each[1] in attempt.pool.lost]:
+            news = f"lost {name}: {attempt.pool.lost[link]}"
+            if not link.facts:
+                news = attempt.pool.unreached("a host cannot be reached.", [link])
+            self._exclude(name, None, now, news)
+            attempt.pool.release(self._links.pop(name))
+            for worker in [each for each in self._workers if each.place[0] == name]:
+                self._loss = self._loss or (Blame(1, news) if worker in self._members else None)
+                self._remove(worker)
         for worker in [each for each in self._workers if each.number in attempt.exits]:
             end = attempt.exits[worker.number]
             if end.code or (self._round and worker not in self._members):
-                self._exclude(*worker.place, now, blame.describe(self._name(worker), end))
-                if not self._round:
-                    self._loss = self._loss or blame.of_exit(self._name(worker), end, worker.number)
-                self._remove(worker)
+                failure = blame.of_exit(self._name(worker), end, worker.number)
+                self._exclude(*worker.place, now, failure.text)
+                self._loss = self._loss or (None if self._round else failure)
             else:
                 self._finished = True
-                self._remove(worker)
+            self._remove(worker)
 
     def _end_laggards(self, now: float) -> None:
         """A stopped or stuck worker never asks for the next round, so it would hold up all others."""
-        cause = self._attempt.store.get(["cause"]).get("cause")
+        cause = self._attempt.cause()
         culprit = blame.named(cause, len(self._members))
         resetting = any(worker.asks for worker in self._members if worker in self._workers)
         waited = self._waited("reset", now) if resetting else 0
@@ -195,22 +194,12 @@ class _Rounds:
                 )
             if self._round:
                 self._dismiss(worker)
-        ending = {worker.number for worker in self._members} & (
-            self._attempt.running - self._attempt.stranded()
-        )
+        ending = {worker.number for worker in self._members} & self._attempt.alive()
         return None if self._workers or ending else self._blame()
 
     def _blame(self) -> Blame:
-        attempt, numbers = self._attempt, [worker.number for worker in self._members]
-        exits = {
-            rank: attempt.exits[number] for rank, number in enumerate(numbers) if number in attempt.exits
-        }
-        raised = {numbers.index(n): at for n, at in attempt.output.raised().items() if n in numbers}
-        cause = attempt.store.get(["cause"]).get("cause")
-        result = blame.judge(exits, raised, cause, [worker.place[0] for worker in self._members])
-        return self._loss or replace(
-            result, witness=None if result.witness is None else numbers[result.witness]
-        )
+        numbers = [worker.number for worker in self._members]
+        return self._loss or self._attempt.judge(numbers, self._attempt.cause())
 
     def _failure(self, why: str) -> Blame:
         first = self._blame()
@@ -232,18 +221,11 @@ class _Rounds:
         in_use = {attempt.links[number] for number in attempt.running}
         for name in [name for name, link in self._links.items() if name not in names and link not in in_use]:
             attempt.pool.release(self._links.pop(name))
-        ready = set()
-        for name in names:
-            link = self._links[name] = self._links.get(name) or attempt.pool.open(name)
-            try:
-                ready |= {name} if attempt.pool.ready(link) else set()
-            except LaunchError as error:
-                self._exclude(name, None, now, str(error))
-                attempt.pool.release(self._links.pop(name))
-        connecting = len(ready) < len(names)
-        if self._round or not connecting:  # the first workers start together, so WORLD_SIZE is right
-            self._start([place for place in wanted if place[0] in ready], now)
-        return connecting
+        self._links |= {name: attempt.pool.open(name) for name in names if name not in self._links}
+        ready = [place for place in wanted if self._links[place[0]].facts]
+        if self._round or ready == wanted:  # the first workers start together, so WORLD_SIZE is right
+            self._start(ready, now)
+        return ready != wanted
 
     def _start(self, places: list[Place], now: float) -> None:
         attempt, taken = self._attempt, {worker.place for worker in self._workers}
@@ -255,16 +237,13 @@ class _Rounds:
             return
         self._workers += new
         order = in_rank_order(self._workers)
-        sizes = Counter(worker.machine for worker in order)
-        environment = passed_on(attempt.job, remote=False)
         for worker, slot in zip(order, hosts.place([each.machine for each in order]), strict=True):
             if worker in new:
                 link = self._links[worker.place[0]]
                 used = {each.local_rank for each in order if each.machine == worker.machine}
                 worker.local_rank = min(set(range(len(used) + 1)) - used)
                 slot = slot._replace(hostname=link.host, local_rank=worker.local_rank)
-                share = machine.share(link.facts["nodes"], sizes[worker.machine], link.facts["quota"])[0]
-                variables = identity(slot) | cores(attempt.job, share, environment)[1]
+                variables = identity(slot) | attempt.cores(link, 0, slot.local_size)[1]
                 attempt.output.show_as(worker.number, slot.rank)
                 attempt.start(worker.number, link, variables | {"RONDEL_WORKER": str(worker.number)}, None)
 

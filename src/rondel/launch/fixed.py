@@ -7,8 +7,7 @@ from rondel.launch import blame, hosts
 from rondel.launch.agent_link import AgentLink
 from rondel.launch.attempt import KILL_SECONDS, SUSPECT_SECONDS, Attempt
 from rondel.launch.blame import Blame
-from rondel.launch.job_spec import cores, identity, passed_on
-from rondel.system import machine
+from rondel.launch.job_spec import identity
 from rondel.system.processes import shell_status
 
 
@@ -30,12 +29,8 @@ def _start(attempt: Attempt, links: list[AgentLink]) -> None:
         attempt.start(0, master, {}, None)
         return
     network = attempt.pool.find_master(master, set(links) - {master})
-    environment = passed_on(job, remote=False)
-    shares: dict[AgentLink, list[machine.Share]] = {}
     for link, slot in zip(links, hosts.place([link.host for link in links]), strict=True):
-        if link not in shares:
-            shares[link] = machine.share(link.facts["nodes"], slot.local_size, link.facts["quota"])
-        cpus, threads = cores(job, shares[link][slot.local_rank], environment)
+        cpus, threads = attempt.cores(link, slot.local_rank, slot.local_size)
         if job.verbose:
             attempt.output.say(f"rank {slot.rank} on {link.host}: CPUs {cpus or 'not bound'}")
         attempt.start(slot.rank, link, identity(slot) | network[link] | threads, cpus)
@@ -59,19 +54,19 @@ def _hung(attempt: Attempt) -> Blame | None:
         and all(attempt.links[rank].idle >= limit for rank in attempt.running)
         and not attempt.store.get([f"inits/{rank}" for rank in attempt.links])
     ):
-        attempt.hung = blame.hung(limit)
+        attempt.on_hung(limit)
     return attempt.hung
 
 
 def _conclude(attempt: Attempt) -> Blame:
     deadline = time.monotonic() + KILL_SECONDS
-    cause = attempt.store.get(["cause"]).get("cause")  # read now: stopping ranks sets off new errors
+    cause = attempt.cause()  # read now: stopping ranks sets off new errors
     missed_init = [] if attempt.failed else _missed_init(attempt)
     if attempt.failed:
         culprit = blame.named(cause, len(attempt.links))
         suspects = blame.suspects(attempt.exits, attempt.output.raised(), culprit)
         attempt.stop(attempt.running - suspects)
-        attempt.pool.until(lambda: not suspects & (attempt.running - attempt.stranded()), SUSPECT_SECONDS)
+        attempt.pool.until(lambda: not suspects & attempt.alive(), SUSPECT_SECONDS)
     attempt.stop(attempt.running)
     attempt.await_end(deadline - time.monotonic())
     attempt.pool.give_up_on_silent(KILL_SECONDS - 1)  # the ranks may have noticed a lost host first
@@ -86,5 +81,4 @@ def _conclude(attempt: Attempt) -> Blame:
         return attempt.hung
     if attempt.job.mpi_ranks:
         return Blame(shell_status(attempt.exits[0].code), attempt.exits[0].note)
-    names = [link.host for link in attempt.links.values()]
-    return blame.judge(attempt.exits, attempt.output.raised(), cause, names)
+    return attempt.judge(list(attempt.links), cause)

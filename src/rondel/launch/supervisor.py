@@ -1,7 +1,6 @@
 """Runs a job: takes the launcher's signals, makes one attempt after another, and reports how each ended."""
 
 import contextlib
-import dataclasses
 import signal
 import threading
 from collections.abc import Iterator
@@ -20,11 +19,7 @@ class Supervisor:
         self.signalled: int | None = None  # the signal that ended the job
         self._job = job
         self._output = Output(job)
-        self.attempt = self._new_attempt(0)
-
-    def _new_attempt(self, restarts: int) -> Attempt:
-        variables = {**self._job.variables, "RONDEL_RESTART_COUNT": str(restarts)}
-        return Attempt(dataclasses.replace(self._job, variables=variables), self._output)
+        self.attempt = Attempt(job, self._output, 0)
 
     def run(self) -> Blame:
         """Returns when no process of the job is left, and the user has been told why."""
@@ -37,9 +32,9 @@ class Supervisor:
                 restarts += 1
                 self._output.say(f"starting the job again: restart {restarts} of {limit}.")
                 self._output.forget()
-                self.attempt = self._new_attempt(restarts)
+                self.attempt = Attempt(self._job, self._output, restarts)
                 if self.signalled:  # the signal went to the previous attempt
-                    self.attempt.pool.post("signal", self.signalled)
+                    self.attempt.on_signal(self.signalled)
 
     def _run_attempt(self, first: bool) -> Blame:
         try:
@@ -57,7 +52,7 @@ class Supervisor:
     def _on_signal(self, number: int, _: object) -> None:
         if number in ENDING:
             self.signalled = self.signalled or number
-        self.attempt.pool.post("signal", number)
+        self.attempt.pool.post(self.attempt.on_signal, number)
 
     @contextlib.contextmanager
     def _taking_signals(self) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import json
 import math
 import os
 import random
@@ -24,7 +23,6 @@ from rondel.health.job_monitor import JobConfig
 from rondel.net import wire
 from rondel.runtime.activity import SAMPLE_SECONDS, Activity
 from rondel.runtime.engine import Engine
-from rondel.system import machine
 from rondel.system.processes import package_homes
 
 _NEWS_SECONDS = 1.5  # for which a rank waits to learn why another has gone, or to be heard itself
@@ -34,7 +32,7 @@ _DETACH = ["/bin/sh", "-c", "trap '' HUP INT TERM USR1 USR2; \"$@\" &", "sh"]
 # Without `site`, for a quick start. The arguments are the directories that hold rondel and psutil.
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[1], *filter(None, sys.path), sys.argv[2]; import rondel; "
-    "sys.path.pop(0); from rondel.runtime import monitor_main; monitor_main.main()"
+    "sys.path.pop(0); from rondel.health import monitor; monitor.main()"
 )
 
 _watched: "Health | None" = None
@@ -73,29 +71,19 @@ def connect(info: JobInfo) -> wire.Channel:
     host = next(ranks for ranks in info.hosts if info.rank in ranks)
     if info.rank != host[0]:
         return branch.links[host[0]]
-    visible = [[rank, *processes[rank][1:]] for rank in host if processes[rank][0] == namespace]
-    with contextlib.ExitStack() as ours:
-        sockets = [ours.enter_context(link.socket).fileno() for link in branch.links.values()]
-        pidfds = {}  # opened here, since a rank may end and be reaped before a new monitor has started
-        for _, pid, *_ in visible:
-            with contextlib.suppress(OSError):  # before Linux 5.3
-                pidfds[pid] = machine.process_handle(pid)
-                ours.callback(os.close, pidfds[pid])
-        config = JobConfig(
-            {"command": " ".join(sys.argv)[:200], "launcher": info.launcher, "started": time.time()},
-            info.host_names,
-            info.hosts,
-            info.rank,
-            list(branch.links),
-            visible,
-            list(pidfds),
-            *times,
-            grace=None if launcher_acts else settings.grace_time(),
-            check_idle=times[0] < math.inf and not may_rest,
-        )
-        stderr = 2 if sys.__stderr__ else ours.enter_context(open(os.devnull, "w")).fileno()
-        channel = monitor.dial_agent() or _start_monitor()
-        monitor.hand_over(channel, config, [*sockets, *pidfds.values(), stderr])
+    config = JobConfig(
+        {"command": " ".join(sys.argv)[:200], "launcher": info.launcher, "started": time.time()},
+        info.host_names,
+        info.hosts,
+        info.rank,
+        list(branch.links),
+        [[rank, *processes[rank][1:]] for rank in host if processes[rank][0] == namespace],
+        *times,
+        grace=None if launcher_acts else settings.grace_time(),
+        check_idle=times[0] < math.inf and not may_rest,
+    )
+    channel = monitor.dial_agent() or _start_monitor()
+    monitor.hand_over(channel, config, branch.links)
     return channel
 
 
@@ -106,7 +94,8 @@ class Health:
             _watched._release()
         _watched = self
         self._link, self._engine, self._activity = link, engine, Activity(engine)
-        self._tell = Connection(link).send
+        self._monitor = Connection(link, self._act, inline=True)  # only `_watch` may use `_activity`
+        self._tell = self._monitor.send
         self._warning = _warning_time()
         self._blamed: tuple[int, str] | None = None
         self._gone: dict[int, str] = {}  # ranks that have ended without leaving, perhaps with status 0
@@ -145,7 +134,7 @@ class Health:
     def _release(self) -> None:
         atexit.unregister(self._at_exit)
         _forget()
-        self._tell("done")
+        self._tell("bye")
         self._sync()
         self._link.close()
         self._thread.join(5)
@@ -170,7 +159,7 @@ class Health:
         """Wait until the monitor has passed everything on: a launcher may kill it once this rank ends."""
         if self._thread.is_alive():
             self._synced.clear()
-            self._tell("sync")
+            self._monitor.ask(lambda _: self._synced.set())
             self._synced.wait(_NEWS_SECONDS)
 
     def _watch(self) -> None:
@@ -179,14 +168,10 @@ class Health:
         active_interval, position = stalls.idle_interval(self._warning) / 2, -1
         aware = raised = lost = False
         while not (lost and (self._left or engine.failure)):
-            try:
-                pause = SAMPLE_SECONDS * (0.5 + jitter.random())  # or samples could keep time with steps
-                if lost:
-                    time.sleep(pause)
-                elif message := self._link.receive(pause):
-                    self._act(*json.loads(message))
-            except OSError:
-                lost = True
+            pause = SAMPLE_SECONDS * (0.5 + jitter.random())  # or samples could keep time with steps
+            if lost:
+                time.sleep(pause)
+            elif lost := not self._monitor.receive(pause):
                 self._synced.set()
                 self._act("gone", engine.rank, "has lost its host's monitor process.")
             now = time.monotonic()
@@ -205,14 +190,12 @@ class Health:
                 reported = now
                 self._tell("waited", waited)
 
-    def _act(self, verb: str, *arguments: Any) -> None:
+    def _act(self, verb: str, *arguments: Any) -> object:
         if verb == "status":
-            number, with_stack = arguments
-            self._tell("reply", number, self._activity.status(with_stack))
-        elif verb == "failed":
+            return self._activity.status(*arguments)
+        if verb == "failed":
             self._engine.fail(*arguments)
-        elif verb == "gone":
+        else:  # gone
             self._gone.setdefault(*arguments)
             self._news.set()
-        else:
-            self._synced.set()
+        return None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 
-def _ask(pid: int | None, method: str, default: Any) -> Any:
+def query(pid: int | None, method: str, default: Any) -> Any:
     import psutil
 
     with contextlib.suppress(psutil.Error):  # it has ended, or is another user's
@@ -17,12 +17,12 @@ def _ask(pid: int | None, method: str, default: Any) -> Any:
 def ancestors() -> Iterator[int]:
     """The ids of this process's parent, its parent, and so on, as far as this user may see them."""
     pid = None
-    while pid := _ask(pid, "ppid", 0):
+    while pid := query(pid, "ppid", 0):
         yield pid
 
 
 def command_line(pid: int) -> list[str]:
-    return list(_ask(pid, "cmdline", []))
+    return list(query(pid, "cmdline", []))
 
 
 def mapped_files(part: str, pid: int | str = "self") -> list[str]:

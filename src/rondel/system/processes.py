@@ -18,7 +18,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from rondel.system import machine
+from rondel.system import lineage, machine
 
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 _EXIT_SECONDS = 0.5  # from a process closing its files to its end
@@ -26,7 +26,8 @@ _BUSY_SHARE = 0.05  # of a core: Gloo's threads use a little while they wait
 
 
 def in_thread(work: Callable[..., object], *arguments: Any) -> threading.Thread:
-    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    name = "rondel-" + work.__name__.strip("_").replace("_", "-")
+    thread = threading.Thread(target=work, args=arguments, name=name, daemon=True)
     thread.start()
     return thread
 
@@ -39,12 +40,7 @@ def package_homes() -> list[str]:
 
 def state(pid: int) -> str:
     """Of a process or a thread, in psutil's words: "sleeping", "stopped", "tracing-stop", "dead"..."""
-    import psutil
-
-    try:
-        return str(psutil.Process(pid).status())
-    except psutil.Error:
-        return "dead"
+    return str(lineage.query(pid, "status", "dead"))
 
 
 def send_signal(pid: int, number: int) -> None:
