@@ -58,9 +58,7 @@ def cells(scene, hosts):
         return [(door, count, int(scene == "outlasts")) for door in DOORS for count in {1, hosts}]
     on_one = [("horovod", 1, turn), ("backend", 1, 1 - turn)]
     on_two = [("horovod", 2, 2 * turn), ("backend", 2, 2 - 2 * turn)]
-    if hosts == 1:
-        return on_one
-    return [on_one[turn], on_two[1 - turn]] if scene in BUSY else on_one + on_two
+    return on_one if hosts == 1 else on_one + on_two
 
 
 @pytest.fixture(scope="module")
