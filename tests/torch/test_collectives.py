@@ -359,8 +359,11 @@ def test_the_compiler_does_not_descend_into_calls(ranks):
     def body():
         weight = torch.zeros(1, requires_grad=True)
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight]))
+        state = hvd.elastic.TorchState(torch.nn.Linear(1, 1), torch.optim.SGD([weight]))
 
         def calls(x):
+            state.sync()
+            state.commit()
             hvd.barrier()
             hvd.allreduce(weight * x).sum().backward()
             optimizer.synchronize()

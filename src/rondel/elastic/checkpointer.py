@@ -13,7 +13,6 @@ from rondel.elastic.checkpoint import Checkpoint, CheckpointError, from_header
 from rondel.elastic.signals import GracefulStop
 from rondel.elastic.snapshot import Snapshot
 from rondel.errors import HostsUpdatedInterrupt
-from rondel.runtime import objects
 from rondel.text.messages import say
 
 
@@ -85,7 +84,7 @@ class Checkpointer:
         # The tensors travel apart from the header, since pickling them would take several copies.
         header, path = world.broadcast_object(own and (own[0].header(), own[1]), source, "checkpoint")
         checkpoint = own[0] if own else from_header(header)
-        objects.broadcast_tensors(world.current().group(), enumerate(checkpoint.data()), source)
+        world.broadcast_tensors(enumerate(checkpoint.data()), source)
 
         def install() -> None:
             try:

@@ -14,7 +14,7 @@ from rondel.elastic.checkpoint import CheckpointError
 from rondel.elastic.sampler import ElasticSampler
 from rondel.elastic.snapshot import DoubleBuffer, Snapshot, set_pickled_state
 from rondel.elastic.state import ObjectState
-from rondel.runtime import objects
+from rondel.runtime.objects import state_by_param
 
 __all__ = ["ModelStateHandler", "OptimizerStateHandler", "SamplerStateHandler", "StateHandler", "TorchState"]
 __all__ += ["get_handler_registry", "set_handler_registry"]
@@ -102,7 +102,7 @@ class ModelStateHandler(_GradientHandler):
             k: v for k, v in entries.items() if k.endswith(EXTRA_STATE) or not isinstance(v, Tensor | None)
         }
         tensors = [(k, v) for k, v in entries.items() if not (k in extra or v is None or is_lazy(v))]
-        objects.broadcast_tensors(world.current().group(), tensors)
+        world.broadcast_tensors(tensors)
         if extra:
             entries.update(world.broadcast_object(extra))
             self._load(entries)
@@ -110,12 +110,12 @@ class ModelStateHandler(_GradientHandler):
 
 class OptimizerStateHandler(_GradientHandler):
     def sync(self) -> None:
-        objects.broadcast_optimizer(world.current().group(), self.value)
+        world.broadcast_optimizer(self.value)
 
     @torch.inference_mode(False)
     def _load(self, saved: Any) -> None:
         self.value.load_state_dict(saved)
-        for param, entries in objects.state_by_param(self.value, saved):
+        for param, entries in state_by_param(self.value, saved):
             if isinstance(entries, Mapping) and (loaded := self.value.state.get(param)):
                 for key in entries.keys() & loaded.keys():
                     item = entries[key]
