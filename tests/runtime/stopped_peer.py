@@ -76,7 +76,9 @@ def run_case(number, rank, pipe):
     if rank:
         pipe.send(os.getpid())
         pipe.recv()
-        with contextlib.suppress(PeerError):
+        # A report continues this process for a moment to get its stack. The lock keeps the progress thread
+        # from finishing the call meanwhile.
+        with contextlib.suppress(PeerError), job.current.engine._running:
             recipes.make(door, name, rank, x)
         return
     peer, core, seen, returned = psutil.Process(pipe.recv()), job.current.engine, {}, threading.Event()

@@ -55,7 +55,7 @@ class Work(dist.Work):
                 self._engine.wait(call)
         finally:
             self._waiting = False
-            self._keep_promises()
+            self._resolve_futures()
         if call.error:
             raise call.error
         return True
@@ -78,10 +78,10 @@ class Work(dist.Work):
         self._engine.start_deferred()
         self._promises.append(promise := Future[Any]())
         if not self._call.done:
-            self._call.on_done = self._hand_over
+            self._call.on_done = self._on_done
         # C++ would take an exception set on a future for its value, but sees one raised by a callback.
         future = promise.then(self._value)
-        self._keep_promises()
+        self._resolve_futures()
         if torch._C._current_graph_task_id() >= 0 and self._call.spec[0] != events.P2P:
             # DDP waits for its futures in C++ when the backward pass ends. Waiting just before that tells
             # the other ranks, so a deadlock is found, and lets errors keep their class.
@@ -93,13 +93,13 @@ class Work(dist.Work):
             raise self._call.error
         return self._outputs
 
-    def _hand_over(self, call: Call) -> None:
+    def _on_done(self, call: Call) -> None:
         # A future's callbacks may wait for further calls, so they must not run inside the engine.
         call.on_done = None
         if not self._waiting:
-            threading.Thread(target=self._keep_promises, name="rondel-future", daemon=False).start()
+            threading.Thread(target=self._resolve_futures, name="rondel-future", daemon=False).start()
 
-    def _keep_promises(self) -> None:
+    def _resolve_futures(self) -> None:
         if self._promises and self._call.done:
             with contextlib.suppress(IndexError):  # another thread may take the last one
                 while True:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rondel.compat.serialization import sparse_parts
 from rondel.errors import HorovodInternalError, MismatchError
 from rondel.runtime import layouts, reductions
 from rondel.runtime.call import Call, Notes
@@ -127,9 +128,8 @@ def sparse_allreduce(group: Group, name: str | None, tensor: Tensor, op: Op) -> 
     """The result holds the entries of all members, uncoalesced."""
     if not tensor.is_sparse:
         raise ValueError(f"expected a sparse COO tensor, not {tensor.layout}. Use allreduce or to_sparse().")
-    call = allgather(
-        group, name, [tensor._indices().T, tensor._values()], size=list(tensor.shape), op=op.name
-    )
+    indices, values = sparse_parts(tensor)
+    call = allgather(group, name, [indices.T, values], size=list(tensor.shape), op=op.name)
     gather = call.perform
 
     def perform(notes: Notes) -> Tensor:

@@ -27,10 +27,10 @@ class Job:
         self.routes = Routes(info, lambda awaited: self.engine.tick(awaited))
         host = self.routes.host if self.routes.local else None
         log = host.log if host else SocketLog(self.rank, tree.connect(info, "log"))
-        watchdog = monitor_client.connect(info)
+        monitor = monitor_client.connect(info)
         self.engine: Engine = Engine(self.rank, info.host_names, log, self._blame)
         self.engine.stand_in = lambda key, spec, notes: collectives.stand_in(self.group(key[0]), spec, notes)
-        self.health = monitor_client.Health(watchdog, self.engine)
+        self.health = monitor_client.Health(monitor, self.engine)
         self.engine.inquire = self.health.inquire
         banner.announce(info, self.routes.name, self.routes.rdma)
         if path := settings.timeline():
@@ -80,11 +80,11 @@ def _narrow(info: rendezvous.JobInfo, only: list[int]) -> None:
     """Make a job of some of the launcher's ranks, numbered in the order given."""
     if len(set(only)) < len(only) or not set(only) <= set(range(info.size)):
         raise StartError(f"comm needs distinct ranks from 0 to {info.size - 1}, not {only}.")
-    wishes = info.exchange("comm", only)
+    requested = info.exchange("comm", only)
     if info.rank not in only:
         say(f"rank {info.rank} is not in comm={only}, so it forms a job of its own.")
         only = [info.rank]
-    elif others := [rank for rank in only if wishes[rank] != only]:
+    elif others := [rank for rank in only if requested[rank] != only]:
         raise StartError(f"rank {info.rank} passed comm={only}, but {name_ranks(others)} did not.")
     hosts = [sorted(only.index(rank) for rank in host if rank in only) for host in info.hosts]
     info.hosts = sorted(filter(None, hosts))

@@ -29,7 +29,7 @@ _PAIRWISE: dict[str, Any] = {
 
 
 @contextlib.contextmanager
-def _unhurried_threads() -> Iterator[None]:
+def _batch_scheduling() -> Iterator[None]:
     """Threads that start within this do not take a core from a running thread when they wake.
 
     Gloo's socket thread spins while another thread holds a connection. If it has just taken the core from
@@ -46,7 +46,7 @@ def _unhurried_threads() -> Iterator[None]:
 class Gloo(TorchLink):
     def __init__(self, info: JobInfo, members: tuple[int, ...], tick: Tick) -> None:
         store = JobStore(info.store, f"gloo/{hash(members)}/", tick)
-        with _unhurried_threads():
+        with _batch_scheduling():
             device = dist.ProcessGroupGloo.create_device(hostname=info.address)
         connect = timedelta(seconds=settings.start_timeout())
         group = distributed.gloo_group(store, members.index(info.rank), len(members), device, connect, NEVER)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from rondel.compat.serialization import copy_all
 from rondel.transport.interface import Reduction
 
 Batch = tuple[list[Tensor], list[Tensor]]  # flat sources and their targets
@@ -59,7 +60,7 @@ def join(tensors: Sequence[Tensor]) -> Tensor:
 def spread(array: Tensor, targets: Sequence[Tensor]) -> None:
     """The reverse of `join`."""
     if array is not targets[0]:
-        torch._foreach_copy_(list(targets), array.split_with_sizes([target.numel() for target in targets]))
+        copy_all(list(targets), array.split_with_sizes([target.numel() for target in targets]))
 
 
 def _scale_(total: Tensor, factor: float, divisor: int = 1) -> None:

@@ -44,12 +44,12 @@ class Routes:
         self._links: dict[tuple[str, tuple[int, ...]], Link] = {}
         self._host_of = {rank: host[0] for host in info.hosts for rank in host}
         mpi_launcher = info.launcher in placement.MPI_LAUNCHERS
-        cards = info.exchange("transport", [settings.transport(), None if NATIVE else _NO_CORE])
-        self._wishes = {wish for wish, _ in cards}
-        self.host = None if "gloo" in self._wishes else self._share_memory([lack for _, lack in cards])
+        replies = info.exchange("transport", [settings.transport(), None if NATIVE else _NO_CORE])
+        self._requested = {request for request, _ in replies}
+        self.host = None if "gloo" in self._requested else self._share_memory([lack for _, lack in replies])
         self.local = self.host is not None and len(info.hosts) == 1
-        wanted = "mpi" in self._wishes or (mpi_launcher and self._wishes == {"auto"})
-        self._mpi = self._start_mpi() if wanted and not self.local and "gloo" not in self._wishes else None
+        wanted = "mpi" in self._requested or (mpi_launcher and self._requested == {"auto"})
+        self._mpi = self._start_mpi() if wanted and not self.local and "gloo" not in self._requested else None
         self.rdma = bool(self._mpi and self._mpi.rdma)
         self.name = "shared memory" if self.local else "MPI" if self._mpi else "Gloo"
         if self.host and 1 < len(info.hosts) < info.size:
@@ -62,7 +62,7 @@ class Routes:
             host, obstacles = shm.share(self._info, self._tick)
             if host:
                 return host
-        self._do_without("shm", "using Gloo, which is slower than shared memory.", obstacles)
+        self._fall_back("shm", "using Gloo, which is slower than shared memory.", obstacles)
         return None
 
     def _start_mpi(self) -> mpi_start.World | None:
@@ -70,14 +70,14 @@ class Routes:
             return None
         world, obstacles = mpi_start.start(self._info)
         if not world:
-            self._do_without("mpi", "using Gloo between hosts, not MPI.", obstacles)
+            self._fall_back("mpi", "using Gloo between hosts, not MPI.", obstacles)
         return world
 
-    def _do_without(self, wish: str, news: str, obstacles: list[str | None]) -> None:
-        if wish in self._wishes:
-            raise StartError(f"RONDEL_TRANSPORT={wish} cannot be met. {_cause(obstacles)}")
+    def _fall_back(self, request: str, warning: str, obstacles: list[str | None]) -> None:
+        if request in self._requested:
+            raise StartError(f"RONDEL_TRANSPORT={request} cannot be met. {_cause(obstacles)}")
         if self._info.rank == 0:
-            say_once(f"{news} {_cause(obstacles)}")
+            say_once(f"{warning} {_cause(obstacles)}")
 
     def share_memory(self, members: tuple[int, ...]) -> bool:
         """Whether CPU tensors pass among `members` without a network."""
@@ -112,7 +112,7 @@ class Routes:
         info, me = self._info, members.index(self._info.rank)
         obstacle = (
             "RONDEL_TRANSPORT is gloo."
-            if "gloo" in self._wishes
+            if "gloo" in self._requested
             else nccl.obstacle(info, members, device, self._tick)
         )
         if me == 0 and len(members) > 1:

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from rondel.compat import distributed
+from rondel.compat.serialization import sparse_parts
 from rondel.transport import polling
 from rondel.transport.interface import Tick
 
@@ -60,7 +61,7 @@ def ordered(perform: Callable[[_Given], Any], tick: Tick) -> Callable[[_Given], 
 
 def _tensors(result: Any) -> Iterator[Tensor]:
     if isinstance(result, Tensor):
-        yield from (result._indices(), result._values()) if result.is_sparse else (result,)
+        yield from sparse_parts(result) if result.is_sparse else (result,)
     elif isinstance(result, list | tuple):
         for part in result:
             yield from _tensors(part)

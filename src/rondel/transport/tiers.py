@@ -37,8 +37,8 @@ class Tiers:
         """
         self._hosts, self._me, self._inner, self._connect = hosts, me, inner, connect
         self._host = next(index for index, host in enumerate(hosts) if me in host)
-        self._near = hosts[self._host]
-        self._seat = self._near.index(me)
+        self._local = hosts[self._host]
+        self._local_rank = self._local.index(me)
         self._order = [member for host in hosts for member in host]
         self._lanes = min(_MOST_LANES, *map(len, hosts))
         self._round_bytes = round_bytes
@@ -51,8 +51,8 @@ class Tiers:
         return self._links[members]
 
     def _lane(self) -> Link:
-        """Among the members that have this one's seat on their hosts."""
-        return self._link(tuple([host[self._seat] for host in self._hosts]))
+        """Among the members that have this local rank on their hosts."""
+        return self._link(tuple([host[self._local_rank] for host in self._hosts]))
 
     def _run(self, rounds: Iterable[Finish], at_once: bool = False) -> None:
         try:
@@ -105,13 +105,13 @@ class Tiers:
         lanes = max(1, min(self._lanes, total.nbytes // _LANE_BYTES))
         mine = total
         if self._inner:
-            mine = self._slices(total, lanes)[self._seat]
+            mine = self._slices(total, lanes)[self._local_rank]
             self._inner.reducescatter(self._slices(array, lanes), mine, first)
         elif first.prescale != 1:
             torch.mul(array, first.prescale, out=total)
         elif array.data_ptr() != total.data_ptr():
             total.copy_(array)
-        wait = self._lane().reduce(mine, how.op) if self._seat < lanes else _nothing
+        wait = self._lane().reduce(mine, how.op) if self._local_rank < lanes else _nothing
 
         def finish() -> None:
             wait()
@@ -123,7 +123,7 @@ class Tiers:
         return finish
 
     def _slices(self, array: Tensor, lanes: int) -> list[Tensor]:
-        return [*array.tensor_split(lanes), *[array[:0]] * (len(self._near) - lanes)]
+        return [*array.tensor_split(lanes), *[array[:0]] * (len(self._local) - lanes)]
 
     def reducescatter(self, sources: Sequence[Tensor], target: Tensor, how: Reduction) -> None:
         longest, itemsize = max([source.numel() for source in sources]), packing.wide(target.dtype).itemsize
@@ -138,37 +138,39 @@ class Tiers:
             array = packing.encode(array, how)
         if self._inner:
             slices = self._slices(array, 1)
-            self._inner.reducescatter(slices, slices[self._seat], Reduction(how.op))
+            self._inner.reducescatter(slices, slices[self._local_rank], Reduction(how.op))
         shares = self._by_host(sizes)
         share, wait = shares[self._host], _nothing
-        rows = array.new_empty(1 if self._seat else len(shares), share)
-        if not self._seat:
+        rows = array.new_empty(1 if self._local_rank else len(shares), share)
+        if not self._local_rank:
             sent = [size * array.itemsize for size in shares]
             wait = self._lane().exchange(raw(array), sent, raw(rows), [sent[self._host]] * len(sent))
 
         def finish() -> None:
             wait()
-            if self._seat:
+            if self._local_rank:
                 total = rows.new_empty(share, dtype=packing.wide(target.dtype))
             else:
                 total = packing.fold(rows if tiered else packing.encode(rows, how), how.op)
                 total = packing.decode_(total, how, target.dtype)
             if self._inner:
                 self._inner.broadcast([total], 0)
-            target.copy_(total.split_with_sizes([sizes[member] for member in self._near])[self._seat])
+            target.copy_(total.split_with_sizes([sizes[member] for member in self._local])[self._local_rank])
 
         return finish
 
     def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
         arrays = [*map(raw, tensors)]
-        self._run(self._spread(part, root) for part, _ in packing.batches(arrays, arrays, self._round_bytes))
+        self._run(
+            self._broadcast(part, root) for part, _ in packing.batches(arrays, arrays, self._round_bytes)
+        )
 
-    def _spread(self, pieces: list[Tensor], root: int) -> Finish:
-        array, near = packing.join(pieces), root in self._near
+    def _broadcast(self, pieces: list[Tensor], root: int) -> Finish:
+        array, near = packing.join(pieces), root in self._local
         if self._inner and near:
-            self._inner.broadcast([array], self._near.index(root))
+            self._inner.broadcast([array], self._local.index(root))
         source = next(index for index, host in enumerate(self._hosts) if root in host)
-        wait = _nothing if self._seat else self._lane().broadcast(array, source)
+        wait = _nothing if self._local_rank else self._lane().broadcast(array, source)
 
         def finish() -> None:
             wait()
@@ -185,7 +187,7 @@ class Tiers:
 
     def _gather(self, source: Tensor, targets: list[Tensor]) -> Finish:
         """Each host's first member sends its host's pieces to every other host."""
-        near = [targets[member] for member in self._near]
+        near = [targets[member] for member in self._local]
         if self._inner:
             self._inner.allgather(source, near)
         else:
@@ -193,12 +195,12 @@ class Tiers:
         due = self._by_host([*map(len, targets)])
         sent, due[self._host] = [due[self._host]] * len(due), 0
         sent[self._host] = 0
-        far = [targets[member] for member in self._order if member not in self._near]
+        far = [targets[member] for member in self._order if member not in self._local]
         if not far:
             return _nothing
         inbox = far[0] if len(far) == 1 else source.new_empty(sum(due))
         wait = _nothing
-        if not self._seat:
+        if not self._local_rank:
             wait = self._lane().exchange(packing.join(near * (len(due) - 1)), sent, inbox, due)
 
         def finish() -> None:
@@ -212,12 +214,12 @@ class Tiers:
     def alltoall(self, sources: Sequence[Tensor], targets: Sequence[Tensor], longest: int) -> None:
         steps = self._steps([*map(raw, sources), *map(raw, targets)], longest)
         bound = min(longest, self._piece_bytes)
-        self._run(self._swap(pieces[: len(sources)], pieces[len(sources) :], bound) for pieces in steps)
+        self._run(self._exchange(pieces[: len(sources)], pieces[len(sources) :], bound) for pieces in steps)
 
-    def _swap(self, sources: list[Tensor], targets: list[Tensor], longest: int) -> Finish:
+    def _exchange(self, sources: list[Tensor], targets: list[Tensor], longest: int) -> Finish:
         """No byte is wanted twice, so each goes straight to its member."""
         leaving, coming = (
-            [piece[:0] if member in self._near else piece for member, piece in enumerate(pieces)]
+            [piece[:0] if member in self._local else piece for member, piece in enumerate(pieces)]
             for pieces in (sources, targets)
         )
         due = [*map(len, coming)]
@@ -225,7 +227,7 @@ class Tiers:
         link = self._link(tuple(range(len(sources))))
         wait = link.exchange(packing.join(leaving), [*map(len, leaving)], inbox, due)
         if self._inner:
-            near = [[pieces[member] for member in self._near] for pieces in (sources, targets)]
+            near = [[pieces[member] for member in self._local] for pieces in (sources, targets)]
             self._inner.alltoall(near[0], near[1], longest)
         else:
             targets[self._me].copy_(sources[self._me])
