@@ -6,11 +6,11 @@ import time
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from rondel.compat import autograd
 from rondel.errors import HorovodInternalError
 from rondel.runtime import events, reports
 from rondel.runtime.call import Call
@@ -82,10 +82,10 @@ class Work(dist.Work):
         # C++ would take an exception set on a future for its value, but sees one raised by a callback.
         future = promise.then(self._value)
         self._resolve_futures()
-        if torch._C._current_graph_task_id() >= 0 and self._call.spec[0] != events.P2P:
+        if autograd.graph_task_id() >= 0 and self._call.spec[0] != events.P2P:
             # DDP waits for its futures in C++ when the backward pass ends. Waiting just before that tells
             # the other ranks, so a deadlock is found, and lets errors keep their class.
-            torch.autograd.Variable._execution_engine.queue_callback(self.wait)  # type: ignore[arg-type]
+            autograd.queue_callback(self.wait)
         return future
 
     def _value(self, _: Future[Any]) -> list[Tensor]:
