@@ -8,7 +8,7 @@ from rondel.health.peers import Peers
 from rondel.health.rank_status import RankStatus, blank
 from rondel.system.processes import IdleTimer, Process
 
-_RANK_SECONDS, _HOST_SECONDS = 2, 7  # to reply
+_RANK_SECONDS, _HOST_SECONDS, _HEAD_SECONDS = 2, 7, 9  # to reply; each may have to wait for the one before
 
 
 class StatusCollector:
@@ -20,22 +20,22 @@ class StatusCollector:
         self._idle, self._lock = IdleTimer(count_writes=True), threading.Lock()
         self.handlers: dict[str, Callable[..., object]] = {
             "active": lambda _: self._idle.reset(),
-            "status": lambda _, stacks: [*self._of_host(stacks).items()],
-            "job status": lambda _, stacks: self.of_job(stacks),
+            "status": self._collect,
         }
 
     def of_job(self, stacks: bool) -> list[RankStatus]:
-        peers, head = self._peers, self._peers.head
-        if head is not None and (replies := peers.ask([head], _HOST_SECONDS + 2, "job status", stacks)()):
-            return list(replies[head])
-        wait = peers.ask([host for host in peers.hosts() if host != head], _HOST_SECONDS, "status", stacks)
-        found = self._of_host(stacks)
+        found = dict(self._collect(None, stacks))
+        return [found.get(rank) or blank("unreachable") for rank in range(self._size)]
+
+    def _collect(self, asker: int | None, stacks: bool) -> list[tuple[int, RankStatus]]:
+        """Of this host's ranks, and of those on other hosts that are not reached through `asker`."""
+        peers = self._peers
+        seconds = _HOST_SECONDS if peers.head is None else _HEAD_SECONDS
+        wait = peers.ask([host for host in peers.hosts() if host != asker], seconds, "status", stacks)
+        found = dict.fromkeys(peers.finished | peers.local, blank("left")) | self._of_host(stacks)
         for statuses in wait().values():
             found.update(statuses)
-        return [
-            found.get(rank) or blank("left" if rank in peers.finished else "unreachable")
-            for rank in range(self._size)
-        ]
+        return list(found.items())
 
     def _of_host(self, stacks: bool) -> dict[int, RankStatus]:
         peers, processes = self._peers, self._processes
@@ -43,10 +43,9 @@ class StatusCollector:
             active = peers.active()
             stopped = [rank for rank in active if rank in processes and processes[rank].stopped()]
             awake = [rank for rank in active if rank not in stopped]
-            found = {rank: blank("left") for rank in peers.local}
-            found |= (replies := peers.ask(awake, _RANK_SECONDS, "status", stacks)())
+            found = peers.ask(awake, _RANK_SECONDS, "status", stacks)()
             for rank in active:
-                if rank not in replies and rank in peers.links:
+                if rank not in found and rank in peers.links:
                     found[rank] = blank("stopped" if rank in stopped else "silent")
                     if stacks and rank in processes:
                         found[rank]["stack"] = stack_dump.read(*self._dumps[rank])

@@ -6,7 +6,7 @@ Ranks connect to their host's monitor, and the monitors to the first host's, the
     towards the head    waited SECONDS, activity idle|busy|absent
     to everybody        failed RANK TEXT (all calls fail), gone RANK TEXT (calls that need the rank fail)
     between hosts       fatal RANK TEXT GRACEFUL (ranks are killed), hung, all left, beat, bye
-    requests            status STACKS, job status STACKS
+    the one request     status STACKS
 
 `handlers` maps each verb to its function. A further service for the job, such as ordering its calls, takes
 `Peers` and adds its own verbs there, as StatusCollector does.

@@ -16,7 +16,7 @@ Stack = list[tuple[str, int, str]]  # file, line and function, the innermost las
 _ANSWER_SECONDS = 20
 _MAX_STACKS, _MAX_FRAMES = 3, 8
 _STRAGGLER_GAP = 0.15  # of the time; three times the error of a share after ten seconds of samples
-_STATES = {
+STATES = {
     "waiting": "inside a call",
     "running": "running outside rondel",
     "stopped": "stopped by a signal or a debugger",
@@ -100,13 +100,11 @@ def stragglers(statuses: Sequence[RankStatus]) -> list[int]:
     return [rank for rank, share in shares.items() if share < usual - _STRAGGLER_GAP]
 
 
-def state(status: RankStatus) -> str:
-    return _STATES[status["state"]]
-
-
 def describe_stacks(statuses: dict[int, RankStatus], hosts: Sequence[str], brief: bool) -> list[str]:
     """A paragraph for each set of ranks with one state and stack."""
-    said = {rank: (state(status), tuple(map(tuple, status["stack"]))) for rank, status in statuses.items()}
+    said = {
+        rank: (STATES[each["state"]], tuple(map(tuple, each["stack"]))) for rank, each in statuses.items()
+    }
     kept, more = tables.alike(said, _MAX_STACKS if brief else len(said))
     lines = []
     for (words, stack), ranks in kept:

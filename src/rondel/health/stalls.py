@@ -46,11 +46,8 @@ def examine(
     fault = None
     if longest >= shutdown:
         rank = min(holders or waits, key=lambda rank: statuses[rank]["state"] == "running")
-        what = (
-            f"is {rank_status.state(statuses[rank])}, and has held up the job"
-            if holders
-            else "has had no data"
-        )
+        state = rank_status.STATES[statuses[rank]["state"]]
+        what = f"is {state}, and has held up the job" if holders else "has had no data"
         fault = rank, f"{what} for {shutdown:g} s, the limit that {_SHUTDOWN} sets."
     return StallReport(longest, "\n".join([*lines, _outlook(longest, shutdown)]), fault)
 

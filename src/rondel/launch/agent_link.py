@@ -25,7 +25,7 @@ _SWEEP_SECONDS = 5
 
 
 class AgentLink(Connection):
-    """Starts the agent, and calls `handle(link, verb, *arguments)` from a thread of its own for each
+    """Starts the agent, and calls `handle(link, verb, *arguments)` from threads of its own for each
     message. The first is "greeted" and the last is always "lost". No method blocks."""
 
     def __init__(self, host: str, job: JobSpec, handle: Callable[..., object]) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
 
 from rondel.launch import elastic, fixed, reaper
 from rondel.launch.attempt import ENDING, Attempt
@@ -24,7 +23,10 @@ class Supervisor:
     def run(self) -> Blame:
         """Returns when no process of the job is left, and the user has been told why."""
         restarts, limit = 0, self._job.max_restarts
-        with self._taking_signals():
+        with contextlib.ExitStack() as restore:
+            for number in _signals_to_take():
+                before = signal.signal(number, self._on_signal)
+                restore.callback(signal.signal, number, before or signal.SIG_DFL)
             while True:
                 result = self._run_attempt(first=not restarts)
                 if not result.status or result.final or restarts == limit or self.signalled:
@@ -54,16 +56,9 @@ class Supervisor:
             self.signalled = self.signalled or number
         self.attempt.pool.post(self.attempt.on_signal, number)
 
-    @contextlib.contextmanager
-    def _taking_signals(self) -> Iterator[None]:
-        numbers = [*reaper.PASSED_ON, signal.SIGTSTP]
-        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
-            numbers.remove(signal.SIGHUP)
-        if threading.current_thread() is not threading.main_thread():
-            numbers = []
-        before = {number: signal.signal(number, self._on_signal) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+def _signals_to_take() -> list[int]:
+    numbers: list[int] = [*reaper.PASSED_ON, signal.SIGTSTP]
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
+        numbers.remove(signal.SIGHUP)
+    return numbers if threading.current_thread() is threading.main_thread() else []
