@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+import rondel
 from cluster import Cluster, or_skip
 from launch.conftest import ODD, reports
 from rondel.launch import agent_commands, master_addr, mpi
@@ -156,6 +157,28 @@ def test_a_missing_directory_or_python_is_named_with_its_host(cluster):
     result = cluster.run("node1", python, *RUN[1:], "-H", "node2", "true")
     assert result.returncode == 1
     assert "  node2: env: " in result.stderr and python in result.stderr
+
+
+def test_a_host_with_another_version_is_named(cluster):
+    code = "import sys, rondel.cli; rondel.__version__ = '0.0'; sys.exit(rondel.cli.main())"
+    result = cluster.run("node1", sys.executable, "-c", code, "run", "-H", "node2,node3", "true")
+    said = f"  node2, node3: it has rondel {rondel.__version__} and the launcher has 0.0. Install the same"
+    assert (result.returncode, said in result.stderr) == (1, True), result.stderr
+    assert not cluster.leftovers()
+
+
+def test_an_elastic_job_leaves_out_hosts_that_refuse_or_do_not_answer(cluster):
+    hang = '[ "$(hostname)" != node2 ] || { cat >/dev/null; exit; }'
+    (profile := cluster.directory / "home/.bashrc").write_text(hang)
+    line = "-np", 1, "--min-np", 1, "--max-np", 3, "-H", "node1,node2,stranger@node3", "--start-timeout", 5
+    try:
+        result = cluster.run("node1", *RUN, *line, "printenv", "WORLD_SIZE", check=True)
+    finally:
+        profile.unlink()
+    assert result.stdout == "[0]<stdout>:1\n"
+    assert result.stderr.count("a host cannot be reached") == 2
+    assert "  node2: no answer within 5 s" in result.stderr and "Permission denied" in result.stderr
+    assert not cluster.leftovers()
 
 
 def test_a_login_that_hangs_ends_at_the_start_timeout(cluster):

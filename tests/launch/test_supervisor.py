@@ -317,6 +317,21 @@ def test_a_signal_ends_the_ranks_while_nobody_reads_the_output(launcher):
     assert job.returncode == 143
 
 
+def test_the_launcher_names_its_threads_and_puts_signal_handlers_back():
+    code = """if True:
+        import signal, sys, threading, rondel.cli
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        names = set()
+        threading.settrace(lambda *_: names.add(threading.current_thread().name) or sys.settrace(None))
+        status = rondel.cli.main()
+        print(status, signal.getsignal(signal.SIGUSR1).__name__, *names)
+    """
+    result = subprocess.run([PYTHON, "-c", code, "run", "-np", "1", "true"], capture_output=True, text=True)
+    status, handler, *names = result.stdout.split()
+    assert (status, handler) == ("0", "<lambda>")
+    assert len(names) > 2 and all(name.startswith("rondel-") for name in names), names
+
+
 def test_the_launcher_does_not_import_torch():
     code = "import sys, horovod.runner.launch, rondel.launch.agent; sys.exit('torch' in sys.modules)"
     assert subprocess.run([PYTHON, "-c", code]).returncode == 0
