@@ -11,12 +11,12 @@ from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
 from rondel.torch import arguments, no_compile
 
-_Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+_Rule = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 class _Collective(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, forward: _Step, backward: _Step, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, forward: _Rule, backward: _Rule, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.rule = backward
         return tuple(forward(tensors))
 
@@ -26,7 +26,7 @@ class _Collective(torch.autograd.Function):
         return None, None, *ctx.rule(gradients)
 
 
-def _run(forward: _Step, backward: _Step, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def _run(forward: _Rule, backward: _Rule, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if torch.is_grad_enabled() and any([getattr(tensor, "requires_grad", False) for tensor in tensors]):
         return _Collective.apply(forward, backward, *tensors)
     return forward(tensors)
