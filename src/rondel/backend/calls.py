@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rondel.agreement.notes import Notes, Uniform, distinct
 from rondel.compat import distributed
 from rondel.errors import MismatchError
 from rondel.runtime import collectives, layouts, reductions
-from rondel.runtime.call import Call, Notes
+from rondel.runtime.call import Call
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
 from rondel.text.tables import who
@@ -162,6 +163,8 @@ def _with_counts(
     """A call whose parts may differ in size. Each member checks that all get as much as they expect."""
 
     def perform(notes: Notes) -> None:
+        if isinstance(notes, Uniform) and len({*notes.note[1], *notes.note[2]}) == 1:  # all parts are equal
+            return move(notes)
         sent = zip(*[notes[rank][1] for rank in group.members], strict=True)
         for receiver, coming in zip(group.members, sent, strict=True):
             if coming != (due := notes[receiver][2]):
@@ -185,7 +188,7 @@ def _exchange(
     sources = layouts.unaliased(sources, targets)
 
     def move(notes: Notes) -> None:
-        longest = max([note[0][0] for note in notes.values()]) * sources[0].itemsize
+        longest = max([note[0][0] for note in distinct(notes)]) * sources[0].itemsize
         group.transport(sources[0].device).alltoall(sources, targets, longest)
 
     return _with_counts(group, kind, options, sources, targets, move)

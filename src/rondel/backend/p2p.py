@@ -1,18 +1,23 @@
 """send and recv. Each direction and tag between two ranks is a queue of its own, so their order is free."""
 
+import ctypes
 from datetime import timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from torch import Tensor
 
+from rondel.agreement import events
+from rondel.agreement.notes import Notes
 from rondel.backend import calls
 from rondel.backend.work import Work
 from rondel.compat.distributed import SourceRank
 from rondel.errors import HorovodInternalError
-from rondel.runtime import events, layouts
-from rondel.runtime.call import Call, Notes
+from rondel.runtime import layouts
+from rondel.runtime.call import Call
 from rondel.runtime.engine import Engine
 from rondel.runtime.group import Group
+
+_MOST_IN_NOTE = 256  # bytes that travel with the agreement, in a job whose monitors decide
 
 
 class _Transfer(SourceRank, Work):
@@ -43,17 +48,27 @@ class PointToPoint:
     def start(self, tensor: Tensor, source: int, target: int, tag: int) -> Work:
         """This rank is the source or the target."""
         group, engine, pair = self._group, self._group.engine, self._pair(source, target, tag)
-        described, sender = calls.counted(tensor, tensor.numel()), pair.members.index(group.members[source])
+        described, sender = calls.counted(tensor, tensor.numel()), group.members[source]
 
         def build(tensors: list[Tensor]) -> Call:
-            def perform(_: Notes) -> None:
-                pair.transport(tensor.device).broadcast(tensors, sender)
-
-            return pair.call(events.P2P, None, perform, tensors=described)
+            call = pair.call(events.P2P, None, partial(self._move, pair, tensors, sender), tensors=described)
+            call.passive = self._in_note(tensor)
+            if call.passive and source == group.index:
+                call.note = ctypes.string_at(tensors[0].data_ptr(), tensor.nbytes)
+            return call
 
         call = build([layouts.plain(tensor)]) if source == group.index else calls.writing([tensor], build)
         start = engine.defer if group.routes.local and tensor.is_cpu else engine.submit
         return _Transfer(engine, start(call), tensor, [source])
+
+    def _in_note(self, tensor: Tensor) -> bool:
+        return not self._group.routes.local and tensor.is_cpu and tensor.nbytes <= _MOST_IN_NOTE
+
+    def _move(self, pair: Group, tensors: list[Tensor], sender: int, notes: Notes) -> None:
+        if not self._in_note(tensor := tensors[0]):
+            pair.transport(tensor.device).broadcast(tensors, pair.members.index(sender))
+        elif sender != pair.engine.rank:
+            ctypes.memmove(tensor.data_ptr(), notes[sender], tensor.nbytes)
 
     def receive_any(self, tensor: Tensor, tag: int) -> Work:
         group, sources = self._group, list[int]()
@@ -64,11 +79,10 @@ class PointToPoint:
             def perform(notes: Notes) -> None:
                 (sender,) = notes.keys() - {group.engine.rank}
                 sources.append(group.members.index(sender))
-                pair = self._pair(sources[0], group.index, tag)
-                pair.transport(tensor.device).broadcast(tensors, pair.members.index(sender))
+                self._move(self._pair(sources[0], group.index, tag), tensors, sender, notes)
 
             key = group.key(events.P2P, None)[0], self._space(group.index, tag) + events.ANY_SOURCE, None
-            return Call(key, (events.P2P, {}, described), None, perform, any_source=True)
+            return Call(key, (events.P2P, {}, described), None, perform, entry_kind=events.RECV_ANY)
 
         described = calls.counted(tensor, tensor.numel())
         return _Transfer(group.engine, group.engine.submit(calls.writing([tensor], build)), tensor, sources)
@@ -76,7 +90,7 @@ class PointToPoint:
     def close(self) -> None:
         """Withdraw each recv from any rank, or it could take a send in a later group of this name."""
         for call in self._group.engine.calls():
-            if call.any_source and call.key[1].split()[0] == self._name:
+            if call.entry_kind == events.RECV_ANY and call.key[1].split()[0] == self._name:
                 self._group.engine.cancel(call)
 
     def _space(self, target: int, tag: int) -> str:

@@ -79,8 +79,7 @@ def create(options: Any) -> ProcessGroupRondel:
             f'the first "rondel" group lacks {name_ranks(outsiders)}, so no later one can have them. '
             "Make a group of all ranks first."
         )
-    if 1 < len(ranks) < world.job.size:
-        world.job.engine.saw_subgroup = True
+    world.job.has_subgroups = True  # any two ranks may send and recv
     name, timeouts = options.group_id, world.job.engine.timeouts
     timeouts[name] = options.timeout.total_seconds()
 

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from rondel.agreement import events
 from rondel.compat import autograd
 from rondel.errors import HorovodInternalError
-from rondel.runtime import events, reports
 from rondel.runtime.call import Call
 from rondel.runtime.engine import Engine
 
@@ -46,7 +46,7 @@ class Work(dist.Work):
             self._engine.until(call, lambda: call.done or time.monotonic() > deadline)
             if not call.done:
                 raise HorovodInternalError(
-                    f"{reports.title(call.key, call.spec)} did not finish within "
+                    f"{call.title} did not finish within "
                     f"{timeout.total_seconds():g} s. It goes on, and can be waited for again."
                 )
         self._waiting = True
@@ -61,7 +61,7 @@ class Work(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        self._engine.start_deferred()
+        self._engine.hasten(self._call)
         return self._call.done
 
     def is_success(self) -> bool:
@@ -75,7 +75,7 @@ class Work(dist.Work):
         return self._outputs
 
     def get_future(self) -> Future[Any]:
-        self._engine.start_deferred()
+        self._engine.hasten(self._call)
         self._promises.append(promise := Future[Any]())
         if not self._call.done:
             self._call.on_done = self._on_done
@@ -85,7 +85,7 @@ class Work(dist.Work):
         if autograd.graph_task_id() >= 0 and self._call.spec[0] != events.P2P:
             # DDP waits for its futures in C++ when the backward pass ends. Waiting just before that tells
             # the other ranks, so a deadlock is found, and lets errors keep their class.
-            autograd.queue_callback(self.wait)
+            autograd.queue_callback(self.wait)  # type: ignore[arg-type]
         return future
 
     def _value(self, _: Future[Any]) -> list[Tensor]:

@@ -7,9 +7,6 @@ Ranks connect to their host's monitor, and the monitors to the first host's, the
     to everybody        failed RANK TEXT (all calls fail), gone RANK TEXT (calls that need the rank fail)
     between hosts       fatal RANK TEXT GRACEFUL (ranks are killed), hung, all left, beat, bye
     the one request     status STACKS
-
-`handlers` maps each verb to its function. A further service for the job, such as ordering its calls, takes
-`Peers` and adds its own verbs there, as StatusCollector does.
 """
 
 import contextlib
@@ -43,6 +40,7 @@ class JobConfig(NamedTuple):
     hosts: list[list[int]]
     first: int  # the first rank of this host
     peers: list[int]  # whose sockets are passed along
+    relayed: list[int]  # likewise, for agreement; none if the ranks agree in shared memory
     processes: list[list[int]]  # for each rank in the monitor's PID namespace: rank, `stack_dump.register()`
     warning: float
     shutdown: float
@@ -76,6 +74,7 @@ class JobMonitor:
         self._forwarded_at = self._reported_at = -math.inf
         self._reported = 0.0  # the length of the stall in the last report
         self._over = threading.Event()
+        self.stop_agreement: Callable[[], None] = lambda: None
         self.handlers: dict[str, Callable[..., object]] = {  # each takes the peer, then the arguments
             **self.collector.handlers,
             "left": self._leave,
@@ -93,7 +92,7 @@ class JobMonitor:
         return self.handlers[verb](peer, *arguments)
 
     def run(self) -> None:
-        """Returns when this host's last rank has finished."""
+        """Returns when this host's last rank has finished; on the head, when all hosts have."""
         config, peers = self.config, self._peers
         for peer in self._channels:
             in_thread(self._read, peer)
@@ -102,6 +101,7 @@ class JobMonitor:
         if config.check_idle:
             in_thread(self._repeat, stalls.idle_interval(config.warning), self._sample_idle)
         self._over.wait()
+        self.stop_agreement()
         peers.send(peers.hosts(), "bye")
         with peers.changed:  # let them close first: closing with unread data would reset the connection
             peers.changed.wait_for(lambda: not peers.hosts(), 0.3)
@@ -124,14 +124,14 @@ class JobMonitor:
             if peer in self._processes:
                 self._processes[peer].close()
             peers.finished.add(peer)
-            if peers.finished >= peers.local:
-                self._over.set()
-                return  # `run` says bye first: once this rank has ended, a launcher may kill the monitor
         elif link.said_bye:
             peers.finished.update(self._ranks_of[peer])
         elif peer not in peers.left and not self._over.is_set():
             self._on_lost_host(peer, silent=link.silence >= link.timeout)
-        self._channels[peer].close()
+        if peers.finished >= peers.local and (self.config.first or not peers.hosts()):
+            self._over.set()  # `run` says bye before it closes: then a launcher may kill the monitor
+        else:
+            self._channels[peer].close()
 
     def _leave(self, rank: int) -> None:
         self._peers.left.add(rank)
@@ -168,6 +168,7 @@ class JobMonitor:
     def _fail(self, rank: int, text: str) -> None:
         if self._failed.acquire(blocking=False):
             self._peers.send(list(self._peers.links), "failed", rank, text)
+            self.stop_agreement()
 
     def _on_fatal(self, peer: int, rank: int, text: str, graceful: bool = False) -> None:
         self._aware.discard(peer)

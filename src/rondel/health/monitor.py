@@ -15,11 +15,12 @@ import threading
 from collections.abc import Callable, Mapping
 
 import rondel
+from rondel.agreement.server import Server
 from rondel.health import rank_status
 from rondel.health.job_monitor import JobConfig, JobMonitor
 from rondel.net import wire
 from rondel.system import machine
-from rondel.system.processes import OomHistory, Process
+from rondel.system.processes import OomHistory, Process, in_thread
 
 VARIABLE = "RONDEL_MONITOR"
 
@@ -57,9 +58,14 @@ class Monitor:
         wire.allow_connections(256 + 8 * len(config.peers))
         channels = {peer: wire.Channel(socket.socket(fileno=take())) for peer in config.peers}
         channels[config.first] = first
+        relayed = {peer: wire.Channel(socket.socket(fileno=take())) for peer in config.relayed}
         processes = {rank: Process(pid, take(), self.children.get(pid)) for rank, pid, *_ in config.processes}
         with open(take(), "w", buffering=1, errors="backslashreplace") as stderr:
             job = JobMonitor(config, channels, processes, stderr, self.oom, self._on_hung)
+            if relayed:
+                server = Server(config.hosts, config.names, config.first, relayed)
+                job.stop_agreement = server.stop
+                in_thread(server.run)
             self._jobs.append(job)
             job.run()
             self._jobs.remove(job)
@@ -85,16 +91,17 @@ def dial_agent() -> wire.Channel | None:
     return None
 
 
-def hand_over(channel: wire.Channel, config: JobConfig, links: Mapping[int, wire.Channel]) -> None:
-    """Have a monitor watch a job. It gets the `links`, a pidfd for each rank, and stderr for its reports."""
+def hand_over(channel: wire.Channel, config: JobConfig, *trees: Mapping[int, wire.Channel]) -> None:
+    """Have a monitor watch a job. It gets the links, a pidfd for each rank, and stderr for its reports."""
 
     def give(descriptor: int) -> None:
         channel.send(b"descriptor", [descriptor])
         os.close(descriptor)
 
     channel.send(json.dumps({"job": config}).encode())
-    for peer in config.peers:
-        give(links[peer].socket.detach())
+    for links in trees:
+        for link in links.values():
+            give(link.socket.detach())
     for _, pid, *_ in config.processes:
         try:
             pidfd = machine.process_handle(pid)  # a rank may be reaped before a new monitor could open it

@@ -59,19 +59,22 @@ class _Framed:
     def _read(self) -> bytes:
         return os.read(self.fileno(), _READ_BYTES)
 
+    def _take(self) -> bytes | None:
+        buffer = self._buffer
+        if len(buffer) < _LENGTH.size:
+            return None
+        if (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]) > MAX_MESSAGE:
+            raise ConnectionError(f"a message of {end} bytes is over the limit of {MAX_MESSAGE}")
+        if len(buffer) < end:
+            return None
+        message = bytes(buffer[_LENGTH.size : end])
+        del buffer[:end]
+        return message
+
     def receive(self, timeout: float | None = None) -> bytes | None:
-        """The next message, or None if it is not whole after `timeout`. Call with 0 until None after a
-        selector reports the channel: one read may bring several."""
+        """The next message, or None if it is not whole after `timeout`."""
         deadline = None if timeout is None else time.monotonic() + timeout
-        while True:
-            if len(self._buffer) >= _LENGTH.size:
-                end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
-                if end > MAX_MESSAGE:
-                    raise ConnectionError(f"a message of {end} bytes is over the limit of {MAX_MESSAGE}")
-                if len(self._buffer) >= end:
-                    message = bytes(self._buffer[_LENGTH.size : end])
-                    del self._buffer[:end]
-                    return message
+        while (message := self._take()) is None:
             if (descriptor := self.fileno()) < 0:
                 raise ConnectionError("the connection is closed")
             if deadline is not None and not ready(descriptor, select.POLLIN, deadline - time.monotonic()):
@@ -79,6 +82,7 @@ class _Framed:
             if not (data := self._read()):
                 raise ConnectionError("the peer closed the connection")
             self._buffer += data
+        return message
 
 
 class Channel(_Framed):
@@ -106,6 +110,15 @@ class Channel(_Framed):
     def send_last(self, message: bytes, descriptors: Sequence[int] = ()) -> None:
         with contextlib.closing(self):
             self.send(message, descriptors)
+
+    def receive_ready(self) -> list[bytes]:
+        """Read once, as after a poll, and return the messages that are whole. It takes no descriptors."""
+        if not (data := self.socket.recv(_READ_BYTES)):
+            raise ConnectionError("the peer closed the connection")
+        if not self._buffer and len(data) == _LENGTH.size + int.from_bytes(data[: _LENGTH.size], "big"):
+            return [data[_LENGTH.size :]]
+        self._buffer += data
+        return [*iter(self._take, None)]
 
     def _read(self) -> bytes:
         # Not socket.recv_fds, which would drop MSG_CMSG_CLOEXEC.

@@ -10,10 +10,11 @@ from types import FrameType
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from rondel.agreement import events
 from rondel.health.rank_status import PendingCall, RankStatus
-from rondel.runtime import events, reports
 from rondel.runtime.call import Call
 from rondel.runtime.engine import Engine
+from rondel.runtime.lines import user_line
 from rondel.text.tables import who
 
 SAMPLE_SECONDS = 0.1
@@ -38,7 +39,7 @@ class Activity:
         self._engine, self._thread = engine, threading.get_ident()
         self._samples: deque[tuple[float, float]] = deque(maxlen=_SAMPLES)  # time in all, and blocked
         self._position = -1
-        self._log_silence = 0.0  # time with a call unfinished since the job's log last grew
+        self._log_silence = 0.0  # time with a call unfinished since any rank last finished one
 
     def sample(self, elapsed: float) -> float:
         """Age the calls, and enforce their timeouts. Returns for how long the rank has been stalled."""
@@ -50,11 +51,8 @@ class Activity:
         for call in calls:
             # As on Gloo, an isend or irecv has no timeout until it is waited for.
             if call.spec[0] != events.P2P or call.thread or call is engine.current:
-                if (
-                    call.age
-                    >= (timeout := call.timeout or engine.timeouts.get(call.key[1].split()[0], 0))
-                    > 0
-                ):
+                timeout = call.timeout or engine.timeouts.get(call.key[1].split()[0], 0)
+                if call.age >= timeout > 0 and not engine.failure:
                     self._time_out(call, timeout)
                 call.age += counted
         return max(map(self._stalled, calls), default=0)
@@ -74,14 +72,14 @@ class Activity:
 
     def _stalled(self, call: Call) -> float:
         """A join, or an unmatched send or recv, may rightly stay pending for as long as other calls go on."""
-        open_ended = call.spec[0] in ("join", events.P2P) and call is not self._engine.current
+        open_ended = call.spec[0] in events.OPEN_ENDED and call is not self._engine.current
         return self._log_silence if open_ended else call.age
 
     def _describe(self, call: Call) -> PendingCall:
         return PendingCall(
             key=repr(call.key),
-            call=reports.title(call.key, call.spec),
-            line=call.line or reports.user_line(self._frame(call)),
+            call=call.title,
+            line=call.line or user_line(self._frame(call)),
             members=call.key[0],
             seconds=self._stalled(call),
         )
@@ -100,14 +98,12 @@ class Activity:
 
     def _time_out(self, call: Call, timeout: float) -> None:
         """Calls match by order, so after one is given up no later one can be trusted, on any rank."""
-        engine, awaited = self._engine, []
-        if call is not engine.current and engine.lock.acquire(timeout=SAMPLE_SECONDS):
-            requests = engine.matcher.open.get(call.key, {}).get(engine.rank, ())
-            awaited = next((engine.matcher.missing(engine.rank, r) for r in requests if r.token is call), [])
-            engine.lock.release()
-        elif call.awaited is not None:
-            awaited = [call.awaited]
-        others = [rank for rank in engine.matcher.members(call.key) if rank != engine.rank] or [engine.rank]
+        engine = self._engine
+        awaited = [call.awaited] if call.awaited is not None else engine.missing(call)
+        if call.done:
+            return
+        members = call.key[0] or range(len(engine.hosts))
+        others = [rank for rank in members if rank != engine.rank] or [engine.rank]
         whom = who(awaited, engine.hosts) if awaited else f"data from {who(others, engine.hosts)}"
         where = "{call} at {line}".format(**self._describe(call))
         engine.fail(

@@ -9,9 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from rondel.runtime import collectives, events
-from rondel.runtime.call import Call
-from rondel.runtime.engine import PATIENCE
+from rondel.agreement import events
+from rondel.agreement.client import PATIENCE
+from rondel.runtime import collectives
+from rondel.runtime.call import Call, keep_notes
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
 from rondel.transport.routes import NATIVE
@@ -54,7 +55,10 @@ def _run(
             # As a note, False means what None does. It tells a rank that has staged its operand from one
             # on the ordinary path.
             entry = events.encode(events.POST, call.key, call.spec, False if reduces else call.note)
-            record, members = Call(call.key, call.spec, None, dict), host.transport(group.members).native
+            record, members = (
+                Call(call.key, call.spec, None, keep_notes),
+                host.transport(group.members).native,
+            )
             cached = _core.CachedCall(
                 record, build, host.log, members, entry, PATIENCE, source.nbytes, target.nbytes
             )

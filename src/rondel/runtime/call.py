@@ -5,9 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rondel.runtime.events import Key, Spec
+from rondel.agreement import events, reports
+from rondel.agreement.events import Key, Spec
+from rondel.agreement.notes import Notes
 
-Notes = dict[int, Any]  # by rank, in the order of arrival; a rank that has joined has none
+
+def keep_notes(notes: Notes) -> Notes:
+    """The `perform` of a call that moves no data."""
+    return notes
 
 
 @dataclass(slots=True, eq=False)
@@ -22,7 +27,8 @@ class Call:
     note: Any
     perform: Callable[[Notes], Any]
     optional: bool = False  # dropped, without an error, if it cannot be matched
-    any_source: bool = False  # a recv from whichever member sends first
+    entry_kind: int = events.POST  # or RECV_ANY, or FOLD
+    passive: bool = False  # its data travels as a note, so no peer needs this rank to make progress
     limit: float = math.inf  # seconds after which a waiting rank cancels it
     timeout: float = 0  # seconds after which the job fails; 0 for the timeout of its group
     on_done: "Callable[[Call], None] | None" = None
@@ -35,5 +41,10 @@ class Call:
     thread: int = 0  # the last thread to have been blocked in it
     awaited: int | None = None  # the rank whose data it waits for, if the transport knows
     age: float = 0  # seconds, as counted by activity.py
+    deferred: bool = False  # a send or recv that was not announced at once
     serial: int = 0
     posted: float = 0
+
+    @property
+    def title(self) -> str:
+        return reports.title(self.key, self.spec[0])

@@ -1,17 +1,18 @@
 """The collectives on tensors. Each function checks its arguments and returns a call for the engine to run."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rondel.agreement.events import Spec
+from rondel.agreement.notes import Notes, distinct
 from rondel.compat.serialization import sparse_parts
 from rondel.errors import HorovodInternalError, MismatchError
-from rondel.runtime import layouts, reductions
-from rondel.runtime.call import Call, Notes
-from rondel.runtime.events import Spec
+from rondel.runtime import layouts, reductions, scalars
+from rondel.runtime.call import Call
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
 from rondel.transport import streams
@@ -30,17 +31,24 @@ def _describe(tensors: Sequence[Tensor], free_rows: bool = False) -> tuple[Any, 
     return described
 
 
+def _layouts(group: Group, notes: Notes) -> Collection[Any]:
+    return (
+        distinct(notes) if len(notes) == group.size else [*notes.values(), None]
+    )  # stand-ins are contiguous
+
+
 def allreduce(
     group: Group, name: str | None, sources: Sequence[Tensor], targets: Sequence[Tensor], op: Op
 ) -> Call:
     """The result is `targets`, which may be `sources`."""
     described = _describe(sources)
     reductions.check(op, sources)
+    note = layouts.note(sources, targets)
+    if not group.routes.local and scalars.suit(op, sources):
+        return scalars.allreduce(group, name, sources[0], targets, op, described)
 
     def perform(notes: Notes) -> Sequence[Tensor]:
-        if len(notes) < group.size:
-            notes = {**notes, -1: None}  # stand-ins are contiguous
-        layouts.apply(partial(reductions.allreduce, group, op), sources, targets, notes.values())
+        layouts.apply(partial(reductions.allreduce, group, op), sources, targets, _layouts(group, notes))
         return targets
 
     def perform_whole(notes: Notes) -> Sequence[Tensor]:
@@ -48,7 +56,6 @@ def allreduce(
             reductions.adasum(group, op, source, target)
         return targets
 
-    note = layouts.note(sources, targets)
     run = perform_whole if op.name == "Adasum" else perform
     return group.call("allreduce", name, run, op.options(), described, note)
 
@@ -90,13 +97,11 @@ def broadcast(
         described = tuple((*each, label) for each, label in zip(described, labels, strict=True))
 
     def perform(notes: Notes) -> Sequence[Tensor]:
-        if root not in notes:
+        if len(notes) < group.size and root not in notes:
             raise MismatchError(f"rank {root} has joined, so it cannot be the root of a broadcast.")
-        if len(notes) < group.size:
-            notes = {**notes, -1: None}
         transport, index = group.transport(tensors[0].device), group.members.index(root)
         layouts.apply(
-            lambda _, targets: transport.broadcast(targets, index), tensors, tensors, notes.values()
+            lambda _, targets: transport.broadcast(targets, index), tensors, tensors, _layouts(group, notes)
         )
         return tensors
 
@@ -152,7 +157,7 @@ def alltoall(group: Group, name: str | None, tensor: Tensor, splits: list[int]) 
 
     def perform(notes: Notes) -> tuple[Tensor, list[int]]:
         rows = [notes[rank][1][group.index] if rank in notes else 0 for rank in group.members]
-        longest = max(max(note[1]) for note in notes.values()) * source.shape[1:].numel() * source.itemsize
+        longest = max(max(note[1]) for note in distinct(notes)) * source.shape[1:].numel() * source.itemsize
         result = source.new_empty((sum(rows), *source.shape[1:]))
         parts = source[: sum(splits)].split_with_sizes(splits)
         group.transport(source.device).alltoall(parts, result.split_with_sizes(rows), longest)

@@ -1,21 +1,25 @@
-"""Posts calls to the job's log, feeds the log to the matcher, and runs the calls that match.
+"""Announces this rank's calls, and runs them in the order in which they are agreed.
 
 A thread that waits for a call also makes progress. A progress thread does so for asynchronous calls.
 """
 
 import contextlib
 import math
+import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
+from rondel.agreement import decisions, events, matcher, notes, reports
+from rondel.agreement.client import PATIENCE, Agreement
+from rondel.agreement.decisions import Decision
+from rondel.agreement.events import Key, Spec
+from rondel.agreement.notes import Notes
 from rondel.errors import DeadlockError, HorovodInternalError, MismatchError, PeerError
-from rondel.runtime import events, reports
-from rondel.runtime.call import Call, Notes
-from rondel.runtime.events import Key, Spec
-from rondel.runtime.matcher import Matcher, Outcome, Verdict
+from rondel.runtime.call import Call, keep_notes
+from rondel.runtime.lines import user_line
 from rondel.runtime.timeline import Timeline
 from rondel.text.messages import say
 from rondel.text.tables import who
@@ -25,25 +29,12 @@ from rondel.transport.routes import NATIVE
 if NATIVE:
     from rondel import _core
 
-PATIENCE = 0.003  # seconds before a rank logs that it is blocked, which is how deadlocks are found
 DEADLOCK_WARNING_SECONDS = 3.0  # for a deadlock that another thread could still resolve
 DAEMON_THREAD_SECONDS = 10.0  # how long a daemon thread that has never made a call gets to resolve one
 _P2P_PATIENCE = 0.0002  # before a send or recv wakes its peer, which may have deferred the other half
 _TICK = 0.1
+_ANSWER_SECONDS = 1.0
 _AGREED = 2  # Log::Agreement; 1 if the entry was only appended, and 0 if not even that
-
-
-class Log(Protocol):
-    """See csrc/log.h."""
-
-    def append(self, entry: bytes, /) -> bool: ...
-    def read(self) -> tuple[int, bytes] | None: ...
-    def position(self) -> int: ...
-    def wait(self, position: int, limit: float, spin: bool, /) -> bool: ...
-    def agree(self, entry: bytes, head: int, members: int, patience: float, /) -> dict[int, bytes] | int: ...
-    def wake(self, rank: int, /) -> None: ...
-    def await_wakeup(self, limit: float, /) -> bool: ...
-    def leave(self) -> None: ...
 
 
 def _not_cached(*_: object) -> bool:
@@ -51,19 +42,20 @@ def _not_cached(*_: object) -> bool:
 
 
 class Engine:
-    def __init__(self, rank: int, hosts: Sequence[str], log: Log, blame: Callable[[int, str], None]) -> None:
+    def __init__(
+        self, rank: int, hosts: Sequence[str], agreement: Agreement, blame: Callable[[int, str], None]
+    ) -> None:
         """`blame(rank, text)` is told of each rank, this one too, that ends the job's communication."""
-        self.rank, self.hosts, self.log, self._blame = rank, hosts, log, blame
-        self.matcher = Matcher(range(len(hosts)))
+        self.rank, self.hosts, self.log, self._blame = rank, hosts, agreement.log, blame
+        self._agreement, self._everyone = agreement, range(len(hosts))
         self.stand_in: Callable[[Key, Spec, Notes], None] = lambda key, spec, notes: None
         # Given a rank whose connection has closed and a description of that, finds the root cause.
         self.inquire: Callable[[int, str], tuple[int, str]] = lambda rank, text: (rank, text)
         self.timeouts: dict[str, float] = {}  # seconds, by the name of a torch.distributed group
         self.timeline: Timeline | None = None
         self.failure: HorovodInternalError | None = None
-        self.saw_subgroup = False
-        # `lock` guards the log, the matcher and the queues. While `idle`, no call is pending on any rank,
-        # and a blocking call may take the fast path, which skips the matcher.
+        # `lock` guards the agreement and the queues. While `idle`, no call is pending, and a blocking
+        # call may take the fast path.
         self.lock = threading.RLock()
         self.idle = True
         self.fast_path = _core.FastPath(self) if NATIVE else None  # see csrc/fast_path.h
@@ -74,11 +66,12 @@ class Engine:
         self._performing: Call | None = None
         self._deferred: Call | None = None
         self._names: set[Key] = set()
-        self._unread: deque[Call] = deque()  # posted, and not yet read back from the log
-        self._ready: deque[Verdict] = deque()
+        self._undecided: dict[int, Call] = {}  # by serial
+        self._ready: deque[Decision] = deque()
+        self._missing: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
         self._serial = 0
         self._callers: set[int] = set()
-        self._closed = self._raised = False
+        self._closed = self._raised = self._left = False
         self._peer_errors: deque[BaseException] = deque(maxlen=256)
         self._progress = threading.Thread(target=self._make_progress, name="rondel-progress", daemon=True)
         self._progress.start()
@@ -103,7 +96,8 @@ class Engine:
         """Make a call and return at once."""
         with self.lock:
             self._post(call, self._encode(call)[1])
-        self.log.wake(self.rank)
+        if not call.passive:
+            self.log.wake(self.rank)
         return call
 
     def defer(self, call: Call) -> Call:
@@ -114,11 +108,18 @@ class Engine:
         """
         with self.lock:
             if self.idle:
-                call.line, self._deferred, self.idle = reports.user_line(), call, False
+                call.line, call.deferred, self._deferred, self.idle = user_line(), True, call, False
                 return call
         return self.submit(call)
 
-    def start_deferred(self) -> None:
+    def hasten(self, call: Call) -> None:
+        """Have a deferred or passive call go on in the background: nobody may ever wait for it."""
+        self._start_deferred()
+        if call.passive and not call.done:
+            call.passive = False
+            self.log.wake(self.rank)
+
+    def _start_deferred(self) -> None:
         if not self._deferred:
             return
         with self.lock:
@@ -131,33 +132,45 @@ class Engine:
 
     def attempt(self, call: Call, head: int, entry: bytes) -> int:
         """For the fast path: agree on a call that is not cached, and move its data."""
-        self.saw_subgroup |= bool(call.key[0])
-        patience = _P2P_PATIENCE if call.spec[0] == events.P2P else PATIENCE
-        notes = self.log.agree(entry, head, len(call.key[0] or self.hosts), patience)
-        if isinstance(notes, int):
-            return notes
-        call.result = call.perform({rank: events.decode_note(note) for rank, note in notes.items()})
+        patience = _P2P_PATIENCE if call.deferred else PATIENCE
+        found = self._agreement.attempt(entry, head, call.key[0] or self._everyone, patience)
+        if isinstance(found, int):
+            return found
+        call.result = call.perform(found)
         return _AGREED
 
     def adopt(self, call: Call) -> None:
         """Track a call whose entry is in the log. The lock has been held since before it was appended."""
-        self._serial += 1
-        call.serial, call.posted, call.line = self._serial, time.monotonic(), call.line or reports.user_line()
+        call.serial = self._serial = self._agreement.count()
+        call.posted, call.line = time.monotonic(), call.line or user_line()
         self._callers.add(threading.get_native_id())  # Python soon reuses its own ids
-        self._unread.append(call)
+        self._undecided[call.serial] = call
         self._pending.add(call)
         if call.key[2] is not None:
             self._names.add(call.key)
         self.idle = False
         if call.spec[0] == events.P2P:
-            for peer in self.matcher.members(call.key):
+            for peer in call.key[0] or self._everyone:
                 if peer != self.rank:
                     self.log.wake(peer)
 
     def cancel(self, call: Call) -> None:
         """Drop a call on this rank, unless all members have made it by now. It must still be waited for."""
         with self.lock:
-            self._append(events.encode(events.CANCEL, call.key, note=self._serial - call.serial))
+            self._append(events.encode(events.CANCEL, note=[self._serial - call.serial]))
+
+    def missing(self, call: Call) -> list[int]:
+        """The ranks that have yet to make a call; none if that is not known in time. For one other thread."""
+        if call.serial not in self._undecided or not self.lock.acquire(timeout=_TICK):
+            return []
+        try:
+            self.log.append(events.encode(events.ASK, note=[self._serial - call.serial]))
+        finally:
+            self.lock.release()
+        try:
+            return self._missing.get(timeout=_ANSWER_SECONDS)
+        except queue.Empty:
+            return []
 
     def wait(self, call: Call) -> Any:
         with self.lock:
@@ -178,7 +191,7 @@ class Engine:
             raise
         finally:
             self._waiting.pop(thread, None)
-            if self._pending:
+            if self._pending and not all(each.passive for each in self._pending.copy()):
                 self.log.wake(self.rank)
         if call.error:
             raise call.error
@@ -249,14 +262,11 @@ class Engine:
         """Tell the others, and finish the calls that they already count on."""
         with contextlib.suppress(HorovodInternalError):
             with self.lock:
-                self.start_deferred()
+                self._start_deferred()
                 self._append(events.encode(events.LEAVE, note=why))
-            self.await_leavers([self.rank])
-
-    def await_leavers(self, ranks: Sequence[int]) -> None:
-        call = Call((None, "shutdown", None), ("shutdown", {}, ()), None, dict)
-        self.until(call, lambda: self.matcher.left.keys() >= set(ranks))
-        self._advance()
+            self.until(
+                Call((None, "shutdown", None), ("shutdown", {}, ()), None, keep_notes), lambda: self._left
+            )
 
     def close(self) -> None:
         self.failure = HorovodInternalError("rondel has been shut down. Call init() first.")
@@ -277,8 +287,7 @@ class Engine:
         """Runs on the calling thread. Returns the length of the entry's head, and the entry."""
         if (tensors := call.spec[2]) and tensors[0][1] == "cuda":
             call.perform = streams.ordered(call.perform, self.tick)
-        kind = events.OFFER if call.optional else events.RECV_ANY if call.any_source else events.POST
-        head = events.encode_head(kind, call.key, call.spec)
+        head = events.encode_head(events.OFFER if call.optional else call.entry_kind, call.key, call.spec)
         entry = head + events.encode_note(call.note)
         if len(entry) > events.MAX_ENTRY:
             raise ValueError(
@@ -289,10 +298,9 @@ class Engine:
     def _post(self, call: Call, entry: bytes) -> None:
         if call.key in self._names:
             raise ValueError(
-                f"{reports.title(call.key, call.spec)} is still pending on this rank. "
-                "Wait for it first, or use another name."
+                f"{call.title} is still pending on this rank. Wait for it first, or use another name."
             )
-        self.start_deferred()
+        self._start_deferred()
         self._pending.add(call)  # already, so that a report shows it while the log is full
         try:
             self._append(entry)
@@ -311,24 +319,25 @@ class Engine:
     def _block(self, call: Call) -> None:
         """Make progress until `call` is done, and keep the other ranks told that this one is blocked."""
         logged, began, cycle_began, warned = None, time.monotonic(), math.inf, False
+        patience = self._agreement.patience()
         while (position := self._advance(call)) is not None:
-            if not self._await_entry(position, _TICK if logged else PATIENCE, not logged):
+            if not self._await_entry(position, _TICK if logged else patience, not logged):
                 self.tick()
-            elif not logged and time.monotonic() < began + PATIENCE:
+            elif not logged and time.monotonic() < began + patience:
                 continue
             now = time.monotonic()
             if now - call.posted > call.limit:
                 call.limit = math.inf
                 self.cancel(call)
             with self.lock:
-                state = self._serial - call.serial, self._only_caller(now - began), reports.user_line()
+                state = self._serial - call.serial, self._only_caller(now - began), user_line()
                 if state != logged and not call.done:
-                    self._append(events.encode(events.WAIT, call.key, note=(logged := state)))
-                cycle = self.matcher.cycle()
-            cycle_began = min(cycle_began, now) if min(cycle, default=None) == self.rank else math.inf
+                    self._append(events.encode(events.WAIT, note=(logged := state)))
+                cycle = self._agreement.cycle()
+            cycle_began = min(cycle_began, now) if cycle else math.inf
             if now - cycle_began > DEADLOCK_WARNING_SECONDS and not warned:
                 warned = True
-                say(reports.possible_deadlock(cycle, self.hosts))
+                say(f"warning: {cycle}\nThey go on waiting, as another thread may yet make a call.")
 
     def _only_caller(self, waited: float) -> bool:
         """Whether no other thread can be expected to make the call that the other ranks wait for."""
@@ -344,32 +353,20 @@ class Engine:
     def _await_entry(self, position: int, limit: float, spin: bool) -> bool:
         try:
             return self.log.wait(position, limit, spin)
-        except PeerError as lost:  # the rank that relayed the log to this one has gone
-            with self.lock:
-                needed = [self.matcher.leaver(call.key) for call in self._pending]
-                rank = next((rank for rank in [*needed, 0] if rank in self.matcher.left), None)
-            self.fail(*self._cause(lost.args[0] if rank is None else rank))
+        except PeerError:
+            self.fail(*self.inquire(self.rank, "has lost its host's monitor process."))
             return False
 
-    def _cause(self, rank: int) -> tuple[int, str]:
-        why = self.matcher.left.get(rank, "has died.")
-        return (rank, why) if why.startswith("has left") else self.inquire(rank, why)
-
     def _read(self, until: Call | None = None) -> None:
-        # Stopping at the caller's own verdict leaves the others' next calls unread, and so the engine idle.
-        while item := self.log.read():
-            rank, event = item[0], events.decode(item[1])
-            own = rank == self.rank and event.kind in events.CALLS
-            verdicts = self.matcher.feed(rank, event, self._unread.popleft() if own else None)
-            self._ready += verdicts
-            self.idle = False
-            if event.key and event.key[0]:
-                self.saw_subgroup = True
-            if until and any(r.token is until for verdict in verdicts for r in verdict.requests.values()):
-                break
+        self.idle = False
+        for decision in self._agreement.read(until.serial if until else 0):
+            if decision[0] == decisions.MISSING:
+                self._missing.put(decision[2])
+            else:
+                self._ready.append(decision)
 
     def _update_idle(self) -> None:
-        busy = self._pending or self._deferred or self._ready or self.matcher.open
+        busy = self._pending or self._deferred or self._ready or self._agreement.busy()
         self.idle = not (busy or self.failure or self.timeline)
 
     def _advance(self, call: Call | None = None) -> int | None:
@@ -378,46 +375,45 @@ class Engine:
             try:
                 while True:
                     with self.lock:
-                        self.start_deferred()
+                        self._start_deferred()
                         if not self._ready and not (call and call.done):
                             self._read(call)
                         if not self._ready:
                             self._update_idle()
                             return None if call and call.done else self.log.position()
-                    self._carry_out(self._ready.popleft())
+                    self._carry_out(*self._ready.popleft())
             except BaseException as error:
                 self.abandon(error)
 
-    def _carry_out(self, verdict: Verdict) -> None:
-        outcome, requests = verdict
-        own = requests.get(self.rank)
-        if outcome is Outcome.RUN:
-            notes = {rank: request.note for rank, request in requests.items()}
-            any_one = next(iter(requests.values()))
-            if own:
-                self._perform(own.token, notes)
-            elif self.rank in self.matcher.members(any_one.key):
-                with contextlib.suppress(MismatchError):
-                    self.stand_in(any_one.key, any_one.spec, notes)
-        elif not own:
+    def _carry_out(self, verb: str, serial: int, detail: Any) -> None:
+        if verb == decisions.LEFT:
+            self._left = True
             return
-        elif outcome is Outcome.MISMATCH:
-            self._raise_mismatch(own.token, verdict)
-        elif outcome is Outcome.DEADLOCK:
-            self._finish(own.token, DeadlockError(reports.deadlock(requests, self.hosts)))
-        elif outcome is Outcome.ORPHANED:
-            rank, why = self._cause(self.matcher.leaver(own.key) or 0)
-            text = f"{why}\nIt is needed for {reports.title(own.key, own.spec)} at {own.token.line}."
+        if verb == decisions.STAND_IN:
+            key, spec, packed = detail
+            with contextlib.suppress(MismatchError):
+                self.stand_in(key, spec, notes.unpack(packed, ()))
+            return
+        call = self._undecided.pop(serial)
+        if verb == matcher.RUN:
+            self._perform(call, notes.unpack(detail, call.key[0] or self._everyone))
+        elif verb == matcher.MISMATCH:
+            self._raise_mismatch(call, *detail)
+        elif verb == matcher.DEADLOCK:
+            self._finish(call, DeadlockError(detail))
+        elif verb == matcher.ORPHANED:
+            rank, why = detail if detail[1].startswith("has left") else self.inquire(*detail)
+            text = f"{why}\nIt is needed for {call.title} at {call.line}."
             if rank != self.rank:
                 self._blame(rank, text)
-            self._finish(own.token, PeerError(f"{who([rank], self.hosts)} {text}"))
+            self._finish(call, PeerError(f"{who([rank], self.hosts)} {text}"))
         else:
-            self._finish(own.token)
+            self._finish(call)
 
-    def _perform(self, call: Call, notes: Notes) -> None:
+    def _perform(self, call: Call, found: Notes) -> None:
         started, error, self._performing = time.monotonic(), None, call
         try:
-            call.result = call.perform(notes)
+            call.result = call.perform(found)
         except MismatchError as refusal:
             error = refusal
         finally:
@@ -426,14 +422,13 @@ class Engine:
             timeline.record(call.spec[0], call.key[2], call.posted, started, time.monotonic())
         self._finish(call, error)
 
-    def _raise_mismatch(self, call: Call, verdict: Verdict) -> None:
+    def _raise_mismatch(self, call: Call, key: Key, specs: dict[int, Spec], found: dict[int, bytes]) -> None:
         # Entries carry no source line, which costs time to find. So the ranks exchange theirs only now.
         def conclude(lines: Call) -> None:
-            text = reports.mismatch(verdict.requests, lines.result or {}, self.hosts)
+            text = reports.mismatch(key, specs, found, lines.result or {}, self.hosts)
             self._finish(call, MismatchError(text))
 
-        key = verdict.requests[self.rank].key[0], "lines", None
-        self.submit(Call(key, ("lines", {}, ()), call.line, dict, on_done=conclude))
+        self.submit(Call((key[0], "lines", None), ("lines", {}, ()), call.line, keep_notes, on_done=conclude))
 
     def _finish(self, call: Call, error: BaseException | None = None) -> None:
         with self.lock:

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from rondel.runtime.call import Call, Notes
+from rondel.agreement.events import Key
+from rondel.agreement.notes import Notes
+from rondel.runtime.call import Call, keep_notes
 from rondel.runtime.engine import Engine
-from rondel.runtime.events import Key
 from rondel.transport.interface import Transport
 from rondel.transport.routes import Routes
 
@@ -33,7 +34,7 @@ class Group:
         self,
         kind: str,
         name: str | None,
-        perform: Callable[[Notes], Any] = dict,
+        perform: Callable[[Notes], Any] = keep_notes,
         options: dict[str, Any] | None = None,
         tensors: tuple[Any, ...] = (),
         note: Any = None,

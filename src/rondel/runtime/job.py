@@ -5,15 +5,17 @@ import contextlib
 import copy
 import os
 import sys
+import threading
 from typing import Any
 
 from rondel import settings
-from rondel.bootstrap import banner, placement, rendezvous, tree
-from rondel.errors import HorovodInternalError, StartError, brief, name_ranks
+from rondel.agreement.client import Agreement, MonitorClient
+from rondel.agreement.replay import Replay
+from rondel.bootstrap import banner, placement, rendezvous
+from rondel.errors import StartError, brief, name_ranks
 from rondel.runtime import collectives, monitor_client
 from rondel.runtime.engine import Engine
 from rondel.runtime.group import Group
-from rondel.runtime.hub import SocketLog
 from rondel.runtime.timeline import Timeline
 from rondel.text.messages import say
 from rondel.transport.routes import Routes
@@ -25,10 +27,15 @@ class Job:
         self.host_index = next(index for index, ranks in enumerate(info.hosts) if self.rank in ranks)
         self.doors: set[str] = set()
         self.routes = Routes(info, lambda awaited: self.engine.tick(awaited))
+        self.has_subgroups = False
         host = self.routes.host if self.routes.local else None
-        log = host.log if host else SocketLog(self.rank, tree.connect(info, "log"))
-        monitor = monitor_client.connect(info)
-        self.engine: Engine = Engine(self.rank, info.host_names, log, self._blame)
+        monitor, relay = monitor_client.connect(info, with_relay=not host)
+        agreement: Agreement
+        if host:
+            agreement, self._client = Replay(self.rank, info.host_names, host.log), None
+        else:
+            agreement = self._client = MonitorClient(self.rank, relay[0])
+        self.engine: Engine = Engine(self.rank, info.host_names, agreement, self._blame)
         self.engine.stand_in = lambda key, spec, notes: collectives.stand_in(self.group(key[0]), spec, notes)
         self.health = monitor_client.Health(monitor, self.engine)
         self.engine.inquire = self.health.inquire
@@ -62,15 +69,30 @@ class Job:
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         self.engine.leave(f"has left after {brief(error)}" if isinstance(error, Exception) else "has left.")
         self.health.leave()
-        log = self.engine.log
-        if isinstance(log, SocketLog) and log.hub and self.engine.saw_subgroup and not error:
-            with contextlib.suppress(HorovodInternalError):  # groups without this rank still need its hub
-                self.engine.await_leavers(range(self.size))
+        # Other ranks may go on without this one. They need its store, and Slurm would end its host's monitor.
+        needed = self.rank == 0 and self.size > 2 and self.has_subgroups and self.info.launcher != "rondel"
+        if client := self._client if needed and not error and not self.engine.failure else None:
+            client.lingers = True
         self.record(None)
         self.engine.close()
         self.health.close(sys.exc_info()[1])
         self.routes.close()
-        self.info.close()
+        self._outlast_others(client) if client else self.info.close()
+
+    def _outlast_others(self, client: MonitorClient) -> None:
+        """The script goes on, but the process does not exit until the other ranks have left."""
+
+        def wait() -> None:
+            client.await_end()
+            self.info.close()
+            atexit.unregister(thread.join)
+
+        if not threading.main_thread().is_alive():  # it is exiting already
+            client.await_end()
+            return self.info.close()
+        thread = threading.Thread(target=wait, name="rondel-linger", daemon=True)
+        atexit.register(thread.join)
+        thread.start()
 
 
 current: Job | None = None

@@ -58,33 +58,41 @@ def _start_monitor() -> wire.Channel:
     return wire.Channel(ours)
 
 
-def connect(info: JobInfo) -> wire.Channel:
-    """Collective. The first rank of each host hands its connections of the tree to the host's monitor."""
+def connect(info: JobInfo, with_relay: bool) -> tuple[wire.Channel, list[wire.Channel]]:
+    """Collective. The first rank of each host hands its connections of the tree to the host's monitor.
+
+    Returns this rank's channel to that, and one to its relay if the monitors are to decide on calls.
+    """
     launcher_acts = info.launcher == "rondel" or settings.elastic() or info.size == 1
     # A notebook may rest, and so may a rank that `comm` has left out.
     may_rest = info.size == 1 and (info.launcher == "alone" or placement.launched().size > 1)
     times = _warning_time(), settings.stall_shutdown_time(), settings.heartbeat_timeout()
     namespace = os.stat("/proc/self/ns/pid").st_ino
     branch = tree.connect(info, "health")
+    relayed = tree.connect(info, "agreement").links if with_relay else {}
     # No rank sends on the tree before this, so no message is half read when its socket is handed over.
     processes = info.exchange("processes", [namespace, *stack_dump.register()])
     host = next(ranks for ranks in info.hosts if info.rank in ranks)
     if info.rank != host[0]:
-        return branch.links[host[0]]
+        return branch.links[host[0]], [relayed[host[0]]] if with_relay else []
+    own = [*map(wire.Channel, socket.socketpair())] if with_relay else []
+    if with_relay:
+        relayed[info.rank] = own.pop()
     config = JobConfig(
         {"command": " ".join(sys.argv)[:200], "launcher": info.launcher, "started": time.time()},
         info.host_names,
         info.hosts,
         info.rank,
         list(branch.links),
+        list(relayed),
         [[rank, *processes[rank][1:]] for rank in host if processes[rank][0] == namespace],
         *times,
         grace=None if launcher_acts else settings.grace_time(),
         check_idle=times[0] < math.inf and not may_rest,
     )
     channel = monitor.dial_agent() or _start_monitor()
-    monitor.hand_over(channel, config, branch.links)
-    return channel
+    monitor.hand_over(channel, config, branch.links, relayed)
+    return channel, own
 
 
 class Health:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rondel.agreement.events import MOST_TENSORS
 from rondel.compat.serialization import ignore_default_device, tree_map_only
 from rondel.errors import MismatchError
 from rondel.runtime import collectives
-from rondel.runtime.events import MOST_TENSORS
 from rondel.runtime.group import Group
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.autograd import Variable
 
-from rondel.runtime.engine import Notes
+from rondel.agreement.notes import Notes
 from rondel.runtime.group import Group
 from rondel.torch import no_compile
 from rondel.torch.gradients import Gradients

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rondel.agreement.notes import Notes
 from rondel.runtime import cached_calls, collectives
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
@@ -54,7 +55,7 @@ def allgather(group: Group, name: str | None, tensors: Sequence[Tensor]) -> Sequ
         call = collectives.allgather(group, name, sources)
         gather = call.perform
 
-        def perform(notes: dict[int, Any]) -> Any:
+        def perform(notes: Notes) -> Any:
             for index, rows in enumerate(notes[group.engine.rank][0]):
                 start = sum(note[0][index] for rank, note in notes.items() if rank < group.engine.rank)
                 own_rows.append(slice(start, start + rows))

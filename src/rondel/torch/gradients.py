@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rondel.agreement.events import MOST_TENSORS
 from rondel.runtime import collectives, layouts, reductions
-from rondel.runtime.events import MOST_TENSORS
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
 from rondel.torch import grad_state

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from rondel.runtime.call import Call, Notes
+from rondel.agreement.notes import Notes
+from rondel.runtime.call import Call
 from rondel.runtime.engine import Engine
 from rondel.torch import no_compile
 

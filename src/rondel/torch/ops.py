@@ -314,7 +314,7 @@ def join(device: int = -1) -> int:
     """Stand in with zeros until all ranks have run out of data. Returns the rank that joined last."""
     group = _group(global_process_set)
     with torch.cuda.device(device) if device >= 0 and torch.cuda.is_available() else contextlib.nullcontext():
-        return group.engine.run(group.call("join", None, lambda notes: next(reversed(notes))))
+        return group.engine.run(group.call("join", None, lambda notes: [*notes][-1]))
 
 
 no_compile.module(globals())

@@ -17,9 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rondel.agreement.events import MOST_TENSORS
+from rondel.agreement.notes import Notes
 from rondel.runtime import collectives
-from rondel.runtime.engine import Call, Notes
-from rondel.runtime.events import MOST_TENSORS
+from rondel.runtime.call import Call
 from rondel.runtime.group import Group
 from rondel.torch.compression import Compression
 from rondel.torch.grad_state import Watch

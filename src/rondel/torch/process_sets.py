@@ -94,7 +94,7 @@ def _register(process_set: ProcessSet) -> None:
     number = next(number for number in itertools.count() if number not in _registered)
     _registered[number], process_set.process_set_id = process_set, number
     process_set._group = joined.group(tuple(ranks)) if joined.rank in ranks else None
-    joined.engine.saw_subgroup |= len(ranks) < joined.size
+    joined.has_subgroups |= len(ranks) < joined.size
 
 
 def _agree(kind: str, **options: Any) -> None:

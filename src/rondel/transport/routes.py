@@ -38,7 +38,7 @@ class Routes:
     """Collective to construct."""
 
     def __init__(self, info: JobInfo, tick: Tick) -> None:
-        self._info, self._tick = info, tick
+        self._info, self._tick, self.hosts = info, tick, info.hosts
         self._transports: dict[tuple[int, ...], Transport] = {}
         self._on_gpus: dict[tuple[int, ...], tuple[Transport, torch.device]] = {}
         self._links: dict[tuple[str, tuple[int, ...]], Link] = {}
