@@ -112,6 +112,8 @@ def test_any_blocking_program_ends_and_a_call_runs_on_all_its_members_or_on_none
             assert told.count((decisions.LEFT, 0, None)) == 1
             seen.update(verb for verb, _, _ in told)
             for verb, serial, detail in told:
+                if verb == MISMATCH:
+                    assert "ranks disagree" in reports.mismatch(*detail, {}, ["node"] * size)
                 if verb == decisions.STAND_IN or (verb == RUN and made[rank][serial - 1] != "join"):
                     members, packed = (
                         (made[rank][serial - 1], detail) if serial else (detail[0][0], detail[2])

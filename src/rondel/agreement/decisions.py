@@ -37,8 +37,8 @@ def detail(verdict: Verdict, matcher: Matcher) -> Any:
 def specs(verdict: Verdict) -> dict[int, Any]:
     table: dict[int, Any] = {}
     for party, request in verdict.requests.items():
-        spec = request.spec
-        table |= spec if isinstance(spec, dict) else dict.fromkeys(verdict.parties[party], spec)
+        ranks = request.note if isinstance(request.note, dict) else verdict.parties[party]  # not the joined
+        table |= request.spec if isinstance(request.spec, dict) else dict.fromkeys(ranks, request.spec)
     return table
 
 
