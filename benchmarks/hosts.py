@@ -135,9 +135,10 @@ def measure(cluster, part, hosts, rounds):
 
 def projection(hosts, each):
     """Puts one small allreduce of every rank through the real hubs' batches and matcher, with no network."""
-    from rondel.runtime import events
     from rondel.runtime.hub import Batch
     from rondel.runtime.matcher import Matcher
+
+    from rondel.runtime import events
 
     spec = "allreduce", {"op": "Average"}, (("float32", "cpu", (1,)),)
     entry, ranks = events.encode(events.POST, (None, "allreduce", "loss"), spec), range(hosts * each)
