@@ -1,4 +1,4 @@
-"""rondel across hosts beside flat Gloo, on the test cluster: bytes on the wire, times and control messages.
+"""rondel across hosts beside flat Gloo, on the test cluster: times, CPU and bytes on the wire.
 
 Needs root, as the cluster does. Exits with 1 if a result is wrong.
 """
@@ -7,12 +7,13 @@ import argparse
 import contextlib
 import json
 import os
+import statistics
 import sys
 import time
 from functools import partial
 from pathlib import Path
 
-PARTS = ("allreduce", "training", "control")
+PARTS = ("allreduce", "training", "collectives")
 COUNT = 25_000_000  # of float32
 TRAINING_ROUNDS = 5  # for each round, since the steps differ by less than one turn does from the next
 CORES = sorted(os.sched_getaffinity(0))
@@ -78,39 +79,15 @@ def training(runner, hvd, rounds):
     return found
 
 
-def control(runner, hvd, rounds):
-    """For each kind of call, the messages and bytes that one host exchanges with rank 0's."""
-    import torch
+def collectives(runner, hvd, rounds, subset):
+    import collective_matrix
+    import training
 
-    from rondel.runtime import job
-
-    def step_of(tensors):
-        params = [torch.zeros(1, requires_grad=True) for _ in range(tensors)]
-        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params))
-        return lambda: (optimizer.zero_grad(), torch.cat(params).sum().backward(), optimizer.step())
-
-    many = [torch.zeros(1) for _ in range(200)]
-    calls = {
-        "allreduce": partial(hvd.allreduce_, many[0]),
-        "allreduce of 200": partial(hvd.grouped_allreduce_, many),
-        "step of 2": step_of(2),
-        "step of 200": step_of(200),
-    }
-    hub, other, repeats, found = job.current.engine.log.hub, runner.size // 2, 4 * rounds, {}
-
-    def counts():
-        return torch.tensor([hub.messages[other], hub.bytes[other]] if hub else [0, 0])
-
-    for name, call in calls.items():
-        call()
-        before = counts()
-        for _ in range(repeats):
-            call()
-        found[name] = ((counts() - before) / repeats).tolist()
-    return found
+    groups = {("rondel", 0): None, ("Gloo", 0): runner.gloo, ("Gloo", 1): training.unbound_gloo(CORES)}
+    return collective_matrix.measure(runner, groups, rounds, **json.loads(subset))
 
 
-def rank_main(part, rounds, path):
+def rank_main(part, rounds, path, *options):
     # The hosts share one machine, so each rank takes a core of it.
     os.sched_setaffinity(0, [CORES[int(os.environ["HOROVOD_RANK"]) % len(CORES)]])
     import rondel.torch as hvd
@@ -118,39 +95,18 @@ def rank_main(part, rounds, path):
 
     hvd.init()
     runner = Runner(rounds)
-    found = globals()[part](runner, hvd, int(rounds))
+    found = globals()[part](runner, hvd, int(rounds), *options)
     if runner.rank == 0:
         Path(path).write_text(json.dumps(found))
     runner.close()
 
 
-def measure(cluster, part, hosts, rounds):
+def measure(cluster, part, hosts, rounds, *options):
     path = cluster.directory / "found.json"
     command = [sys.executable, "-m", "rondel", "run", "--no-bind", "-H", hosts, sys.executable, __file__]
-    cluster.run(
-        "node1", *command, "rank", part, rounds, path, env={"OMP_NUM_THREADS": "1"}, check=True, timeout=900
-    )
+    command += ["rank", part, rounds, path, *options]
+    cluster.run("node1", *command, env={"OMP_NUM_THREADS": "1"}, check=True, timeout=900)
     return json.loads(path.read_text())
-
-
-def projection(hosts, each):
-    """Puts one small allreduce of every rank through the real hubs' batches and matcher, with no network."""
-    from rondel.runtime.hub import Batch
-    from rondel.runtime.matcher import Matcher
-
-    from rondel.runtime import events
-
-    spec = "allreduce", {"op": "Average"}, (("float32", "cpu", (1,)),)
-    entry, ranks = events.encode(events.POST, (None, "allreduce", "loss"), spec), range(hosts * each)
-    host, root, matcher = Batch(ranks[:each], False), Batch(ranks, True), Matcher(ranks)
-    for batch, members in ((host, ranks[:each]), (root, ranks)):
-        for rank in members:
-            batch.add(rank, entry)
-    up, down, start = len(host.take()), len(root.take()), time.process_time()
-    for rank in ranks:
-        matcher.feed(rank, events.decode(entry))
-    seconds = time.process_time() - start
-    return [f"{hosts} x {each}", 2 * (hosts - 1), up + down, (hosts - 1) * (up + down), seconds * 1e3]
 
 
 def links(cluster, rates):
@@ -189,16 +145,18 @@ def report(cluster, args):
             show(f"Training step in ms, 2 hosts x 1 rank, {link}", header, rows)
             for model, row in found.items():
                 yield f"{model}: speed over DDP on Gloo, {link}", row["Gloo"] / row["rondel"]
-    if "control" in args.parts:
-        found = {n: measure(cluster, "control", f"node1:{n},node2:{n}", args.rounds) for n in (1, 3)}
-        header = ["", *(f"{what}, {n} a host" for n in found for what in ("messages", "bytes"))]
-        rows = [[name, *found[1][name], *found[3][name]] for name in found[1]]
-        show("Control traffic of one host, both ways, by tensors in a call and ranks on a host", header, rows)
-        header = ["hosts x ranks", "messages at rank 0", "bytes a host", "bytes at rank 0", "ms to match"]
-        show("Projected for one allreduce", header, [projection(*shape) for shape in ((128, 8), (16, 64))])
-        # A host that waits says so, which can double its count of messages.
-        yield "control messages, 3 ranks a host over 1", rows[0][3] / rows[0][1]
-        yield "control messages, 200 tensors over 2", rows[3][1] / rows[2][1]
+    if "collectives" in args.parts:
+        subset = json.dumps({name: getattr(args, name) for name in ("kinds", "dtypes", "ops", "sizes")})
+        for link in links(cluster, args.links[:1]):
+            rows = measure(cluster, "collectives", args.hosts, args.rounds // 5 or 1, subset)
+            header = ["", "rondel, ms", "Gloo, ms", "speed", "CPU", "bytes"]
+            title = f"Collectives on {args.hosts}, {link}; the last three are rondel's over Gloo's"
+            show(title, header, [[" ".join(map(str, case)), *figures] for case, *figures in rows])
+            speeds = {}
+            for (kind, *_, size), _, _, speed, *_ in rows:
+                speeds.setdefault(f"{kind} of {size} B", []).append(speed)
+            for name, found in speeds.items():
+                yield f"{name}: median speed over Gloo's", statistics.median(found)
 
 
 def main():
@@ -208,6 +166,12 @@ def main():
     parser.add_argument("parts", nargs="*", metavar="PART", default=PARTS, help="what to measure")
     parser.add_argument("--links", nargs="+", default=["unshaped", "1gbit"], help="rates, in tc's words")
     parser.add_argument("--rounds", type=int, default=15, help="turns for each library")
+    subset = parser.add_argument_group("collectives", "This part runs on the first of the links.")
+    subset.add_argument("--hosts", default="node1:1,node2:1", help="ranks on each of node1 to node3")
+    subset.add_argument("--kinds", nargs="+", help="such as all_reduce or send")
+    subset.add_argument("--dtypes", nargs="+", help="such as bfloat16")
+    subset.add_argument("--ops", nargs="+", help="such as SUM or BXOR")
+    subset.add_argument("--sizes", nargs="+", type=int, help="in bytes")
     parser.add_argument("--strict", action="store_true", help="has no effect: a wrong result always fails")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
