@@ -1,3 +1,4 @@
+import contextlib
 import json
 import signal
 import subprocess
@@ -7,6 +8,7 @@ import time
 import psutil
 
 from rondel.compat import stack_dump
+from rondel.net import wire
 
 # It never sleeps, so the file grows whenever its own code runs.
 RANK = """
@@ -39,6 +41,10 @@ def test_a_stopped_process_gives_its_stack_without_getting_back_to_its_own_code(
                 assert psutil.Process(child.pid).status() == psutil.STATUS_STOPPED
                 assert progress.stat().st_size == written
                 child.send_signal(signal.SIGCONT)
-            assert stack_dump.read(*arguments)[-1][2] == "write"
+            wire.allow_connections(2048)
+            with contextlib.ExitStack() as files:  # as in the head's monitor of a large job
+                while files.enter_context(progress.open()).fileno() < 1024:
+                    pass
+                assert stack_dump.read(*arguments)[-1][2] == "write"
         finally:
             child.kill()

@@ -19,6 +19,7 @@ import signal
 import threading
 import time
 
+from rondel.net import wire
 from rondel.system import processes
 
 _HOLD, _DUMP = signal.SIGRTMAX - 4, signal.SIGRTMAX - 3
@@ -70,10 +71,12 @@ def _signal_thread(pid: int, thread: int, *numbers: int) -> None:
 
 
 def _dump_running(pid: int, thread: int, dump: io.FileIO) -> bytes:
-    _signal_thread(pid, thread, _DUMP, _DUMP)  # the second dump's heading marks the end of the first
     text = b""
-    while text.count(_HEADING) < 2 and select.select([dump], [], [], _DUMP_SECONDS)[0]:
-        text += dump.read() or b""
+    for _ in range(2):  # a thread that was held, and has just been continued, ignores the first attempt
+        if text.count(_HEADING) < 2:  # the second dump's heading marks the end of the first
+            _signal_thread(pid, thread, _DUMP, _DUMP)
+        while text.count(_HEADING) < 2 and wire.ready(dump.fileno(), select.POLLIN, _DUMP_SECONDS / 2):
+            text += dump.read() or b""
     return text.partition(_HEADING)[2].partition(_HEADING)[0]
 
 

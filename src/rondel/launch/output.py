@@ -14,6 +14,7 @@ from typing import TextIO
 
 from rondel.launch.job_spec import JobSpec, LaunchError, system_path
 from rondel.launch.screen import MAX_LINE, Pane, Screen
+from rondel.net import wire
 
 _STREAMS = ("stdout", "stderr")
 _LINE = re.compile(rb"([^\r\n]*)(\r*\n|\r)")
@@ -38,7 +39,7 @@ def _write(file: TextIO, data: bytes) -> None:
         try:
             view = view[os.write(file.fileno(), view) :]
         except BlockingIOError:  # another program has made the terminal non-blocking
-            select.select([], [file], [])
+            wire.ready(file.fileno(), select.POLLOUT, 1)
 
 
 class Stream:
