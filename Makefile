@@ -7,7 +7,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format installable sanitize bench soak check venv
+.PHONY: demo test lint format installable sanitize bench soak faults check venv
 
 demo: venv
 	horovodrun -np 2 python examples/fashion_mnist.py
@@ -40,6 +40,9 @@ bench: venv
 
 soak: venv
 	python benchmarks/soak.py
+
+faults: venv
+	pytest tests/health/faults.py
 
 check: lint sanitize installable test
 

@@ -152,6 +152,17 @@ class Cluster:
                 self._ip(each, "neighbour flush all")  # or a failed look-up refuses the next connection
 
     @contextlib.contextmanager
+    def link_cut(self, *hosts):
+        """The switch drops all Ethernet frames between `hosts`, and no others."""
+        self._ip("switch", *(f"link set {host} type bridge_slave isolated on" for host in hosts))
+        try:
+            yield
+        finally:
+            self._ip("switch", *(f"link set {host} type bridge_slave isolated off" for host in hosts))
+            for host in hosts:
+                self._ip(host, "neighbour flush all")
+
+    @contextlib.contextmanager
     def shaped(self, host, interface=None, *, rate, delay=None):
         """Limit what `host` sends, in tc's words: "1gbit", "200us". Unavailable if the kernel cannot."""
         device = ["dev", interface or self.ethernet[host], "root"]

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import re
 import socket
 import subprocess
@@ -33,13 +34,18 @@ def eventually(found, explain):
 
 
 class Site:
-    """Two hosts of `cluster`, or this machine alone if that is None. Each has a process that forks ranks."""
+    """Hosts of `cluster`, or this machine alone if that is None. Each has a process that forks ranks."""
 
     def __init__(self, cluster, root):
         self.cluster, self.root, self.jobs = cluster, root, []
         self.names = ["node1", "node2"] if cluster else [socket.gethostname()]
-        self.nurseries = [self.start(name, SCENES, "nursery", stdin=subprocess.PIPE) for name in self.names]
-        for nursery in self.nurseries:
+        self.nurseries = {}
+        self.prepare(self.names)
+
+    def prepare(self, hosts):
+        new = {host: self.start(host, SCENES, "nursery", stdin=subprocess.PIPE) for host in hosts}
+        self.nurseries |= new
+        for nursery in new.values():
             assert nursery.stdout.readline() == "ready\n", nursery.stderr.read()
 
     def start(self, host, *words, **options):
@@ -60,31 +66,33 @@ class Site:
                     process.kill()
 
     def close(self):
-        for nursery in self.nurseries:
+        for nursery in self.nurseries.values():
             nursery.communicate("")
 
 
 class Job:
-    """Three ranks on one host, or two on each of two."""
+    """Three ranks on one host, or two on each of two; or else `hosts` lists each rank's."""
 
     def __init__(self, site, door, hosts, scene, culprit, **env):
         number = next(_numbers)
-        self.door, self.culprit, self.folder = door, culprit, site.root / str(number)
-        self.hosts = [site.names[0]] * 3 if hosts == 1 else sorted(site.names * 2)
+        self.site, self.door, self.culprit, self.folder = site, door, culprit, site.root / str(number)
+        self.hosts = [site.names[0]] * 3 if hosts == 1 else sorted(site.names * 2) if hosts == 2 else hosts
+        site.prepare(set(self.hosts) - site.nurseries.keys())
         self.size, self.name = len(self.hosts), f"rank {culprit} ({self.hosts[culprit]})"
         self.others = [rank for rank in range(self.size) if rank != culprit]
         self.folder.mkdir()
         (self.folder / "output").touch()
         site.jobs.append(self)
         env |= {"TMPDIR": self.folder, "HOME": self.folder, "OMP_NUM_THREADS": 1, "WORLD_SIZE": self.size}
-        env |= {"MASTER_ADDR": "10.77.0.1", "MASTER_PORT": 20000 + number}
-        if not site.cluster:
+        if site.cluster:
+            env |= {"MASTER_ADDR": site.cluster.address[self.hosts[0]], "MASTER_PORT": 20000 + number}
+        else:
             with socket.create_server(("127.0.0.1", 0)) as free:
                 env |= dict(zip(("MASTER_ADDR", "MASTER_PORT"), free.getsockname(), strict=True))
         for rank, host in enumerate(self.hosts):
             texts = {name: str(value) for name, value in {**env, "RANK": rank}.items()}
             order = [str(self.folder), texts, [door, scene, str(culprit)]]
-            print(json.dumps(order), file=site.nurseries[site.names.index(host)].stdin, flush=True)
+            print(json.dumps(order), file=site.nurseries[host].stdin, flush=True)
 
     def output(self):
         return (self.folder / "output").read_text()
@@ -107,6 +115,10 @@ class Job:
                 ):
                     found.append(process)
         return found
+
+    def processes_on(self, host):
+        network = os.readlink(f"/proc/{self.site.nurseries[host].pid}/ns/net")
+        return [each for each in self.processes() if os.readlink(f"/proc/{each.pid}/ns/net") == network]
 
     def finish(self):
         """Each rank's exit status, once nothing of the job is left."""

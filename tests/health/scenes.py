@@ -1,4 +1,4 @@
-"""A rank's script: scenes.py DOOR SCENE CULPRIT. It runs in the job's folder, and logs there to "output".
+"""A rank's script: scenes.py DOOR SCENE[+SCENE] CULPRIT. It runs in the job's folder, and logs to "output".
 
 A line that a report must name ends in a comment, by which the tests find its number.
 """
@@ -16,6 +16,7 @@ import sys
 import threading
 import time
 import traceback
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -179,6 +180,102 @@ def deadlock():
     check_sum()
 
 
+def mismatch():
+    try:
+        door.total(torch.ones(1 + (rank == culprit)))
+    except rondel.MismatchError as error:
+        tell(json.dumps({"caught": str(error)}))
+    check_sum()
+
+
+def deliver(count):
+    """From rank 1 to rank 2."""
+    sent = torch.arange(count, dtype=torch.int32)
+    if rank == 1:
+        dist.send(sent, 2)
+    elif rank == 2:
+        dist.recv(got := torch.full_like(sent, -1), 1)
+        assert got.equal(sent)
+        tell(f"delivered {count}")
+
+
+def outlived(act, counts=(1, 1 << 20)):
+    """Rank 0 does `act` and finishes. Rank 2 waits for rank 1 all the while."""
+
+    def scene():
+        if rank == 0:
+            return act()
+        time.sleep(4 * (rank == 1))
+        for count in counts:
+            deliver(count)
+
+    return scene
+
+
+def outlives_a_cut():
+    """Ranks 1 and 2 share a host, and go on after rank 0's has finished and has been cut off."""
+    pair, others = dist.new_group([1, 2]), dist.new_group([1, 2, 3])
+    if rank == 0:
+        return door.stop()
+    until("link is down")
+    try:
+        dist.barrier(others)
+    except rondel.PeerError as error:
+        tell(json.dumps({"caught": str(error)}))
+    if rank != 3:
+        time.sleep(2 * (rank == 1))
+        dist.all_reduce(ones := torch.ones(1), group=pair)
+        assert ones.item() == 2
+
+
+def transfers():
+    """One transfer for each time that the test asks."""
+    deliver(1000)
+    for turn in ("slow", "cut"):
+        until(f"link is {turn}")
+        deliver(1 << 20)
+    check_sum()
+
+
+def gathers():
+    tell("looping")
+    hvd.init()
+    while True:
+        hvd.allgather(torch.ones(1000))
+        time.sleep(0.05)
+
+
+def groups():
+    """Ranks 1 and 2 share the second host, and rank 3 has the third. The test sets the pace."""
+    hvd.init()
+    near, far = hvd.add_process_set([1, 2]), hvd.add_process_set([1, 3])
+
+    def work(stage, members, count):
+        if members.included():
+            until(f"begin {stage}")
+            for _ in range(count):  # the name would fill any queue that kept the calls
+                total = hvd.allreduce(torch.ones(1), op=hvd.Sum, name="x" * 8000, process_set=members)
+                assert total.item() == 2
+            assert hvd.allreduce(torch.ones(1000), op=hvd.Sum, process_set=members).sum() == 2000
+            tell(f"end {stage}")
+
+    work("warming", far, 10)
+    if rank == 0:  # PyDLL keeps the GIL
+        until("end warming", 2)
+        ctypes.PyDLL(None).system(b"echo GIL held; until grep -q 'end stopped' output; do sleep 0.05; done")
+    work("near", near, 1000)
+    work("far", far, 1000)
+    work("stopped", near, 10)
+    check_sum()
+
+
+def times_out():
+    """Ranks 0 and 1 make the call. The culprit has the short timeout, and the other does not even wait."""
+    group = dist.new_group(timeout=timedelta(seconds=2 if rank == culprit else 600))
+    work = dist.all_reduce(torch.ones(1), group=group, async_op=True) if rank < 2 else None
+    work.wait() if rank == culprit else time.sleep(600)
+
+
 def leaves_by_os_exit():
     if rank == culprit:
         tell(f"rank {rank} finished")
@@ -263,6 +360,9 @@ SCENES = {
     "computes": busy(lambda: (sum(range(10**6)), time.sleep(0.03))),
     "prints": busy(lambda: (tell("."), time.sleep(0.3))),
     "all call os._exit(0)": lambda: (time.sleep(4 * (rank == culprit)), os._exit(0)),
+    "rank 0 destroys its group": outlived(lambda: door.stop()),
+    "rank 0 exits": outlived(lambda: None),
+    "rank 0 calls os._exit(0)": outlived(lambda: os._exit(0), [1]),
     "crashes": fatal(lambda: ctypes.string_at(0)),
     **{
         scene.__name__.replace("_", " "): scene
@@ -270,6 +370,12 @@ SCENES = {
             raises_and_cleans_up,
             slow,
             deadlock,
+            mismatch,
+            outlives_a_cut,
+            transfers,
+            gathers,
+            groups,
+            times_out,
             leaves_by_os_exit,
             sleeps,
             paces,
@@ -332,5 +438,6 @@ if __name__ == "__main__":
         tell(f"rank {rank} has begun")
         check_sum()
         begun = time.monotonic()
-        SCENES[sys.argv[2]]()
+        for name in sys.argv[2].split("+"):
+            SCENES[name]()
         tell(f"rank {rank} finished")

@@ -16,12 +16,12 @@ def rank_in(state, *calls, share=0.5, step=7, line=1):
     return {"state": state, "step": step, "waiting_share": share, "calls": list(calls), "stack": stack}
 
 
-def call(name="allreduce", seconds=60, members=None):
+def call(name="allreduce", seconds=60, members=range(2)):
     return {
         "key": f"{name}{members}",
         "call": name,
         "line": "train.py:88",
-        "members": members,
+        "members": rank_status.as_ranges(members),
         "seconds": seconds,
     }
 
@@ -43,8 +43,8 @@ def test_a_stall_that_has_just_ended_is_not_reported():
 
 def test_the_end_of_a_chain_of_waits_is_blamed():
     ranks = [
-        rank_in("waiting", call(members=[0, 1])),
-        rank_in("waiting", call(members=[1, 2])),
+        rank_in("waiting", call(members=(0, 1))),
+        rank_in("waiting", call(members=(1, 2))),
         rank_in("running"),
     ]
     found = stalls.examine([*ranks, rank_in("running")], HOSTS[:4], 60, 60)
@@ -53,12 +53,13 @@ def test_the_end_of_a_chain_of_waits_is_blamed():
 
 
 def test_a_rank_that_has_joined_is_not_missing():
-    ranks = [rank_in("waiting", call()), rank_in("waiting", call("join", 1)), rank_in("running")]
+    calls = call(members=range(3)), call("join", 1, range(3))
+    ranks = [*(rank_in("waiting", each) for each in calls), rank_in("running")]
     assert rank_status.awaited(ranks, 30)[0][1] == [2]
 
 
-def test_a_stopped_rank_that_only_passes_calls_on_is_blamed():
-    waiting = rank_in("waiting", call(members=[1, 2]))
+def test_a_stopped_rank_that_is_no_member_is_blamed_if_no_member_is_missing():
+    waiting = rank_in("waiting", call(members=(1, 2)))
     assert stalls.examine([rank_status.blank("stopped"), waiting, waiting], HOSTS[:3], 60, 60).fault[0] == 0
 
 
@@ -67,10 +68,18 @@ def test_with_nobody_missing_the_network_is_named():
     assert "the network" in found.text and not found.fault
 
 
+def test_any_group_survives_as_ranges_and_a_regular_one_is_short():
+    draw = random.Random(0)
+    for ranks in (tuple(draw.sample(range(12), draw.randint(1, 12))) for _ in range(500)):
+        assert tuple(rank for run in rank_status.as_ranges(ranks) for rank in range(*run)) == ranks
+    assert rank_status.as_ranges(tuple(range(3, 1024, 8))) == [[3, 1027, 8]]
+
+
 @pytest.mark.parametrize("missing", [1, 8, 500, 999])
 def test_a_thousand_ranks_fit_a_screen(missing):
     draw = random.Random(missing)
-    ranks = [rank_in("waiting", call(f"call{draw.randrange(30)}"), share=draw.random()) for _ in HOSTS]
+    calls = [call(f"call{draw.randrange(30)}", members=range(1000)) for _ in HOSTS]
+    ranks = [rank_in("waiting", each, share=draw.random()) for each in calls]
     for rank in (late := draw.sample(range(1000), missing)):
         ranks[rank] = rank_in("running", step=draw.randrange(50), line=draw.randrange(50))
     found = stalls.examine(ranks, HOSTS, 60, 60)

@@ -1,5 +1,6 @@
 """The same reports under the real launchers."""
 
+import itertools
 import json
 import re
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from health.jobs import SCENES, eventually, line_of
+from health.launchers import LAUNCHERS, Launched, check_delivery, check_disagreements
 
 STALL = {"HOROVOD_STALL_CHECK_TIME_SECONDS": "4", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "4"}
 STOPPED = rf"is stopped by a signal or a debugger:(?:\n.*(?:File|frames).*)*line {line_of('stops')}, in _stop"
@@ -42,6 +44,17 @@ CASES = {
 
 
 ENDS_WELL = "srun -w node1,node2 -n2 $RUN horovod 'all call os._exit(0)' 0"
+ELASTIC = """
+import os, time, torch, horovod.torch as hvd
+hvd.init()
+@hvd.elastic.run
+def train(state):
+    while len(hvd.allgather(torch.ones(1, 1000))) == 3:
+        print("training", flush=True)
+        time.sleep(0.05)
+train(hvd.elastic.TorchState())
+print("done on", os.uname().nodename)
+"""
 
 
 def run(cluster, warm, line, folder):
@@ -106,3 +119,28 @@ def test_a_slurm_job_shows_its_status_and_survives_a_suspension(jobs):
     (job,) = (job for job in shown if "loops" in job["command"])
     assert (job["launcher"], [rank["host"] for rank in job["ranks"]]) == ("srun", ["node2", "node3"])
     assert (status, output.count("rondel: ")) == (0, 1), output
+
+
+def test_three_hosts_get_over_a_mismatch_and_a_deadlock_and_go_on_after_rank_0(cluster, warm, tmp_path):
+    """`make faults` has the other combinations."""
+    endings = itertools.cycle(["rank 0 exits", "rank 0 destroys its group"])
+    jobs = [
+        Launched(cluster, warm, tmp_path, name, ["backend", f"mismatch+deadlock+{next(endings)}", 2])
+        for name in LAUNCHERS
+    ]
+    for job in jobs:
+        check_delivery(job)
+        check_disagreements(job, "backend", 2)
+    assert cluster.leftovers() == []
+
+
+def test_an_elastic_job_goes_on_without_one_end_of_a_cut_link(cluster, warm, tmp_path):
+    (script := tmp_path / "train.py").write_text(ELASTIC)
+    run = "rondel", "run", "-H", "node1,node2,node3", "--min-np", 2, *warm, "--hasty", script
+    job = cluster.start("node1", *run, env={"RONDEL_HEARTBEAT_SECONDS": "3"})
+    assert any("training" in line for line in job.stdout), job.stderr.read()
+    with cluster.link_cut("node2", "node3"):
+        out, err = job.communicate(timeout=90)
+    assert job.returncode == 0 and sorted(re.findall(r"done on (\w+)", out)) == ["node1", "node2"], err
+    assert "rank 2 on node3 is cut off from node2: " in err and "The host is left out" in err, err
+    assert cluster.leftovers() == []

@@ -1,7 +1,6 @@
 """Each fault, through each door, on one host and on two. `finish` checks that no process or file is left."""
 
 import contextlib
-import os
 import re
 import signal
 import time
@@ -52,7 +51,7 @@ SCENES = {
 
 
 def cells(scene, hosts):
-    """Door, hosts and culprit. Calls between hosts pass through ranks 0 and 2, so those are the culprits."""
+    """Door, hosts and culprit. On two hosts, that is a first rank, which has started the monitor."""
     turn = len(scene) % 2
     if scene in ("outlasts", "leaves by os exit"):
         return [(door, count, int(scene == "outlasts")) for door in DOORS for count in {1, hosts}]
@@ -206,9 +205,7 @@ def test_a_host_whose_processes_all_die_is_named(two_hosts):
     jobs = [Job(two_hosts, door, 2, "loops", first) for door, first in zip(DOORS, (0, 2), strict=True)]
     for job in jobs:
         job.expect("looping", 4)
-        host = two_hosts.nurseries[job.culprit // 2]
-        network = os.readlink(f"/proc/{host.pid}/ns/net")
-        there = [each for each in job.processes() if os.readlink(f"/proc/{each.pid}/ns/net") == network]
+        there = job.processes_on(job.hosts[job.culprit])
         assert len(there) == 3
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for process in there:

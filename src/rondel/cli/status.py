@@ -41,17 +41,20 @@ def _ranks(job: dict[str, Any]) -> list[dict[str, Any]]:
     return rows
 
 
-def _doing(row: dict[str, Any], hosts: Sequence[str]) -> str:
+def _doing(row: dict[str, Any], missing: str) -> str:
     if not (call := row["call"]):
         return str(row["state"])
     text = f"{call['name']} at {call['line']}" + (" (pending)" if row["state"] != "waiting" else "")
     if call["missing"]:
-        text += f", {call['seconds']:.0f} s for {tables.who(call['missing'], hosts)}"
+        text += f", {call['seconds']:.0f} s for {missing}"
     return text
 
 
 def describe(job: dict[str, Any], now: float, stacks: bool, every: bool) -> str:
     hosts, rows = job["hosts"], _ranks(job)
+    waits = rank_status.awaited(job["ranks"], 0)
+    names = {key: tables.who(ranks, hosts) for key, ranks in rank_status.by_call(waits).items()}
+    missing = {rank: names[call["key"]] for rank, (call, _) in waits.items()}
     size, count = len(hosts), len(set(hosts))
     age = timedelta(seconds=max(0, round(now - job["started"])))
     lines = [
@@ -63,7 +66,7 @@ def describe(job: dict[str, Any], now: float, stacks: bool, every: bool) -> str:
         row["rank"]: (
             "-" if row["step"] is None else str(row["step"]),
             "-" if row["waiting_share"] is None else f"{round(row['waiting_share'] * 100 / grain) * grain}%",
-            _doing(row, hosts) + "  <- straggler" * row["straggler"],
+            _doing(row, missing.get(row["rank"], "")) + "  <- straggler" * row["straggler"],
         )
         for row in rows
     }

@@ -2,32 +2,36 @@
 
 Ranks connect to their host's monitor, and the monitors to the first host's, the head, which alone reports.
 
-    rank to monitor     left, aware (it has had the error), active (it makes calls), bye
-    towards the head    waited SECONDS, activity idle|busy|absent
-    to everybody        failed RANK TEXT (all calls fail), gone RANK TEXT (calls that need the rank fail)
+    rank to monitor     left, aware (it has had the error), active (it makes calls), bye,
+                        transfer MEMBERS (it has long been moving data among these; none once that is over)
+    towards the head    waited SECONDS, activity idle|busy|absent, listens ADDRESS PORT, unreachable HOST
+    to everybody        failed RANK TEXT (all calls fail), gone RANK TEXT (calls that need its host fail)
     between hosts       fatal RANK TEXT GRACEFUL (ranks are killed), hung, all left, beat, bye
-    the one request     status STACKS
+    requests            status STACKS, ports
 """
 
 import contextlib
 import itertools
 import math
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TextIO
 
+from rondel.agreement.server import Server
 from rondel.health import stalls
 from rondel.health.collector import StatusCollector
 from rondel.health.connection import Connection
+from rondel.health.link_probe import CUT, LinkProbe
 from rondel.health.peers import Peers
 from rondel.net import wire
 from rondel.system.processes import OomHistory, Process, describe_exit, in_thread, send_signal
 from rondel.text import tables
 
-_BEATS = 6  # in one heartbeat time
+BEATS = 6  # in one heartbeat time
 _TERM_SECONDS, _KILL_SECONDS = 2.5, 1.0  # from a fault to SIGTERM, and from that to SIGKILL
 _GRACEFUL = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -47,6 +51,7 @@ class JobConfig(NamedTuple):
     heartbeat: float
     grace: float | None  # None where a launcher, or the script, deals with faults
     check_idle: bool
+    address: str  # at which the other hosts reach this one
 
 
 class JobMonitor:
@@ -54,6 +59,7 @@ class JobMonitor:
         self,
         config: JobConfig,
         channels: dict[int, wire.Channel],
+        relayed: dict[int, wire.Channel],
         processes: dict[int, Process],
         stderr: TextIO,
         oom: OomHistory,
@@ -66,6 +72,10 @@ class JobMonitor:
         self._peers = peers = Peers(links, self._ranks_of[config.first])
         dumps = {rank: arguments for rank, *arguments in config.processes}
         self.collector = StatusCollector(peers, len(config.names), processes, dumps)
+        self._probe = LinkProbe(peers, config.hosts, config.heartbeat)
+        self._relayed = relayed
+        self._agreement = Server(config.hosts, config.names, config.first, relayed) if relayed else None
+        self._gone: set[str] = set()  # the hosts of which a rank has been announced as gone
         self._aware: set[int] = set()
         self._activity = dict.fromkeys(self._ranks_of, "busy")  # by host
         self._idle_seconds = 0.0  # of the whole job
@@ -74,9 +84,10 @@ class JobMonitor:
         self._forwarded_at = self._reported_at = -math.inf
         self._reported = 0.0  # the length of the stall in the last report
         self._over = threading.Event()
-        self.stop_agreement: Callable[[], None] = lambda: None
         self.handlers: dict[str, Callable[..., object]] = {  # each takes the peer, then the arguments
             **self.collector.handlers,
+            **self._probe.handlers,
+            "unreachable": self._on_unreachable,
             "left": self._leave,
             "all left": lambda host: peers.left.update(self._ranks_of[host]),
             "aware": self._aware.add,
@@ -94,14 +105,19 @@ class JobMonitor:
     def run(self) -> None:
         """Returns when this host's last rank has finished; on the head, when all hosts have."""
         config, peers = self.config, self._peers
+        if self._agreement:
+            in_thread(self._agreement.run)
         for peer in self._channels:
             in_thread(self._read, peer)
         if config.heartbeat and len(config.hosts) > 1:
-            in_thread(self._repeat, config.heartbeat / _BEATS, lambda _: peers.send(peers.hosts(), "beat"))
+            in_thread(self._repeat, config.heartbeat / BEATS, lambda _: peers.send(peers.hosts(), "beat"))
+        if config.heartbeat and len(config.hosts) > 2 and config.first:
+            in_thread(self._probe_links)
         if config.check_idle:
             in_thread(self._repeat, stalls.idle_interval(config.warning), self._sample_idle)
         self._over.wait()
-        self.stop_agreement()
+        if self._agreement:
+            self._agreement.stop()
         peers.send(peers.hosts(), "bye")
         with peers.changed:  # let them close first: closing with unread data would reset the connection
             peers.changed.wait_for(lambda: not peers.hosts(), 0.3)
@@ -112,10 +128,14 @@ class JobMonitor:
         while not self._over.wait(interval):
             work(interval)
 
+    def _probe_links(self) -> None:
+        with contextlib.closing(self._probe.listen(self.config.address)):
+            self._repeat(self.config.heartbeat / BEATS, self._probe.check)
+
     def _read(self, peer: int) -> None:
         peers, link, interval = self._peers, self._peers.links[peer], None
         if peer not in peers.local and self.config.heartbeat:
-            link.timeout, interval = self.config.heartbeat, self.config.heartbeat / _BEATS
+            link.timeout, interval = self.config.heartbeat, self.config.heartbeat / BEATS
         link.serve(interval)
         peers.remove(peer)
         if peer in peers.local:
@@ -126,7 +146,7 @@ class JobMonitor:
             peers.finished.add(peer)
         elif link.said_bye:
             peers.finished.update(self._ranks_of[peer])
-        elif peer not in peers.left and not self._over.is_set():
+        elif not self._over.is_set():
             self._on_lost_host(peer, silent=link.silence >= link.timeout)
         if peers.finished >= peers.local and (self.config.first or not peers.hosts()):
             self._over.set()  # `run` says bye before it closes: then a launcher may kill the monitor
@@ -153,22 +173,43 @@ class JobMonitor:
             self._end_job(rank, text, graceful=status is not None and (-status in _GRACEFUL or status > 128))
 
     def _on_lost_host(self, host: int, silent: bool) -> None:
-        if silent:
-            here = self.config.names[self.config.first]
-            text = f"is cut off: {here} has not heard from its host for {self.config.heartbeat:g} s."
+        here = self.config.names[self.config.first]
+        text = f"is cut off: {here} has not heard from its host for {self.config.heartbeat:g} s."
+        if host in self._peers.left:
+            if silent and host == 0:  # only the calls that need its sequencer fail
+                self._announce_gone(host, host, f"has finished, but {text}")
+                with contextlib.suppress(OSError):
+                    self._relayed[host].socket.shutdown(socket.SHUT_RDWR)
+        elif silent:
             self._fail(host, text)
             self._end_job(host, text)
         else:  # or its ranks called os._exit(0), and a launcher killed the monitor before it could say so
             rest = ", as has all of the job on its host." if self._ranks_of[host][1:] else "."
             self._announce_gone(host, host, f"has died{rest}")
 
+    def _on_unreachable(self, host: int, other: int) -> None:
+        """On the head. A host that has finished answers no dial, and a silent one is a fault of its own."""
+        config, link = self.config, self._peers.links.get(other)
+        if link and link.silence < link.timeout / 2 and other not in self._peers.left:
+            first, second = sorted([host, other])
+            text = (
+                f"{CUT} {config.names[first]}: their hosts have not reached each other for "
+                f"{config.heartbeat:g} s, though both reach {config.names[0]}."
+            )
+            self._fail(second, text)
+            self._end_job(second, text)
+
     def _announce_gone(self, source: int, rank: int, text: str) -> None:
-        self._peers.send([peer for peer in list(self._peers.links) if peer != source], "gone", rank, text)
+        """Once for each host, or a job whose ranks all call os._exit would send size² messages."""
+        if (host := self.config.names[rank]) not in self._gone:
+            self._gone.add(host)
+            self._peers.send([peer for peer in list(self._peers.links) if peer != source], "gone", rank, text)
 
     def _fail(self, rank: int, text: str) -> None:
         if self._failed.acquire(blocking=False):
             self._peers.send(list(self._peers.links), "failed", rank, text)
-            self.stop_agreement()
+            if self._agreement:
+                self._agreement.stop()
 
     def _on_fatal(self, peer: int, rank: int, text: str, graceful: bool = False) -> None:
         self._aware.discard(peer)

@@ -15,12 +15,11 @@ import threading
 from collections.abc import Callable, Mapping
 
 import rondel
-from rondel.agreement.server import Server
 from rondel.health import rank_status
 from rondel.health.job_monitor import JobConfig, JobMonitor
 from rondel.net import wire
 from rondel.system import machine
-from rondel.system.processes import OomHistory, Process, in_thread
+from rondel.system.processes import OomHistory, Process
 
 VARIABLE = "RONDEL_MONITOR"
 
@@ -55,17 +54,13 @@ class Monitor:
         def take() -> int:
             return first.descriptors.popleft() if first.receive() else -1
 
-        wire.allow_connections(256 + 8 * len(config.peers))
+        wire.allow_connections(256 + 8 * len(config.peers) + 8 * len(config.hosts))
         channels = {peer: wire.Channel(socket.socket(fileno=take())) for peer in config.peers}
         channels[config.first] = first
         relayed = {peer: wire.Channel(socket.socket(fileno=take())) for peer in config.relayed}
         processes = {rank: Process(pid, take(), self.children.get(pid)) for rank, pid, *_ in config.processes}
         with open(take(), "w", buffering=1, errors="backslashreplace") as stderr:
-            job = JobMonitor(config, channels, processes, stderr, self.oom, self._on_hung)
-            if relayed:
-                server = Server(config.hosts, config.names, config.first, relayed)
-                job.stop_agreement = server.stop
-                in_thread(server.run)
+            job = JobMonitor(config, channels, relayed, processes, stderr, self.oom, self._on_hung)
             self._jobs.append(job)
             job.run()
             self._jobs.remove(job)

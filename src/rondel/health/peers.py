@@ -42,16 +42,18 @@ class Peers:
     def ask(self, peers: list[int], seconds: int, *request: Any) -> Callable[[], dict[int, Any]]:
         """Send a request. Returns a function that waits up to `seconds` and returns the replies by peer."""
         replies: dict[int, Any] = {}
+        pending = set(peers)
 
         def on_reply(peer: int, reply: Any) -> None:
             with self.changed:
                 replies[peer] = reply
+                pending.remove(peer)
                 self.changed.notify_all()
 
         def wait() -> dict[int, Any]:
             with self.changed:
                 for _ in range(seconds):  # so that a suspension of the job uses up only one second
-                    self.changed.wait_for(lambda: all(p in replies or p not in self.links for p in peers), 1)
+                    self.changed.wait_for(lambda: self.links.keys().isdisjoint(pending), 1)
                 return dict(replies)
 
         for peer in peers:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -32,7 +33,7 @@ class PendingCall(TypedDict):
     key: str  # equal on the ranks that have made the same call
     call: str
     line: str
-    members: Sequence[int] | None  # None for all ranks
+    members: Sequence[Sequence[int]]  # see `as_ranges`
     seconds: float
 
 
@@ -44,8 +45,25 @@ class RankStatus(TypedDict):
     stack: Stack
 
 
+Waits = dict[int, tuple[PendingCall, list[int]]]
+
+
 def blank(state: str) -> RankStatus:
     return RankStatus(state=state, step=None, waiting_share=None, calls=[], stack=[])
+
+
+@lru_cache(maxsize=64)
+def as_ranges(ranks: Sequence[int]) -> list[list[int]]:
+    """Each run of equal steps as the arguments of `range`, so that a regular group of any size is short."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and (run := runs[-1])[1] == run[0] + run[2]:  # it has one rank, so any step suits it
+            run[1:] = 2 * rank - run[0], rank - run[0]
+        elif runs and run[1] == rank:
+            run[1] += run[2]
+        else:
+            runs.append([rank, rank + 1, 1])
+    return runs
 
 
 def new_socket_name() -> str:
@@ -71,7 +89,7 @@ def ask(name: str, stacks: bool) -> dict[str, Any] | None:
     return None
 
 
-def awaited(statuses: Sequence[RankStatus], least: float) -> dict[int, tuple[PendingCall, list[int]]]:
+def awaited(statuses: Sequence[RankStatus], least: float) -> Waits:
     """For each rank whose oldest call is `least` seconds old: that call, and the ranks that hold it up.
 
     A missing rank that itself waits for another is left out, unless all missing ranks do.
@@ -83,17 +101,22 @@ def awaited(statuses: Sequence[RankStatus], least: float) -> dict[int, tuple[Pen
     for rank, status in enumerate(statuses):
         if status["calls"] and (call := status["calls"][0])["seconds"] >= least:
             if (key := call["key"]) not in holders:
-                members = call["members"] or range(len(statuses))
+                members = [each for run in call["members"] for each in range(*run)]
                 missing = [each for each in members if key not in made[each] and each not in joined]
-                # Between hosts, calls pass through ranks that may not be members.
+                # A rank that is no member can hold up a full log, or the store at which members connect.
                 holders[key] = [r for r in missing if statuses[r]["state"] != "waiting"] or missing or mute
             found[rank] = call, holders[key]
     return found
 
 
+def by_call(waits: Waits) -> dict[str, list[int]]:
+    """The ranks that hold up each call. Going through them for each waiting rank would take size² steps."""
+    return {call["key"]: ranks for call, ranks in waits.values()}
+
+
 def stragglers(statuses: Sequence[RankStatus]) -> list[int]:
     """The ranks that others have waited a second for; or else those that wait much less than most."""
-    if now := {rank for _, holders in awaited(statuses, 1).values() for rank in holders}:
+    if now := {rank for holders in by_call(awaited(statuses, 1)).values() for rank in holders}:
         return sorted(now)
     shares = {r: share for r, each in enumerate(statuses) if (share := each["waiting_share"]) is not None}
     usual = sorted(shares.values())[len(shares) // 2] if shares else 0

@@ -34,9 +34,9 @@ def examine(
     longest = max((call["seconds"] for call, _ in waits.values()), default=0)
     if not waits or longest < warning:
         return None
-    holders = sorted({rank for _, ranks in waits.values() for rank in ranks})
+    named = rank_status.by_call(waits)
+    holders = sorted({rank for ranks in named.values() for rank in ranks})
     holders = [rank for rank in holders if statuses[rank]["state"] != "waiting"] or holders
-    named = {call["key"]: ranks for call, ranks in waits.values()}
     words = {key: f"for {tables.who(ranks, hosts) if ranks else 'data'}" for key, ranks in named.items()}
     rows = {rank: (call["call"], call["line"], words[call["key"]]) for rank, (call, _) in waits.items()}
     lines = [f"ranks have waited for {longest:.0f} s.", tables.table(rows, hosts)]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rondel.health.link_probe import CUT
 from rondel.system.processes import describe_exit, shell_status
 
 
@@ -27,6 +28,11 @@ def named(cause: Any, size: int) -> int | None:
     """The rank that its peers blame, from the store's "cause"."""
     rank = cause.get("rank") if isinstance(cause, dict) else None
     return rank if isinstance(rank, int) and 0 <= rank < size else None
+
+
+def is_cut_link(cause: Any) -> bool:
+    """Whether the "cause" is no fault of its rank, but a cut link between its host and another."""
+    return isinstance(cause, dict) and str(cause.get("text")).startswith(CUT)
 
 
 def suspects(exits: Mapping[int, Exit], raised: Mapping[int, float], culprit: int | None) -> set[int]:
@@ -59,6 +65,8 @@ def judge(exits: Mapping[int, Exit], raised: Mapping[int, float], cause: Any, ho
     culprit = named(cause, len(hosts))
     rank = first if culprit is None else culprit
     who = f"rank {rank} on {hosts[rank]}"
+    if is_cut_link(cause):
+        return Blame(1, f"{who} {cause['text']}")
     if rank in failed:
         return of_exit(who, failed[rank], rank)
     left = rank in exits and not exits[rank].stopped

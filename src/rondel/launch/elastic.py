@@ -81,6 +81,7 @@ class _Rounds:
             if (trained := asks.get(f"asks/{worker.number}/{worker.answers}")) is not None:
                 worker.asks, worker.trained = True, worker.trained or trained
         self._end_laggards(now)
+        self._avoid_cut_link(now)
         if self._finished:
             return self._finish()
         wanted = self._wanted(now)
@@ -171,6 +172,19 @@ class _Rounds:
                 self._exclude(*worker.place, now, f"{self._name(worker)} was killed, because it {why}")
                 self._attempt.stop({worker.number}, signal.SIGKILL)
                 self._remove(worker)
+
+    def _avoid_cut_link(self, now: float) -> None:
+        """Leave out one of its two hosts, if the job can do without. With both, init() would most likely
+        fail, unless another network joins them."""
+        cause = self._attempt.cause()
+        rank = blame.named(cause, len(self._members))
+        if rank is not None and blame.is_cut_link(cause) and "cut" not in self._since:
+            self._since["cut"], host = now, self._members[rank].place[0]
+            if (
+                self._rules.script
+                or sum(each.place[0] != host for each in self._workers) >= self._rules.least
+            ):
+                self._exclude(host, None, now, f"rank {rank} on {host} {cause['text']}")
 
     def _answer(self, worker: Worker, answer: list[int] | None) -> None:
         self._attempt.store.set(f"answers/{worker.number}/{worker.answers}", answer)

@@ -5,13 +5,14 @@ import sys
 import threading
 import traceback
 from collections import Counter, deque
+from collections.abc import Collection, Sequence
 from types import FrameType
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rondel.agreement import events
-from rondel.health.rank_status import PendingCall, RankStatus
+from rondel.health.rank_status import PendingCall, RankStatus, as_ranges
 from rondel.runtime.call import Call
 from rondel.runtime.engine import Engine
 from rondel.runtime.lines import user_line
@@ -40,6 +41,7 @@ class Activity:
         self._samples: deque[tuple[float, float]] = deque(maxlen=_SAMPLES)  # time in all, and blocked
         self._position = -1
         self._log_silence = 0.0  # time with a call unfinished since any rank last finished one
+        self._moving: tuple[Call | None, float] = None, 0  # the call that moves data, and for how long it has
 
     def sample(self, elapsed: float) -> float:
         """Age the calls, and enforce their timeouts. Returns for how long the rank has been stalled."""
@@ -48,6 +50,8 @@ class Activity:
         self._samples.append((elapsed, counted * engine.blocked()))
         self._log_silence = self._log_silence + counted if calls and position == self._position else 0
         self._position = position
+        current, (before, seconds) = engine.current, self._moving
+        self._moving = current, seconds + counted if current is before else 0
         for call in calls:
             # As on Gloo, an isend or irecv has no timeout until it is waited for.
             if call.spec[0] != events.P2P or call.thread or call is engine.current:
@@ -56,6 +60,18 @@ class Activity:
                     self._time_out(call, timeout)
                 call.age += counted
         return max(map(self._stalled, calls), default=0)
+
+    def transfer(self, least: float) -> list[int]:
+        """The members of the call that has been moving data for `least` seconds, if there is one."""
+        call, seconds = self._moving
+        return list(self._members(call)) if call and seconds >= least else []
+
+    def awaited_among(self, ranks: Collection[int], least: float) -> int | None:
+        """The first of `ranks` whose host has a member of a call that has stalled for `least` seconds."""
+        hosts, calls = self._engine.hosts, self._engine.calls() if ranks else []
+        groups = {self._members(call) for call in calls if self._stalled(call) > least}
+        needed = {hosts[member] for members in groups for member in members}
+        return next((rank for rank in ranks if hosts[rank] in needed), None)
 
     def status(self, with_stack: bool) -> RankStatus:
         engine, calls = self._engine, sorted(self._engine.calls(), key=self._stalled, reverse=True)
@@ -70,17 +86,21 @@ class Activity:
             stack=[(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in stack][::-1],
         )
 
+    def _members(self, call: Call) -> Sequence[int]:
+        return call.key[0] or range(len(self._engine.hosts))
+
     def _stalled(self, call: Call) -> float:
         """A join, or an unmatched send or recv, may rightly stay pending for as long as other calls go on."""
         open_ended = call.spec[0] in events.OPEN_ENDED and call is not self._engine.current
         return self._log_silence if open_ended else call.age
 
     def _describe(self, call: Call) -> PendingCall:
+        members = as_ranges(self._members(call))
         return PendingCall(
-            key=repr(call.key),
+            key=repr((members, *call.key[1:])),
             call=call.title,
             line=call.line or user_line(self._frame(call)),
-            members=call.key[0],
+            members=members,
             seconds=self._stalled(call),
         )
 
@@ -102,8 +122,7 @@ class Activity:
         awaited = [call.awaited] if call.awaited is not None else engine.missing(call)
         if call.done:
             return
-        members = call.key[0] or range(len(engine.hosts))
-        others = [rank for rank in members if rank != engine.rank] or [engine.rank]
+        others = [rank for rank in self._members(call) if rank != engine.rank] or [engine.rank]
         whom = who(awaited, engine.hosts) if awaited else f"data from {who(others, engine.hosts)}"
         where = "{call} at {line}".format(**self._describe(call))
         engine.fail(

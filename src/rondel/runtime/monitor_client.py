@@ -19,7 +19,7 @@ from rondel.compat import stack_dump
 from rondel.errors import PeerError, brief
 from rondel.health import monitor, stalls
 from rondel.health.connection import Connection
-from rondel.health.job_monitor import JobConfig
+from rondel.health.job_monitor import BEATS, JobConfig
 from rondel.net import wire
 from rondel.runtime.activity import SAMPLE_SECONDS, Activity
 from rondel.runtime.engine import Engine
@@ -89,6 +89,7 @@ def connect(info: JobInfo, with_relay: bool) -> tuple[wire.Channel, list[wire.Ch
         *times,
         grace=None if launcher_acts else settings.grace_time(),
         check_idle=times[0] < math.inf and not may_rest,
+        address=info.address,
     )
     channel = monitor.dial_agent() or _start_monitor()
     monitor.hand_over(channel, config, branch.links, relayed)
@@ -175,6 +176,7 @@ class Health:
         sampled = reported = active_at = time.monotonic()
         active_interval, position = stalls.idle_interval(self._warning) / 2, -1
         aware = raised = lost = False
+        beat, transfer = settings.heartbeat_timeout() / BEATS or math.inf, list[int]()
         while not (lost and (self._left or engine.failure)):
             pause = SAMPLE_SECONDS * (0.5 + jitter.random())  # or samples could keep time with steps
             if lost:
@@ -192,8 +194,10 @@ class Health:
             if now - active_at >= active_interval and (waited or position != engine.log.position()):
                 active_at, position = now, engine.log.position()
                 self._tell("active")
-            if self._gone and waited > _NEWS_SECONDS:
-                engine.fail(*next(iter(self._gone.items())))
+            if transfer != (transfer := self._activity.transfer(beat)):
+                self._tell("transfer", transfer)
+            if (gone := self._activity.awaited_among(self._gone, _NEWS_SECONDS)) is not None:
+                engine.fail(gone, self._gone[gone])
             elif waited >= self._warning and now - reported >= stalls.REPORT_SECONDS:
                 reported = now
                 self._tell("waited", waited)

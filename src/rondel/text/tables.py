@@ -16,7 +16,8 @@ def who(ranks: Collection[int], hosts: Sequence[str], always: bool = False) -> s
     names, text = {hosts[rank] for rank in ranks}, name_ranks(ranks)
     if len(text) > _MAX_NAME:
         text = f"{text[:_MAX_NAME].rpartition(', ')[0]}, ... ({len(ranks)} in all)"
-    return text + (f" ({names.pop()})" if len(names) == 1 and (always or len(set(hosts)) > 1) else "")
+    named = len(names) == 1 and (always or any(host != hosts[0] for host in hosts))
+    return text + (f" ({names.pop()})" if named else "")
 
 
 def fold_hosts(hosts: Iterable[str]) -> str:
