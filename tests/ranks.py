@@ -109,9 +109,9 @@ def on_hosts(cluster, size, engine):
 
     def prepare():
         from rondel.runtime import job
-        from rondel.torch import grad_state, overlap
+        from rondel.torch import overlap
 
-        overlap._LEAST_BYTES = grad_state._TRADE_BYTES = 0  # so that small models go the way of large ones
+        overlap._LEAST_BYTES = 0  # so that small models go the way of large ones
         return job.current.routes.name
 
     pool = Ranks(size, launch, {"RONDEL_TRANSPORT": "shm", "OMP_NUM_THREADS": "1"})

@@ -3,6 +3,7 @@
 import copy
 import io
 import random
+import re
 import warnings
 
 import pytest
@@ -11,6 +12,8 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import horovod.torch as hvd
+from rondel import MismatchError
+from rondel.torch import backward_hook
 
 
 class World:
@@ -111,7 +114,7 @@ def gan(world):
     return nn.ModuleList([generator, critic])
 
 
-def scaled(world, horovod_style, passes=1, fused=False):
+def scaled(world, horovod_style, passes=1, fused=False, unscaling=False):
     model, scaler = mlp().float(), torch.amp.GradScaler("cpu")
     plain = optim.SGD(model.parameters(), lr=0.1, momentum=0.9, fused=fused)
     optimizer = world.wrap(plain, model, backward_passes_per_step=passes)
@@ -120,6 +123,9 @@ def scaled(world, horovod_style, passes=1, fused=False):
         blow_up = {(1, 1): float("inf")}
         loss = world.mean(lambda r, s=step, b=blow_up: model(data(s, r).float()).mean() * b.get((s, r), 1))
         scaler.scale(loss).backward()
+        if unscaling:
+            scaler.unscale_(optimizer)
+            clip(model)
         if horovod_style and world.distributed:
             optimizer.synchronize()
             scaler.unscale_(optimizer)
@@ -135,6 +141,7 @@ def scaled(world, horovod_style, passes=1, fused=False):
 LOOPS["overflow_on_one_rank"] = lambda world: scaled(world, False)
 LOOPS["overflow_with_synchronize_then_skip"] = lambda world: scaled(world, True)
 LOOPS["overflow_in_a_short_step"] = lambda world: scaled(world, False, passes=2)
+LOOPS["overflow_in_a_short_step_that_clips"] = lambda world: scaled(world, False, passes=2, unscaling=True)
 LOOPS["overflow_in_a_short_fused_step"] = lambda world: scaled(world, False, passes=2, fused=True)
 
 
@@ -212,6 +219,76 @@ def backward_in_different_branches(world):
                 output.sum().backward()
             else:
                 (2 * output).mean().backward()
+        clip(model)
+        optimizer.step()
+    return model
+
+
+@loop
+def a_private_pass_that_only_its_call_site_gives_away(world):
+    model = mlp()
+    optimizer = world.wrap(sgd(model), model)
+
+    def gradients_for(batch):
+        optimizer.zero_grad()
+        world.loss(model, batch).backward()
+
+    for step in range(4):
+        if world.ranks == [step - 1]:
+            gradients_for(77)
+        gradients_for(step)
+        clip(model)
+        optimizer.step()
+    return model
+
+
+def saliency_after_clearing(world, model, batch):
+    optimizer = world.wrap(optim.SGD(model.parameters(), lr=0.1), model)
+    for step in range(3):
+        world.mean(lambda rank, step=step: model(batch(step, rank)).square().mean()).backward()
+        nn.utils.clip_grad_norm_([param for param in model.parameters() if not param.grad.is_sparse], 0.05)
+        optimizer.step()
+        optimizer.zero_grad()
+        if world.ranks == [step]:
+            for _ in range(1 + step):
+                model(batch(77, 0)).sum().backward()
+            optimizer.zero_grad()
+    if world.distributed:
+        hvd.barrier()
+    return model
+
+
+LOOPS["saliency_after_clearing"] = lambda world: saliency_after_clearing(world, mlp(), data)
+LOOPS["saliency_after_clearing_with_sparse_gradients"] = lambda world: saliency_after_clearing(
+    world,
+    nn.Sequential(nn.Embedding(9, 5, sparse=True), mlp()),
+    lambda step, rank: torch.tensor([step % 9, rank]),
+)
+
+
+@loop
+def one_rank_takes_a_new_branch(world):
+    model = mlp()
+    optimizer = world.wrap(sgd(model), model)
+    for step in range(4):
+        optimizer.zero_grad()
+        if step == 2 and world.ranks == [1]:
+            world.loss(model, step).backward()
+        else:
+            world.loss(model, step).backward()
+        clip(model)
+        optimizer.step()
+    return model
+
+
+@loop
+def announced_passes_that_reach_different_parameters(world):
+    model = nn.ModuleList([mlp(), mlp()])
+    optimizer = world.wrap(sgd(model), model, backward_passes_per_step=2)
+    for step in range(3):
+        optimizer.zero_grad()
+        for part in model:
+            world.loss(part, step).backward()
         clip(model)
         optimizer.step()
     return model
@@ -562,6 +639,207 @@ def random_loop(world, seed):
     return model
 
 
+class IrregularLoop:
+    """A seeded loop that handles gradients by hand, and in which the ranks do different things.
+
+    All ranks roll the same dice. One process plays the ranks in turn, and leaves out their private passes.
+    """
+
+    def __init__(self, world, seed):
+        self.world, self.dice, self.batches = world, random.Random(seed), 0
+        self.model = nn.ModuleList([nn.Linear(5, 5) for _ in range(3)])
+        self.params, self.norms = list(self.model.parameters()), []
+        summing, self.passes = self.dice.random() < 0.5, self.dice.choice([1, 1, 1, 2])
+        self.weight = 1 if summing else 1 / len(world.ranks)
+        options = {"op": hvd.Sum if summing else hvd.Average, "backward_passes_per_step": self.passes}
+        self.optimizer = world.wrap(sgd(self.model), self.model, **options)
+        self.clearing = self.dice.choice(["optimizer", "optimizer", "model", "in place", "data"])
+        self.clear_last, self.clipping = self.dice.random() < 0.3, self.dice.random() < 0.5
+
+    def run(self):
+        plain = [self.train, self.train]
+        odd = [
+            self.edit_between_passes,
+            self.put_aside,
+            self.write,
+            self.write_then_train,
+            self.train_then_add,
+        ]
+        odd += [self.uneven_passes, self.branches, self.private_pass_first, self.private_pass_between]
+        habits = plain + self.dice.sample(odd, 2)
+        for _ in range(5):
+            if not self.clear_last:
+                self.clear()
+            synchronizing = self.dice.choice(habits)() == "by hand" and self.clipping
+            if (self.dice.random() < 0.15 or synchronizing) and self.world.distributed:
+                self.optimizer.synchronize()
+            if self.clipping:
+                self.norms.append(nn.utils.clip_grad_norm_(self.params, 0.05))
+            self.optimizer.step()
+            if self.clear_last:
+                self.clear()
+        self.model.register_buffer("norms_that_clipping_saw", torch.tensor(self.norms))
+        return self.model
+
+    def clear(self):
+        if self.clearing == "data":
+            for param in self.with_gradients():
+                param.grad.data.zero_()
+        else:
+            owner = self.optimizer if self.clearing == "optimizer" else self.model
+            owner.zero_grad(set_to_none=self.clearing != "in place")
+
+    def with_gradients(self):
+        return [param for param in self.params if param.grad is not None]
+
+    def losses(self, ranks=None, layers=None):
+        """A new batch on each of `ranks`, through `layers` or through some that differ from rank to rank."""
+        self.batches += 1
+        paths = [
+            layers or self.dice.sample(range(3), self.dice.randint(1, 3)) for _ in range(self.world.size)
+        ]
+        for rank in self.world.ranks:
+            if ranks is None or rank in ranks:
+                x = data(self.batches, rank)
+                yield (
+                    rank,
+                    nn.Sequential(*[self.model[i] for i in paths[rank]])(x).tanh().mean() * self.weight,
+                )
+
+    def backward(self, loss):
+        loss.backward()
+
+    def train(self, count=None, ranks=None):
+        for _ in range(count or self.passes):
+            for _, loss in self.losses(ranks):
+                self.backward(loss)
+
+    def own_gradients(self):
+        loss = sum(loss for _, loss in self.losses(layers=[0, 1, 2]))
+        return zip(self.params, torch.autograd.grad(loss, self.params), strict=True)
+
+    def edit_between_passes(self):
+        how = self.dice.choice(["copy", "scale", "scale data", "clamp"])
+        self.train()
+        for _ in range(self.dice.randint(1, 2)):
+            for param in self.with_gradients():
+                if how in ("copy", "clamp"):
+                    param.grad = (
+                        torch.nan_to_num(param.grad) if how == "copy" else param.grad.clamp(-0.05, 0.05)
+                    )
+                else:
+                    (param.grad if how == "scale" else param.grad.data).mul_(0.5)
+            self.train(1)
+
+    def put_aside(self):
+        how = self.dice.choice(["put back", "add", "replace"])
+        self.train()
+        saved = {param: param.grad.clone() for param in self.with_gradients()}
+        self.clear()
+        if how != "put back":
+            self.train()
+        for param, grad in saved.items():
+            if how == "put back" or param.grad is None:
+                param.grad = grad
+            else:
+                param.grad = param.grad.add_(grad) if how == "add" else param.grad + grad
+        if how == "put back":
+            self.train(self.dice.randint(self.passes, 2))
+
+    def write(self):
+        in_place = self.dice.random() < 0.5
+        if self.dice.random() < 0.3:
+            self.train()  # and overwritten
+        for param, grad in self.own_gradients():
+            param.grad = param.grad.copy_(grad) if in_place and param.grad is not None else grad
+        return "by hand"
+
+    def write_then_train(self):
+        self.write()
+        self.train()
+
+    def train_then_add(self):
+        in_place = self.dice.random() < 0.5
+        self.train()
+        for param, grad in self.own_gradients():
+            param.grad = (
+                grad if param.grad is None else param.grad.add_(grad) if in_place else param.grad + grad
+            )
+        return "by hand"
+
+    def uneven_passes(self):
+        counts = self.dice.choices(range(4), k=self.world.size)
+        for turn in range(max(counts)):
+            for _, loss in self.losses([rank for rank, count in enumerate(counts) if count > turn]):
+                self.backward(loss)
+
+    def branches(self):
+        odd_one = self.dice.randrange(self.world.size)
+        for _ in range(self.passes):
+            for rank, loss in self.losses():
+                loss.backward() if rank == odd_one else self.backward(loss)
+
+    def private_pass(self, rank, how):
+        for _, loss in self.losses([rank]):
+            if self.world.distributed and how == "autograd.grad":
+                torch.autograd.grad(100 * loss, self.params, allow_unused=True)
+            elif self.world.distributed and how == "own line":
+                (100 * loss).backward()
+            elif self.world.distributed:
+                self.backward(100 * loss)
+
+    def roll_private_pass(self):
+        rank, how = self.dice.randrange(self.world.size), self.dice.choice(PRIVATE_PASSES)
+        return rank, how, self.world.ranks == [rank] and how != "autograd.grad"
+
+    def private_pass_first(self):
+        rank, how, here = self.roll_private_pass()
+        clearing = self.dice.random() < 0.5 or here
+        for private in (True, False):
+            if private and how != "training's loop":
+                self.private_pass(rank, how)
+            elif not private or self.world.distributed:
+                self.train(ranks=[rank] if private else None)
+            else:
+                self.train(ranks=[])
+            if private and clearing:
+                self.clear()
+
+    def private_pass_between(self):
+        (rank, how, here), clearing = self.roll_private_pass(), self.dice.random() < 0.5
+        self.train()
+        saved = [param.grad if param.grad is None else param.grad.clone() for param in self.params]
+        if here and clearing:
+            self.model.zero_grad()
+        self.private_pass(rank, how)
+        for param, grad in zip(self.params, saved if here else (), strict=False):
+            param.grad = grad
+        if self.dice.random() < 0.5:
+            self.train(1)
+
+
+PRIVATE_PASSES = ["autograd.grad", "own line", "training's function", "training's loop"]
+
+
+def irregular_loop(world, seed):
+    return IrregularLoop(world, seed).run()
+
+
+def outcome(function, size, *args):
+    """The loop's weights, and the warnings and the error that it gave."""
+    backward_hook.start_over(drop_gradients=False)  # as in a new process
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            return function(World(size, hvd.rank()), *args).state_dict(), [str(w.message) for w in caught], ""
+    except MismatchError as error:
+        return None, [], str(error)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def weights(function, size, *args, distributed=True):
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
@@ -590,6 +868,28 @@ def test_random_loops_give_the_weights_of_one_process(ranks, transport):
     for seed in range(60 if transport == "shm" else 15):
         print("seed", seed)
         check(ranks(3, transport), 3, random_loop, seed)
+
+
+# The seeds of irregular loops that may raise, and of those that warn. A change must not add any.
+RAISING = [8, 10, 13, 14, 21, 23, 25, 28, 29, 39, 40, 48, 50, 53, 54, 57, 58, 59, 60, 63, 65, 66, 68, 71, 72]
+RAISING += [73, 74, 76, 79, 83, 85, 87, 89, 91, 92, 98]
+WARNING = [12, 31, 44, 51, 99]
+# Under Sum, `p.grad = p.grad + own` cannot be told from `p.grad = own`. These do the former, and only warn.
+ADDING_TO_A_SUM = [12, 51, 99]
+
+
+def test_irregular_loops_give_the_gradients_and_weights_of_one_process_or_say_why_not(ranks, transport):
+    for seed in range(100 if transport == "shm" else 12):
+        print("seed", seed)
+        results, warned, errors = zip(*ranks(3, transport).run(outcome, irregular_loop, 3, seed), strict=True)
+        if any(errors):
+            assert seed in RAISING and len(set(errors)) == 1
+            assert re.search(r"\(\) at \S+:\d+", errors[0])
+            continue
+        assert all(warned) if seed in WARNING else not any(warned)
+        if seed not in ADDING_TO_A_SUM:
+            want = weights(irregular_loop, 3, seed, distributed=False)
+            torch.testing.assert_close(results, (want,) * 3)
 
 
 @pytest.mark.parametrize("size", [1, 2, 4])

@@ -1,9 +1,16 @@
+"""What DistributedOptimizer, the broadcasts of state and SyncBatchNorm promise."""
+
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn, optim
 from torch.testing import assert_close
 
 import horovod.torch as hvd
+from rondel import MismatchError
+from rondel.runtime import job
 
 
 def linear(seed=0):
@@ -85,6 +92,176 @@ def test_clipping_gradients_that_are_still_local_warns(ranks):
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         with pytest.warns(UserWarning, match="synchronize"):
             optimizer.step()
+
+    ranks(2).run(body)
+
+
+def scalar(**options):
+    weight = torch.zeros(1, requires_grad=True)
+    return weight, hvd.DistributedOptimizer(optim.SGD([weight], lr=1), **options)
+
+
+def error_of(step):
+    with pytest.raises(MismatchError, match=r"step at \S+:\d+") as caught:
+        step()
+    assert f":{caught.tb.tb_lineno}:\n" in str(caught.value)
+    return str(caught.value)
+
+
+def test_clipping_local_gradients_that_differ_raises_but_scaling_them_does_not(ranks):
+    def body():
+        weight, optimizer = scalar(backward_passes_per_step=2)
+        (weight * (1 + 2 * hvd.rank())).backward()
+        weight.grad /= 2
+        with pytest.warns(UserWarning, match="synchronize"):
+            optimizer.step()
+        optimizer.zero_grad()
+        (weight * (1 + 2 * hvd.rank())).backward()
+        nn.utils.clip_grad_norm_([weight], 2)
+        return error_of(optimizer.step), weight.item()
+
+    for error, weight in ranks(2).run(body):
+        assert "clipped before they were reduced" in error and "backward() at " in error
+        assert weight == -1
+
+
+def test_each_rank_may_divide_local_gradients_by_its_own_count(ranks):
+    def body():
+        weight, optimizer = scalar(backward_passes_per_step=8)
+        for _ in range(count := 1 + 2 * hvd.rank()):
+            (weight * count).backward()
+        weight.grad /= count
+        with pytest.warns(UserWarning, match="synchronize"):
+            optimizer.step()
+        return weight.item()
+
+    assert ranks(2).run(body) == [-2, -2]
+
+
+@pytest.mark.parametrize("clipping", [False, True])
+def test_a_probe_from_the_line_of_training_is_undone_or_reported(ranks, clipping):
+    def body():
+        weight, optimizer = scalar()
+        for _ in range(2):
+            for phase in ["probe"] * (hvd.rank() == 0) + ["train"]:
+                optimizer.zero_grad()
+                (weight * (100 if phase == "probe" else hvd.rank() + 1)).backward()
+                if phase == "train" and clipping:
+                    nn.utils.clip_grad_norm_([weight], 10)
+                    return error_of(optimizer.step)
+                if phase == "train":
+                    optimizer.step()
+        return weight.item()
+
+    for got in ranks(2).run(body):
+        if clipping:
+            rows = [line for line in got.splitlines() if line.startswith("  rank")]
+            assert [row.count("backward() at ") for row in rows] == [2, 1]
+        else:
+            assert got == -3
+
+
+@pytest.mark.parametrize("own", [(0, 2), (1, 1)])
+@pytest.mark.parametrize("through_data", [False, True])
+def test_gradients_written_by_hand_are_summed_in_every_step(ranks, own, through_data):
+    def body():
+        weight, optimizer = scalar(op=hvd.Sum)
+        weight.grad, seen = torch.zeros(1), []
+        for _ in range(3):
+            (weight.grad.data if through_data else weight.grad).copy_(own[hvd.rank()])
+            optimizer.step()
+            seen.append(weight.item())
+        return seen
+
+    assert ranks(2).run(body) == [[-2, -4, -6]] * 2
+
+
+def test_a_copy_of_a_sum_counts_once(ranks):
+    def body():
+        weight, optimizer = scalar(op=hvd.Sum)
+        for _ in range(2):
+            weight.sum().backward()
+            weight.grad = torch.nan_to_num(weight.grad)
+        optimizer.step()
+        return weight.item()
+
+    assert ranks(2).run(body) == [-4, -4]
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_sum_that_ranks_scale_with_other_rounding_counts_once(ranks, in_place):
+    def body():
+        weight, optimizer = scalar(op=hvd.Sum)
+        for _ in range(2):
+            weight.sum().backward()
+            factor = 0.5 + 1e-7 * hvd.rank()
+            weight.grad = weight.grad.mul_(factor) if in_place else weight.grad * factor
+        optimizer.step()
+        return weight.item()
+
+    assert ranks(2).run(body) == [pytest.approx(-1.5)] * 2
+
+
+def test_a_sum_that_ranks_change_differently_is_refused(ranks):
+    def body():
+        weight, optimizer = scalar(op=hvd.Sum)
+        weight.sum().backward()
+        weight.grad += hvd.rank()
+        return error_of(optimizer.step), weight.item()
+
+    for error, weight in ranks(2).run(body):
+        assert "already summed" in error and weight == 0
+
+
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum, hvd.Adasum, hvd.Min, hvd.Max, hvd.Product])
+def test_a_dropped_model_and_its_optimizer_are_freed(ranks, op):
+    def train():
+        model = linear()
+        optimizer = hvd.DistributedOptimizer(optim.Adam(model.parameters()), op=op)
+        for _ in range(2):
+            for _ in range(2):
+                model(torch.ones(2)).backward()
+            optimizer.step()
+        return [*map(weakref.ref, [model, model.weight, model.weight.grad, optimizer])]
+
+    def body():
+        references = [each for _ in range(20) for each in train()]
+        gc.collect()
+        return sum(each() is not None for each in references)
+
+    assert ranks(2).run(body) == [0, 0]
+
+
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_step_takes_one_call_for_each_pass_and_one_more(ranks, op, passes):
+    def body():
+        model, engine, calls = linear(), job.current.engine, []
+        optimizer, run = hvd.DistributedOptimizer(optim.SGD(model.parameters()), op=op), engine.run
+        engine.run = lambda call: (calls.append(call.spec[0]), run(call))[1]
+        for _ in range(3):
+            model.zero_grad(set_to_none=False)
+            for _ in range(passes):
+                model(torch.full((2,), float(hvd.rank()))).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        del engine.run
+        return calls
+
+    assert ranks(2).run(body) == [(["backward"] * passes + ["optimizer step"]) * 3] * 2
+
+
+def test_swapping_a_wrapped_parameter_is_refused(ranks):
+    def body():
+        model = linear()
+        _optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters()))
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        try:
+            for convert in (model.double, lambda: model.load_state_dict(linear().state_dict())):
+                with pytest.raises(RuntimeError, match="swap"):
+                    convert()
+        finally:
+            torch.__future__.set_swap_module_params_on_conversion(False)
 
     ranks(2).run(body)
 

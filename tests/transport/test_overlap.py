@@ -14,7 +14,7 @@ from rondel.torch import grad_state
 
 def chain(count=3):
     """Backward reaches the parameters last to first, and each gets the loss's factor as its gradient."""
-    params = [torch.zeros(4, requires_grad=True) for _ in range(count)]
+    params = [torch.zeros(16, requires_grad=True) for _ in range(count)]
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, 1))
 
     def backward(factor, between=lambda _: None):
@@ -43,7 +43,7 @@ def test_a_gradient_is_reduced_before_the_pass_ends_and_only_once(ranks):
 
         def look(_):
             settle()
-            seen.extend([grad_state._watches[params[2]].spare[0].item(), params[2].grad[0].item()])
+            seen.extend([grad_state.of(params[2]).spare[0].item(), params[2].grad[0].item()])
 
         backward(hvd.rank(), look)
         optimizer.step()
@@ -101,20 +101,20 @@ def test_gradients_that_the_script_keeps_or_views_stay_its_own(ranks):
             backward(step * hvd.rank())
             optimizer.step()
             kept.append(params[step % 2].grad.detach())
-        assert_close(torch.stack(kept), torch.arange(1.0, 4)[:, None].expand(3, 4))
-        whole = torch.zeros(3, 4)
+        assert_close(torch.stack(kept), torch.arange(1.0, 4)[:, None].expand(3, 16))
+        whole = torch.zeros(3, 16)
         for param, row in zip(params, whole, strict=True):
             param.grad = row.data
         backward(hvd.rank())
-        assert_close(whole, torch.ones(3, 4))
+        assert_close(whole, torch.ones(3, 16))
 
     ranks(3, "hosts").run(body)
 
 
-def test_one_host_makes_no_guesses_and_keeps_no_spares(ranks):
+def test_one_host_sends_no_buckets_and_keeps_no_spares(ranks):
     def body():
         params, _optimizer, backward = chain()
         backward(hvd.rank())
-        return gradients(params), [grad_state._watches[param].spare for param in params]
+        return gradients(params), [grad_state.of(param).spare for param in params]
 
     assert ranks(3).run(body) == [([1, 1, 1], [None] * 3)] * 3

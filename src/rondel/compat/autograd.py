@@ -1,8 +1,11 @@
 """Private names of autograd and of tensors, for which torch has no public ones. Seen in torch 2.8 to 2.14."""
 
 import functools
+import sys
+import threading
 from collections.abc import Callable
 from operator import attrgetter
+from types import FrameType
 
 import torch
 from torch import Tensor
@@ -15,6 +18,22 @@ queue_callback = torch.autograd.Variable._execution_engine.queue_callback  # run
 enclosing_node = torch._C._current_autograd_node
 version: Callable[[Tensor], int] = attrgetter("_version")  # counts in-place writes, but not through `.data`
 post_accumulate_hooks = attrgetter("_post_accumulate_grad_hooks")
+
+
+def backward_call_site() -> tuple[FrameType, int]:
+    """In a queued callback: the frame that called backward, and a digest of the lines that led there.
+
+    This is the one use of the stack for more than a message, and nothing that ranks can count replaces it.
+    After `step(); zero_grad()`, one rank's pass for a saliency map and the others' next training pass follow
+    the very same calls. Once those are mixed and the others have clipped, `step` can only raise.
+    """
+    # On a GPU, autograd runs callbacks in a thread of its own.
+    frame = outer = sys._getframe(1).f_back or sys._current_frames()[threading.main_thread().ident or 0]
+    lines = [frame.f_lineno]
+    while outer.f_back:
+        outer = outer.f_back
+        lines.append(outer.f_lineno)
+    return frame, hash(tuple(lines))
 
 
 def add_hooks(param: Tensor, before: Callable[[Tensor], None], after: Callable[[Tensor], None]) -> None:

@@ -1,154 +1,239 @@
-"""Reduces gradients at the end of each backward pass, so that clipping and GradScaler see the average.
+"""Reduces gradients at the end of each backward pass, so that clipping and GradScaler see the result.
 
-It is only an offer. A rank whose peers wait elsewhere, or have left, goes on with local gradients, and
-`step` makes up for that.
+The reduction is an optional call. A rank whose peers wait elsewhere goes on with local gradients, and `step`
+reduces those. `step` also undoes or reports a reduction that has mixed the wrong passes; see grad_check.py.
 
-A pass that one rank runs for itself, for a saliency map say, must not be averaged with the others' training
-pass. So ranks compare the Python stacks that called backward. Where those differ, a rank stands back unless
-its stack has led to a step before, or else it has come as far through its zero_grad calls as any. If that
-settles nothing, the ranks may just be in different branches: they reduce, but can take it back.
+One rank may run a private pass, such as for a saliency map, while the others run a training pass. So the
+ranks compare where their passes stand in the step, and whether a step has followed such a pass before:
+
+- If they agree, or a step has followed on every rank, they reduce. This is the steady state.
+- If a pass is new, and its counts show that it is not the others' training pass, it stays local.
+- Otherwise they reduce, but keep backups. The ranks whose pass is most likely private return first. The
+  others wait in `backward()` until those have moved on, and undo the reduction if those have discarded it.
 """
 
-import sys
-import threading
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from torch.autograd import Variable
+from torch import Tensor
 
 from rondel.agreement.notes import Notes
+from rondel.compat import autograd
 from rondel.runtime.group import Group
-from rondel.torch import no_compile
+from rondel.runtime.lines import user_line
+from rondel.torch import no_compile, overlap
+from rondel.torch.grad_state import GradState
 from rondel.torch.gradients import Gradients
-from rondel.torch.overlap import Pass
 
-_UNPROVEN_SECONDS = 60
+_PATIENCE_SECONDS = 60  # for a wait that peers may never end, since they wait for this rank outside rondel
+_NEW, _KNOWN_SITE, _KNOWN = range(3)  # how much of a pass's position has led to a step before
 
-_optimizers: "list[weakref.ref[Gradients]]" = []
-_scheduled = -1  # the backward pass at whose end the offer is made
-_stack = 0  # of the last backward pass
-_proven: set[int] = set()
-_clearings = 0
-_pass: Pass | None = None
+_hooks: "list[weakref.ref[BackwardHook]]" = []
+_stepped_sites: set[int] = set()
+_scheduled = -1  # the backward pass at whose end `_after_backward` will run
 
 
-def follow(gradients: Gradients) -> None:
-    if gradients.options.op.name in ("Average", "Sum"):  # the others cannot be repeated
-        _optimizers[:] = [each for each in _optimizers if each()] + [weakref.ref(gradients)]
+class _Offer(NamedTuple):
+    """A rank's note in the call at the end of a pass."""
+
+    known: int
+    counts: tuple[int, bool]  # zero_grad calls since the last step, and whether the pass found no gradient
+    site: int
+    waiting: bool  # whether the rank has its result, and only waits for those that returned first
+    # The rest is by optimizer. Presences include those that are not due here, since they may be elsewhere.
+    outlines: dict[str, int | None]
+    digests: dict[str, int]
+    presences: dict[str, bytes]
+    claims: dict[str, overlap.Claim]
+
+    @property
+    def standing(self) -> tuple[int, tuple[int, bool]]:
+        """The lower it is, the more likely the pass is private."""
+        return self.known, self.counts
 
 
-def cleared() -> None:
-    global _clearings
-    _clearings += 1
-    _end_pass()
+class BackwardHook:
+    """Follows the backward passes that reach one optimizer's parameters."""
 
+    def __init__(self, gradients: Gradients) -> None:
+        self.gradients = gradients
+        self.running = False  # whether a pass is under way
+        self.buckets: overlap.Buckets | None = None
+        self.clearings = 0
+        self.counts, self.site = (0, True), 0  # the position of the last pass
+        self.stepped: set[tuple[tuple[int, bool], int]] = set()  # the positions that have led to a step
+        if gradients.options.op.name in ("Average", "Sum"):  # the others cannot be repeated
+            gradients.listen(self)
+            _hooks[:] = [*(each for each in _hooks if each()), weakref.ref(self)]
 
-def stepped() -> None:
-    global _clearings
-    _proven.add(_stack)
-    _clearings = 0
-    _end_pass()
+    def on_gradient(self, param: Tensor, state: GradState) -> None:
+        if autograd.graph_task_id() != _scheduled:
+            _schedule()
+        if not self.running:
+            self.running = True
+            self.counts = self.clearings, self.gradients.begin_pass(param, state)
+            self.buckets = overlap.start(self.gradients)
+        if self.buckets:
+            self.buckets.add(param, state)
+
+    @no_compile.function
+    def on_zero_grad(self) -> None:
+        self.end_pass()
+        self.clearings += 1
+        self.gradients.clear()
+
+    @no_compile.function
+    def on_synchronize(self) -> None:
+        self.end_pass()
+        # The step's first pass, which found no gradient, counts too.
+        self.stepped |= {(self.counts, self.site), ((self.counts[0], True), self.site)}
+        _stepped_sites.add(self.site)
+        self.clearings = 0
+
+    def end_pass(self) -> None:
+        """Also called outside backward, since a pass that raises never reaches its end."""
+        buckets, self.buckets, self.running = self.buckets, None, False
+        if buckets:
+            buckets.close()
+
+    def known(self) -> int:
+        if (self.counts, self.site) in self.stepped:
+            return _KNOWN
+        return _KNOWN_SITE if self.site in _stepped_sites else _NEW
 
 
 def start_over(drop_gradients: bool) -> None:
     """At an elastic reset: new workers have no history, and a pass under way belongs to the old job."""
-    global _clearings, _pass
-    _proven.clear()
-    _clearings, _pass = 0, None
-    for gradients in filter(None, [reference() for reference in _optimizers]):
-        for param, watch in zip(gradients.params, gradients.watches, strict=True):
-            watch.spare = None  # an abandoned transfer may still write there
-            if drop_gradients:
-                param.grad = None
-                watch.forget()
-
-
-def _end_pass() -> None:
-    """Also called outside backward, since a pass that raises never reaches its end."""
-    global _pass
-    ended, _pass = _pass, None
-    if ended:
-        ended.close()
-
-
-def on_gradient(param: torch.Tensor) -> None:
-    global _pass
-    _schedule()
-    _pass = _pass or Pass(filter(None, [reference() for reference in _optimizers]))
-    _pass.add(param)
+    _stepped_sites.clear()
+    for hook in filter(None, [reference() for reference in _hooks]):
+        hook.stepped, hook.running, hook.buckets, hook.clearings = set(), False, None, 0
+        hook.gradients.start_over(drop_gradients)
 
 
 def _schedule(*_: Any) -> None:
     global _scheduled
-    if (current := torch._C._current_graph_task_id()) != _scheduled:
+    if (current := autograd.graph_task_id()) != _scheduled:
         _scheduled = current
-        Variable._execution_engine.queue_callback(_after_backward)
-
-
-def _hash_stack() -> int:
-    # On a GPU, autograd calls from a thread of its own.
-    frame = sys._getframe(1).f_back or sys._current_frames()[threading.main_thread().ident or 0]
-    lines = [frame.f_lineno]
-    while frame.f_back:
-        frame = frame.f_back
-        lines.append(frame.f_lineno)
-    return hash(tuple(lines))
+        autograd.queue_callback(_after_backward)
 
 
 def _after_backward() -> None:
-    global _stack
-    if outer := torch._C._current_autograd_node():  # reentrant checkpointing: wait for the enclosing pass
+    if outer := autograd.enclosing_node():  # reentrant checkpointing: wait for the end of the outer pass
         for node, _ in outer.next_functions:
             if node:
                 node.register_prehook(_schedule)
                 return
-    _stack = _hash_stack()
-    by_group: dict[Group, dict[str, Gradients]] = {}
-    for reference in _optimizers:
-        if (gradients := reference()) and (group := gradients.options.process_set._group) and group.size > 1:
-            by_group.setdefault(group, {})[gradients.name] = gradients
-    for group, known in by_group.items():
-        if due := [name for name, gradients in known.items() if gradients.due()]:
-            _offer(group, known, due, _pass or Pass(()))
-    _end_pass()
+    caller, site = autograd.backward_call_site()
+    line = user_line(caller)
+    by_group: dict[Group | None, dict[str, BackwardHook]] = {}
+    for hook in filter(None, [reference() for reference in _hooks]):
+        by_group.setdefault(hook.gradients.options.process_set._group, {})[hook.gradients.name] = hook
+    for group, hooks in by_group.items():
+        reached = [hook for hook in hooks.values() if hook.running]
+        for hook in reached:
+            hook.site = site
+        if group and group.size > 1 and (due := [hook for hook in reached if hook.gradients.due()]):
+            _negotiate(group, hooks, due)
+        for hook in reached:
+            hook.gradients.end_pass(line)
+            hook.end_pass()
 
 
-def _offer(group: Group, known: dict[str, Gradients], due: list[str], guesses: Pass) -> None:
-    standing = (True, 0) if _stack in _proven else (False, _clearings)
-    presence = {name: gradients.presence() for name, gradients in known.items()}
-    # A timeline shows gradients in a row of their own, so with one they move in a call of their own.
-    outlines = {name: None if group.engine.timeline else known[name].outline() for name in due}
-    note = _stack, outlines, standing, presence, guesses.claim(group)
+def _negotiate(group: Group, hooks: dict[str, BackwardHook], due: list[BackwardHook]) -> None:
+    """Meet the other ranks until this one may leave backward. All reach the same conclusions."""
+    waiting = False
+    while offers := _meet(group, hooks, due, waiting):
+        own, everyone = offers[group.engine.rank], list(offers.values())
+        if private := [each for each in everyone if _is_private(each, everyone)]:
+            if own in private:
+                return
+            continue
+        confirming = any(each.waiting for each in everyone)  # others have come back with another pass
+        decisions = {
+            hook: hook.gradients.compare(group, in_backward=True)
+            for name, hook in _wanted(hooks, everyone).items()
+            if len({each.digests.get(name) for each in everyone}) > 1
+        }
+        undo = any(each.undo for each in decisions.values())
+        if any(each.error for each in decisions.values()) or (undo and not confirming):
+            return  # `step` undoes or raises, unless the script has put a copy back by then
+        for hook, decision in decisions.items():
+            if decision.undo or not confirming:
+                hook.end_pass()  # its buckets hold gradients that are about to change
+                hook.gradients.apply(decision)
+        if confirming:
+            if waiting and not undo:
+                return
+            waiting = False
+            continue
+        _reduce(group, hooks, offers, agreed=False)
+        waiting = _in_doubt(everyone) and own.standing > min(each.standing for each in everyone)
+        if not waiting:
+            return
 
-    def reduce(notes: Notes, doubtful: bool = False, agreed: bool = False) -> None:
-        _, wanted, _, presences, claims = zip(*notes.values(), strict=True)
-        for name in sorted({name for names in wanted for name in names}):
-            if all(name in each for each in presences):
-                ready = guesses.agreed(known[name], dict(zip(notes, claims, strict=True)))
-                known[name].reduce(group, [each[name] for each in presences], doubtful, ready, agreed)
 
-    def perform(notes: Notes) -> Notes | None:
-        # The usual case: the members have shown that they are alike, so the data moves within this call.
-        if [each[:2] for each in notes.values()] != [note[:2]] * group.size or None in outlines.values():
-            return notes
-        reduce(notes, agreed=True)
+def _meet(
+    group: Group, hooks: dict[str, BackwardHook], due: list[BackwardHook], waiting: bool
+) -> dict[int, _Offer] | None:
+    """Every rank's offer. None if a peer waits elsewhere, or if the gradients moved within the call."""
+    own = _Offer(
+        max([hook.known() for hook in due]),
+        max([hook.counts for hook in due]),
+        due[0].site,
+        waiting,
+        {hook.gradients.name: hook.gradients.outline() for hook in due},
+        {hook.gradients.name: hook.gradients.digest() for hook in due},
+        {name: hook.gradients.presence() for name, hook in hooks.items()},
+        {name: hook.buckets.claim() for name, hook in hooks.items() if hook.buckets},
+    )
+
+    def perform(notes: Notes) -> dict[int, _Offer] | None:
+        offers = {rank: _Offer._make(note) for rank, note in notes.items()}
+        alike = [note[:6] for note in notes.values()] == [own[:6]] * group.size  # up to the digests
+        if waiting or not alike or None in own.outlines.values():
+            return offers
+        _reduce(group, hooks, offers, agreed=True)
         return None
 
-    while True:
-        call = group.call("backward", None, perform, note=note)
-        call.optional = True
-        if _proven and not standing[0]:  # the others may be waiting for this rank outside rondel
-            call.limit = _UNPROVEN_SECONDS
-        if not (notes := group.engine.run(call)):
-            return
-        stacks, _, standings, *_ = zip(*notes.values(), strict=True)
-        alike = len(set(stacks)) == 1
-        if alike or len(set(standings)) == 1:
-            break
-        if standing < max(standings):
-            return
-    reduce(notes, doubtful=not (alike or standing[0]))
+    call = group.call("backward", None, perform, note=tuple(own))
+    call.optional = True
+    if waiting or (own.known == _NEW and _stepped_sites):
+        call.limit = _PATIENCE_SECONDS
+    return group.engine.run(call)
+
+
+def _reduce(group: Group, hooks: dict[str, BackwardHook], offers: dict[int, _Offer], agreed: bool) -> None:
+    everyone = list(offers.values())
+    doubt = not agreed and _in_doubt(everyone)
+    for name, hook in _wanted(hooks, everyone).items():
+        claims = {rank: each.claims.get(name) for rank, each in offers.items()}
+        ready = hook.buckets.agreed(claims) if hook.buckets else ()
+        # Before the first step no position is known. A GPU has no memory to spare for that doubt.
+        backup = doubt or (not hook.stepped and hook.gradients.params[0].is_cpu)
+        presences = [each.presences[name] for each in everyone]
+        hook.gradients.reduce(group, presences, backup, doubt and not hook.counts[1], ready, agreed)
+
+
+def _wanted(hooks: dict[str, BackwardHook], offers: list[_Offer]) -> dict[str, BackwardHook]:
+    """The optimizers that are due on any rank, and that all have."""
+    names = sorted({name for each in offers for name in each.outlines})
+    return {name: hooks[name] for name in names if all([name in each.presences for each in offers])}
+
+
+def _in_doubt(offers: list[_Offer]) -> bool:
+    return len({(each.standing, each.site) for each in offers}) > 1 and any(
+        each.known != _KNOWN for each in offers
+    )
+
+
+def _is_private(own: _Offer, offers: list[_Offer]) -> bool:
+    """Whether a new pass is behind another rank's, or follows other calls than another rank's known pass."""
+    return (own.known == _NEW and not own.waiting) and any(
+        other.counts > own.counts
+        or (other.known and (other.counts, other.digests) != (own.counts, own.digests))
+        for other in offers
+        if other.site != own.site
+    )
 
 
 no_compile.module(globals())

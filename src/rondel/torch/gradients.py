@@ -3,40 +3,46 @@
 import warnings
 import weakref
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from rondel.agreement.events import MOST_TENSORS
+from rondel.errors import MismatchError
 from rondel.runtime import collectives, layouts, reductions
 from rondel.runtime.group import Group
+from rondel.runtime.lines import user_line
 from rondel.runtime.reductions import Op
-from rondel.torch import grad_state
+from rondel.text.tables import table
+from rondel.torch import grad_check, grad_state, no_compile
 from rondel.torch.compression import Compression
-from rondel.torch.grad_state import Watch
+from rondel.torch.grad_check import Decision, GradRecord, RankReport
+from rondel.torch.grad_state import GradState
 from rondel.torch.process_sets import ProcessSet, refuse
 
 _ABSENT, _DENSE = 0, 1  # a sparse gradient is _DENSE plus its number of sparse dimensions
-_namesakes: Counter[int] = Counter()
+_SAMPLE_SIZE = 256
+_name_counts: Counter[int] = Counter()  # how many optimizers have been made with each digest
 
 
 def bookmark_names() -> Callable[[Callable[[], object]], None]:
-    """For a job that is formed anew, whose old and new workers must give their optimizers the same names.
+    """Lets the old and new workers of an elastic job give their optimizers the same names.
 
-    The result calls a function, whose optimizers replace the first of their kind. It then names further
-    optimizers as if none had been made since the bookmark.
+    Returns `go_back(replace)`. It calls `replace`, whose optimizers are named as if they were the process's
+    first. Later ones are named as if none had been made since the bookmark.
     """
-    known = _namesakes.copy()
+    known = _name_counts.copy()
 
     def go_back(replace: Callable[[], object]) -> None:
-        _namesakes.clear()
+        _name_counts.clear()
         replace()
-        _namesakes.clear()
-        _namesakes.update(known)
+        _name_counts.clear()
+        _name_counts.update(known)
 
     return go_back
 
@@ -45,33 +51,35 @@ def bookmark_names() -> Callable[[Callable[[], object]], None]:
 class Options:
     compression: Any
     passes: int
-    op: Op
+    op: Op  # made from the next two, which are as the user gave them
+    given_op: int
+    predivide: float
     sparse_as_dense: bool
     process_set: ProcessSet
 
 
 class Gradients:
-    def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        names: dict[int, str],
-        options: Options,
-        on_gradient: Callable[[Tensor], None],
-        original: str = "",
-    ) -> None:
-        self.optimizer, self.options = optimizer, options
+    def __init__(self, optimizer: Optimizer, names: dict[int, str], options: Options, original: str) -> None:
+        self.optimizer, self.options, self._names = optimizer, options, names
         self.params: list[Tensor] = []
-        self.watches: list[Watch] = []
-        self._names, self._on_gradient = names, on_gradient
+        self.states: list[GradState] = []
+        self.passes = 0  # since the last zero_grad or synchronize
         self._ids: list[int] = []
+        self._listeners: list[weakref.ref[Any]] = []
         self._outlined: tuple[list[Any], int | None] = [], None
+        self._history: deque[str] = deque(maxlen=6)  # this step's calls, for errors
+        self._passes_since = 0  # since the last reduction
+        self._first: tuple[Tensor, GradState] | None = None  # the parameter that the last pass reached first
+        self._sample: Tensor | None = None  # a copy of part of its gradient, as that pass left it
+        self._synchronized = self._undone = False  # in this step
+        self._by_hand = True  # whether this step has had no pass
         self.refresh()
         # Optimizers match across ranks by what they hold, so one rank may have others besides.
         # Copies of an `original` count apart, since one rank may keep some as its best state so far.
         traits = [sorted(names.values()), options.process_set.process_set_id, original]
         digest = zlib.crc32(repr(traits).encode())
-        _namesakes[digest] += 1
-        self.name = f"{digest:08x}.{_namesakes[digest]}"
+        _name_counts[digest] += 1
+        self.name = f"{digest:08x}.{_name_counts[digest]}"
 
     def refresh(self) -> None:
         """Follow changes to the optimizer's parameter groups."""
@@ -81,25 +89,76 @@ class Gradients:
             for gone in self._names.keys() - ids:  # a new parameter may get its id, and on one rank only
                 del self._names[gone]
             self.params = sorted(unique, key=lambda param: self._names.get(id(param), ""))
-            self.watches = [grad_state.watch(param, self._on_gradient) for param in self.params]
-            self._ids = ids
+            self.states, self._ids = [*map(grad_state.of, self.params)], ids
+            self.listen()
 
-    def forget(self) -> None:
-        for watch in self.watches:
-            watch.forget()
+    def listen(self, *listeners: Any) -> None:
+        """Have each told of these parameters' new gradients, for as long as it lives."""
+        self._listeners += map(weakref.ref, listeners)
+        for state in self.states:
+            state.listeners = [each for each in dict.fromkeys(state.listeners + self._listeners) if each()]
+
+    def clear(self) -> None:
+        """The script calls zero_grad."""
+        self.refresh()
+        if self._synchronized:  # GradScaler has skipped the step, or the loop steps in another way
+            self.end_step()
+        for state in self.states:
+            if state.in_step or state.local or state.share != 1:
+                state.mark_cleared()
+        self.passes, self._sample = 0, None
+        self._history.append("zero_grad()")
+
+    def begin_pass(self, param: Tensor, state: GradState) -> bool:
+        """`param` has just got its gradient. Returns whether the pass began with cleared gradients."""
+        # Whether `param` has had a gradient may differ between ranks. The last pass's has had one on all.
+        last, last_state = self._first or (param, state)
+        self.passes += 1
+        self._passes_since += 1
+        self._first, self._by_hand = (param, state), False
+        return self.passes == 1 and (last.grad is None or last_state.edited(last.grad, writes=last is param))
+
+    def end_pass(self, line: str) -> None:
+        """Sample a gradient, by which `step` can tell clipping from a plain scaling."""
+        self._history.append(f"backward() at {line}")
+        self._sample = self._take_sample()
+
+    def _take_sample(self) -> Tensor | None:
+        grad: Any = self._first[0].grad if self._first else None
+        readable = grad is not None and grad.is_cpu and not grad.is_sparse and grad.is_contiguous()
+        return grad.data.view(-1)[:_SAMPLE_SIZE].clone() if readable else None
+
+    @no_compile.function
+    def end_step(self) -> None:
+        for state in self.states:
+            state.end_step(self._by_hand)
+        self.passes, self._synchronized, self._undone, self._by_hand = 0, False, False, True
+        self._history.clear()
+
+    def start_over(self, drop_gradients: bool) -> None:
+        for param, state in zip(self.params, self.states, strict=True):
+            state.spare = None  # an abandoned transfer may still write there
+            if drop_gradients:
+                param.grad, self.passes = None, 0
+                state.reset()
 
     def due(self) -> bool:
-        """Whether a backward pass has just completed these gradients."""
-        passes = self.options.passes
-        return any([watch.passes >= passes and watch.reduced() is None for watch in self.watches])
+        """Whether the pass that has just ended completes these gradients."""
+        return self.passes >= self.options.passes and any(state.local for state in self.states)
+
+    def digest(self) -> int:
+        """If all ranks have the same one, they have done the same to their reduced gradients."""
+        return hash(tuple([(index, each.checksum) for index, each in self._records(True).items()]))
 
     def presence(self) -> bytes:
         grads = [param.grad for param in self.params]
         return bytes([_ABSENT if g is None else _DENSE + (g.is_sparse and g.sparse_dim()) for g in grads])
 
     def outline(self) -> int | None:
-        """If all members have the same one, and not None, `reduce` needs no agreement of its own."""
-        if self.options.compression is not Compression.none:
+        """A digest of types, shapes and strides. If all ranks have it, `reduce` needs no call of its own."""
+        group = self.options.process_set._group
+        # A timeline shows gradients in a row of their own, so there they move in a call of their own.
+        if self.options.compression is not Compression.none or (group and group.engine.timeline):
             return None
         traits = [None if (grad := param.grad) is None else layouts.traits(grad) for param in self.params]
         if traits != self._outlined[0]:
@@ -115,70 +174,102 @@ class Gradients:
         """Make sure that all members hold the reduced gradients. Returns `loss`, reduced as they are."""
         group = self.options.process_set._group or refuse(self.options.process_set)
         self.refresh()
-        held = [
-            (grad, watch)
-            for param, watch in zip(self.params, self.watches, strict=True)
-            if (grad := param.grad) is not None
-        ]
-        unseen = [(grad, watch) for grad, watch in held if watch.reduced() is not grad]
-        fresh = not all([watch.replaced() for _, watch in unseen])
-        mark = None if fresh else grad_state.fingerprint(held)
-        call = group.call("optimizer step", self.name, note=(mark, self.presence(), loss))
-        marks, presences, losses = zip(*group.engine.run(call).values(), strict=True)
-        if None in marks or len(set(marks)) > 1 or len(set(presences)) > 1:
-            if any(watch.changed_while_local(grad) for grad, watch in held):
-                warnings.warn(_CHANGED_TOO_EARLY, stacklevel=4)
+        pairs = zip(self.params, self.states, strict=True)
+        held = [(grad, state) for param, state in pairs if (grad := param.grad) is not None]
+        reduced = all([state.may_be_reduced(grad) for grad, state in held])
+        readable = [grad for grad, state in held if grad.is_cpu or state.edited(grad)]
+        checksum = grad_state.checksum(readable) if reduced else None
+        suspect = any(each.in_step or each.share != 1 or each.edited_while_local() for each in self.states)
+        call = group.call("optimizer step", self.name, note=(checksum, self.presence(), suspect, loss))
+        checksums, presences, suspects, losses = zip(*group.engine.run(call).values(), strict=True)
+        if None in checksums or len(set(checksums)) > 1 or len(set(presences)) > 1:
+            if any(suspects):
+                self.apply(decision := self.compare(group, in_backward=False))
+                if decision.undo:  # that may have changed which gradients exist
+                    return self.synchronize(loss)
             self.reduce(group, presences)
         else:
-            for grad, watch in unseen:
-                watch.mark(grad, watch.share)
-        for watch in self.watches:
-            watch.passes, watch.undo = 0, None
+            for grad, state in held:
+                if state.backups or state.record or not state.in_step:
+                    state.mark_reduced(grad, state.share)
+        self.passes, self._sample, self._synchronized = 0, None, True
         if None in losses:
             return loss
         return sum(sorted(losses)) / (1 if self.options.op.name == "Sum" else group.size)
+
+    def compare(self, group: Group, in_backward: bool) -> Decision:
+        """Find out what the ranks have done to their gradients. Outside backward, all raise on an error."""
+        records = {index: tuple(each) for index, each in self._records(in_backward).items()}
+        edited, ratios = any(map(GradState.edited_while_local, self.states)), []
+        if self._sample is not None and (now := self._take_sample()) is not None:
+            ratios = (now / self._sample).real[self._sample.isfinite() & (self._sample != 0)].tolist()
+        report = self.passes, self._passes_since, edited, ratios and [min(ratios), max(ratios)]
+        note = ", ".join(self._history) or "no backward()", records, report
+        notes = group.engine.run(group.call("gradient check", self.name, note=note))
+        everyone = [
+            RankReport({index: GradRecord(*each) for index, each in theirs.items()}, *rest)
+            for _, theirs, rest in notes.values()
+        ]
+        decision = grad_check.decide(everyone, self._undone)
+        if decision.error and not in_backward:
+            lines = table({rank: note[:1] for rank, note in notes.items()}, group.engine.hosts)
+            what, fix = decision.error
+            raise MismatchError(f"{what}\nBefore the step at {user_line()}:\n{lines}\n{fix}")
+        return decision
+
+    def apply(self, decision: Decision) -> None:
+        """Prepare the gradients for the next reduction."""
+        if decision.warning:
+            warnings.warn(decision.warning, stacklevel=5)
+        for index, state in enumerate(self.states):
+            if index in decision.restore:
+                state.restore(decision.restore[index])
+        self._undone |= decision.undo
+
+    def _records(self, in_backward: bool) -> dict[int, GradRecord]:
+        return {
+            index: record
+            for index, state in enumerate(self.states)
+            if (state.in_step or state.share != 1) and (record := state.inspect(in_backward))
+        }
 
     def reduce(
         self,
         group: Group,
         presences: Sequence[bytes],
-        doubtful: bool = False,
-        ready: Container[Watch] = (),
+        backup: bool = False,
+        adding: bool = False,
+        ready: Container[GradState] = (),
         agreed: bool = False,
     ) -> None:
-        """Reduce every gradient that some member has. A `doubtful` reduction can be taken back.
+        """Reduce every gradient that some member has. With `backup`, that can be undone.
 
         Those that are `ready` have been reduced into their spares. `agreed` is for use inside a call's
         `perform`, where all members have shown the same `outline`.
         """
         kinds = presences[0] if len(set(presences)) == 1 else _combine(presences, len(self.params))
-        dense: list[tuple[Tensor, Watch, int]] = []
-        sparse = dense.copy()
-        for param, watch, kind in zip(self.params, self.watches, kinds, strict=True):
-            if kind != _ABSENT:
-                if watch.undo:
-                    watch.restore(param.grad)
-                watch.unshare()
-                (dense if kind == _DENSE else sparse).append((param, watch, kind))
-        name, active = self.options.op.name, len(presences)
-        share = {"Average": group.size / active, "Sum": 1 / active}.get(name, 1.0)
-        grads = _dense_gradients([param for param, _, _ in dense])
-        before = [grad.detach().clone() for grad in grads] if doubtful else ()
-        rest = [grad for (_, watch, _), grad in zip(dense, grads, strict=True) if watch not in ready]
+        present = [each for each in zip(self.params, self.states, kinds, strict=True) if each[2] != _ABSENT]
+        for _, state, _ in present:
+            if state.reduced:
+                state.to_share()
+        active, self._passes_since = len(presences), 0  # the other members have joined
+        share = {"Average": group.size / active, "Sum": 1 / active}.get(self.options.op.name, 1.0)
+        backups = [state.take_backups() if backup else None for _, state, _ in present]
+        states = [state for _, state, kind in present if kind == _DENSE]
+        grads = _dense_gradients([param for param, _, kind in present if kind == _DENSE])
+        rest = [grad for state, grad in zip(states, grads, strict=True) if state not in ready]
         if agreed:
             for batch in _batches(rest):
                 reductions.allreduce(group, self.options.op, batch, batch)
         else:
             self.reduce_dense(group, rest, self.options.op)
-        for (_, watch, _), grad in zip(dense, grads, strict=True):
-            if watch in ready:
-                watch.adopt(grad)
-            watch.mark(grad, share)
-        for (_, watch, _), grad, local in zip(dense, grads, before, strict=False):
-            watch.undo = weakref.ref(grad), local.sub_(grad.detach(), alpha=share)
-        for param, watch, kind in sparse:
-            param.grad = self._reduce_sparse(group, param, kind - _DENSE)
-            watch.mark(param.grad, share)
+        for (param, state, kind), own in zip(present, backups, strict=True):
+            if kind != _DENSE:
+                param.grad = self._reduce_sparse(group, param, kind - _DENSE)
+            grad: Any = param.grad
+            if state in ready:
+                grad.data.copy_(state.spare)
+            state.mark_reduced(grad, share, own, adding)
 
     def reduce_dense(self, group: Group, tensors: list[Tensor], op: Op) -> None:
         """In place, through the compressor."""
@@ -204,13 +295,6 @@ class Gradients:
             return dense.to_sparse(dimensions)
         call = collectives.sparse_allreduce(group, "gradients", grad.detach(), op)
         return group.engine.run(call).coalesce()
-
-
-_CHANGED_TOO_EARLY = (
-    "gradients were changed in place before they were averaged, which gives another result than one process "
-    "unless the change is a plain scaling. This happens when a step has fewer backward passes than "
-    "backward_passes_per_step, or than on another rank. Call optimizer.synchronize() before clipping."
-)
 
 
 def _combine(presences: Sequence[bytes], count: int) -> bytes:

@@ -13,8 +13,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rondel import settings
-from rondel.torch import backward_hook, basics, no_compile
+from rondel.compat import dynamo, optim
+from rondel.torch import basics, no_compile
 from rondel.torch.arguments import Adasum, Average, Sum, reduce_op
+from rondel.torch.backward_hook import BackwardHook
 from rondel.torch.compression import Compression
 from rondel.torch.gradients import Gradients, Options
 from rondel.torch.process_sets import ProcessSet, global_process_set, refuse
@@ -25,38 +27,37 @@ _Wrapped = TypeVar("_Wrapped", bound=Optimizer)
 
 
 class _Stepper:
-    """The state of one wrapping."""
+    """Does the work of a wrapped optimizer, and holds its state, since its `__dict__` is the plain one's."""
 
-    def __init__(
-        self,
-        plain: Optimizer,
-        names: dict[int, str],
-        options: Options,
-        op: int,
-        predivide: float,
-        original: str = "",
-    ) -> None:
-        self.plain, self.names, self.options, self.op, self.predivide = plain, names, options, op, predivide
+    def __init__(self, plain: Optimizer, names: dict[int, str], options: Options, original: str = "") -> None:
+        self.plain, self.names, self.options = plain, names, options
         self.skip = False
         self.gradients = None
         sharing = options.process_set.included() and len(options.process_set.ranks) > 1
         if sharing or settings.elastic():
-            self.gradients = Gradients(plain, names, options, backward_hook.on_gradient, original)
-            backward_hook.follow(self.gradients)
-        self.adasum = self.gradients is not None and op == Adasum
+            self.gradients = Gradients(plain, names, options, original)
+            self.hook = BackwardHook(self.gradients)
+        self.adasum = self.gradients is not None and options.given_op == Adasum
 
     @no_compile.function
     def synchronize(self, loss: float | None = None) -> float | None:
         if not self.gradients or self.adasum:
             return loss
-        backward_hook.stepped()
+        self.hook.on_synchronize()
         return self.gradients.synchronize(loss)
 
     def step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.adasum:
             return self._combine_updates(functools.partial(step, *args, **kwargs))
-        if self.skip or not self.gradients:
+        if not self.gradients:
             return step(*args, **kwargs)
+        result = step(*args, **kwargs) if self.skip else self._synchronized_step(step, *args, **kwargs)
+        if self.skip:
+            self.hook.on_synchronize()
+        self.gradients.end_step()
+        return result
+
+    def _synchronized_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.synchronize()
         closure = kwargs.get("closure", args[0] if args else None)
         if not callable(closure):
@@ -102,19 +103,19 @@ class _Stepper:
 
 
 class _Distributed:
-    """Goes in front of the optimizer's own class."""
+    """A mixin, which comes before the optimizer's own class in the wrapper's bases."""
 
     _stepper: _Stepper
 
-    op = property(lambda self: self._stepper.op)
-    gradient_predivide_factor = property(lambda self: self._stepper.predivide)
+    op = property(lambda self: self._stepper.options.given_op)
+    gradient_predivide_factor = property(lambda self: self._stepper.options.predivide)
     sparse_as_dense = property(lambda self: self._stepper.options.sparse_as_dense)
     process_set = property(lambda self: self._stepper.options.process_set)
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         self._stepper.options.passes = _positive(passes)
-        for watch in self._stepper.gradients.watches if self._stepper.gradients else ():
-            watch.passes = 0
+        if self._stepper.gradients:
+            self._stepper.gradients.passes = 0
 
     backward_passes_per_step = property(
         lambda self: self._stepper.options.passes, set_backward_passes_per_step
@@ -139,8 +140,8 @@ class _Distributed:
         return self._stepper.step(cast(Any, super()).step, *args, **kwargs)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
-        backward_hook.cleared()
-        self._start_over()
+        if self._stepper.gradients:
+            self._stepper.hook.on_zero_grad()
         return cast(Any, super()).zero_grad(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -152,12 +153,6 @@ class _Distributed:
         if self._stepper.gradients:
             self._stepper.gradients.refresh()
 
-    @no_compile.function
-    def _start_over(self) -> None:
-        if gradients := self._stepper.gradients:
-            gradients.refresh()
-            gradients.forget()
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Pickled as the plain optimizer, so that the file opens without rondel.
         return self._stepper.plain.__reduce_ex__(1)  # later protocols insist on the same class
@@ -167,43 +162,29 @@ class _Distributed:
         plain = copy.deepcopy(old.plain, memo)
         names = {id(memo[key]): name for key, name in old.names.items() if key in memo}
         original = old.gradients.name if old.gradients else ""
-        return _wrap(_Stepper(plain, names, copy.copy(old.options), old.op, old.predivide, original))
+        return _wrap(_Stepper(plain, names, copy.copy(old.options), original))
 
 
-@functools.cache
-def _prepare_scalers() -> None:
-    """GradScaler skips `step` if it finds an overflow, so it must look at reduced gradients.
-
-    They are not yet so in a step with fewer passes than announced, and torch offers no hook there.
-    """
-    scaler: Any = torch.amp.GradScaler
-    unscale = scaler._unscale_grads_
-
-    @functools.wraps(unscale)
-    def synchronized(self: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(optimizer, _Distributed) and not optimizer._stepper.skip:
-            optimizer.synchronize()
-        return unscale(self, optimizer, *args, **kwargs)
-
-    scaler._unscale_grads_ = synchronized
+def _before_unscale(optimizer: Optimizer) -> None:
+    if isinstance(optimizer, _Distributed) and not optimizer._stepper.skip:
+        optimizer.synchronize()
 
 
 @functools.cache
 def _distributed_class(base: type) -> type:
-    _prepare_scalers()
-    step = torch.compiler.disable(_Distributed.step, recursive=False)  # the plain step may still be compiled
-    vars(step).pop("_torchdynamo_orig_callable", None)  # torch 2.8 would compile that, without its `self`
-    step.hooked = True  # or torch would run the step hooks around this step as well
+    optim.before_unscale(_before_unscale)
+    step = dynamo.disable_method(_Distributed.step)  # the plain step may still be compiled
+    optim.skip_step_hooks(step)
     # PyTorch Lightning looks for "horovod" in the class's name to tell that an optimizer is wrapped.
     members = {"__module__": "horovod.torch.optimizer", "__slots__": ("_stepper",), "step": step}
     return type(base)(base.__name__, (_Distributed, base), members)
 
 
 def _wrap(stepper: _Stepper) -> Any:
-    # Both objects share one state, so a scheduler that holds the plain one goes on working.
+    # Both objects share one `__dict__`, so a scheduler that holds the plain one goes on working.
     wrapped: Any = object.__new__(_distributed_class(cast(type, type(stepper.plain))))
     wrapped.__dict__, wrapped._stepper = stepper.plain.__dict__, stepper
-    if patched := vars(wrapped).get("step"):  # by such a scheduler
+    if patched := vars(wrapped).get("step"):  # such a scheduler has wrapped it
         inner = getattr(patched, "plain_step", patched)
         wrapped.step = functools.update_wrapper(functools.partial(stepper.step, inner), inner)
         wrapped.step.plain_step = inner
@@ -276,5 +257,6 @@ def DistributedOptimizer(
     _check_groups(groups if groups is not None else num_groups or None)
     plain = optimizer._stepper.plain if isinstance(optimizer, _Distributed) else optimizer
     how = reduce_op(None, op, 1 / gradient_predivide_factor, gradient_predivide_factor)
-    options = Options(compression, _positive(backward_passes_per_step), how, sparse_as_dense, process_set)
-    return _wrap(_Stepper(plain, _names(plain, named_parameters), options, op, gradient_predivide_factor))
+    passes = _positive(backward_passes_per_step)
+    options = Options(compression, passes, how, op, gradient_predivide_factor, sparse_as_dense, process_set)
+    return _wrap(_Stepper(plain, _names(plain, named_parameters), options))
