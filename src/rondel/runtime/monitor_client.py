@@ -155,14 +155,15 @@ class Health:
             with contextlib.suppress(OSError):
                 os.dup(self._link.fileno())  # keeps the socket open until the process ends, not Python
 
-    def _report_uncaught(self) -> bool:
-        """If an exception has ended the main thread, have the monitor end the job."""
+    def _report_uncaught(self) -> tuple[int, str] | None:
+        """If an exception has ended the main thread, have the monitor end the job. Returns the fault."""
         error = getattr(sys, "last_value", None)
         if threading.main_thread().is_alive() or hasattr(sys, "ps1") or not isinstance(error, Exception):
-            return False
+            return None
         echo = isinstance(error, PeerError) or (self._blamed and self._blamed[1] in str(error))
-        self._tell("fatal", *((echo and self._blamed) or (self._engine.rank, f"raised {brief(error)}")))
-        return True
+        fault = (echo and self._blamed) or (self._engine.rank, f"raised {brief(error)}")
+        self._tell("fatal", *fault)
+        return fault
 
     def _sync(self) -> None:
         """Wait until the monitor has passed everything on: a launcher may kill it once this rank ends."""
@@ -175,7 +176,8 @@ class Health:
         engine, jitter = self._engine, random.Random()
         sampled = reported = active_at = time.monotonic()
         active_interval, position = stalls.idle_interval(self._warning) / 2, -1
-        aware = raised = lost = False
+        aware = lost = False
+        raised, raised_at = None, math.inf
         beat, transfer = settings.heartbeat_timeout() / BEATS or math.inf, list[int]()
         while not (lost and (self._left or engine.failure)):
             pause = SAMPLE_SECONDS * (0.5 + jitter.random())  # or samples could keep time with steps
@@ -186,11 +188,14 @@ class Health:
                 self._act("gone", engine.rank, "has lost its host's monitor process.")
             now = time.monotonic()
             waited, sampled = self._activity.sample(now - sampled), now
-            raised = raised or self._report_uncaught()  # another thread may keep the process alive
+            if not raised and (raised := self._report_uncaught()):
+                raised_at = now
             if not aware and not raised and (aware := engine.has_raised()):
                 self._tell("aware")
             if self._left or engine.failure:
                 continue
+            if raised and now - raised_at > _NEWS_SECONDS:  # another thread keeps the process from exiting
+                engine.fail(*raised)
             if now - active_at >= active_interval and (waited or position != engine.log.position()):
                 active_at, position = now, engine.log.position()
                 self._tell("active")
