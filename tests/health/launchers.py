@@ -43,7 +43,7 @@ class Launched:
     def finish(self):
         """The launcher's exit status."""
         with contextlib.suppress(subprocess.TimeoutExpired):
-            return self._process.wait(90)
+            return self._process.wait(60)
         raise AssertionError(f"{self.launcher} did not return:\n{self.output()}")
 
     def caught(self):

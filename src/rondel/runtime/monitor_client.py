@@ -26,6 +26,7 @@ from rondel.runtime.engine import Engine
 from rondel.system.processes import package_homes
 
 _NEWS_SECONDS = 1.5  # for which a rank waits to learn why another has gone, or to be heard itself
+_STUCK_SECONDS = 3.0  # from a failure until a transfer that has not ended counts as one that cannot
 _LEAST_WARNING = 0.5
 # The shell exits at once, so the monitor is no rank's child. It ignores the signals that are meant for ranks.
 _DETACH = ["/bin/sh", "-c", "trap '' HUP INT TERM USR1 USR2; \"$@\" &", "sh"]
@@ -177,7 +178,7 @@ class Health:
         sampled = reported = active_at = time.monotonic()
         active_interval, position = stalls.idle_interval(self._warning) / 2, -1
         aware = lost = False
-        raised, raised_at = None, math.inf
+        raised, raised_at, failed_at = None, math.inf, math.inf
         beat, transfer = settings.heartbeat_timeout() / BEATS or math.inf, list[int]()
         while not (lost and (self._left or engine.failure)):
             pause = SAMPLE_SECONDS * (0.5 + jitter.random())  # or samples could keep time with steps
@@ -192,6 +193,9 @@ class Health:
                 raised_at = now
             if not aware and not raised and (aware := engine.has_raised()):
                 self._tell("aware")
+            failed_at = min(failed_at, now) if self._blamed and engine.failure else math.inf
+            if now - failed_at > _STUCK_SECONDS and self._blamed and engine.current and not (aware or raised):
+                self._tell("fatal", *(raised := self._blamed))  # as in MPI_Comm_create_group, which blocks
             if self._left or engine.failure:
                 continue
             if raised and now - raised_at > _NEWS_SECONDS:  # another thread keeps the process from exiting
