@@ -61,11 +61,11 @@ def through_store(rank, path):
 def tell():
     """Print the pid now, and a line once the store has this rank."""
 
-    def gather(store, *arguments):
+    def gather(store, *arguments, **options):
         Store.gather = plain
-        plain(store, *arguments[:-1], 0)
+        plain(store, *arguments[:-1], 0, **options)
         print("connected", flush=True)
-        return plain(store, *arguments)
+        return plain(store, *arguments, **options)
 
     print(os.getpid(), flush=True)
     plain, Store.gather = Store.gather, gather

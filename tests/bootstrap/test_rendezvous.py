@@ -1,5 +1,6 @@
 """Ranks meet under every launcher with no address, port or interface setting."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -15,7 +16,8 @@ from cluster import Cluster, or_skip
 from rondel.bootstrap import rendezvous
 from rondel.errors import StartError
 from rondel.net import wire
-from rondel.net.store import Store, StoreServer
+from rondel.net.store import Store
+from rondel.net.store_server import StoreServer
 
 MEET = [sys.executable, Path(__file__).with_name("meet.py")]
 # Open MPI's own TCP transport hangs on docker0 and on an ib0 that not all hosts have.
@@ -95,7 +97,7 @@ def test_any_start_timeout_can_be_waited_for(monkeypatch, seconds):
     info = rendezvous.meet()
     info.size = 2
     info.host_names *= 2
-    threading.Timer(0.05, info.server.gather, ("topic", 1, 2, "b", 0)).start()
+    threading.Timer(0.05, info.server.answer, [json.dumps(["gather", "topic", 1, 2, "b", None, 0])]).start()
     assert info.exchange("topic", "a") == ["a", "b"]
     info.close()
 
@@ -409,49 +411,68 @@ def test_the_store_admits_only_the_job():
 
 def test_rank_0_leaves_an_exchange_only_when_all_have_their_answers(monkeypatch):
     # Its next call may hold the GIL until the others follow, as `from mpi4py import MPI` does.
-    server, answered = StoreServer("127.0.0.1", b"secret"), []
-    answer = server.answer
+    server, answered, waiting = StoreServer("127.0.0.1", b"secret"), [], threading.Event()
+    submit = server.submit
 
-    def slowly_for_rank_1(request):
-        reply, rank = answer(request), json.loads(request)[2]
-        time.sleep(0.3 * rank)
-        answered.append(rank)
-        return reply
+    def slowly_for_rank_1(message, send):
+        def reply(data):
+            time.sleep(0.3 * message[2])
+            answered.append(message[2])
+            send(data)
 
-    monkeypatch.setattr(server, "answer", slowly_for_rank_1)
+        waiting.set()
+        return submit(message, reply)
+
+    monkeypatch.setattr(server, "submit", slowly_for_rank_1)
     first, second = (
         rendezvous.JobInfo("test", rank, 2, Store(wire.dial("127.0.0.1", server.port, b"secret"), "0/"), b"")
         for rank in range(2)
     )
     first.server = server
-    other = threading.Thread(target=second.exchange, args=("topic", "b"))
+    other = threading.Thread(target=lambda: waiting.wait(30) and second.exchange("topic", "b"))
     other.start()
     assert first.exchange("topic", "a") == ["a", "b"]
-    assert sorted(answered) == [0, 1]
+    assert answered == [0, 1]
     other.join()
     second.close()
     first.close()
 
 
-def test_an_exchange_costs_one_request_a_rank(monkeypatch):
-    server, requests, results = StoreServer("127.0.0.1", b"secret"), [], []
-    answer = server.answer
-    monkeypatch.setattr(server, "answer", lambda request: requests.append(len(request)) or answer(request))
+def exchange_among(size, value, wanted=lambda rank: None):
+    """Each rank's result, and the requests and replies that the store saw."""
+    server, requests, replies = StoreServer("127.0.0.1", b"secret"), [], []
+    submit = server.submit
+
+    def counted(message, send):
+        requests.append(json.dumps(message))
+        return submit(message, lambda data: replies.append(data) or send(data))
 
     def rank(number):
-        store = Store(wire.dial("127.0.0.1", server.port, b"secret"))
-        info = rendezvous.JobInfo("test", number, 200, store, b"")
-        results.append(info.exchange("topic", -number))
-        info.close()
+        with contextlib.closing(Store(wire.dial("127.0.0.1", server.port, b"secret"))) as store:
+            info = rendezvous.JobInfo("test", number, size, store, b"")
+            return info.exchange("topic", value(number), wanted(number))
 
-    threads = [threading.Thread(target=rank, args=(number,)) for number in range(200)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    server.close()
+    server.submit = counted
+    with contextlib.closing(server), ThreadPoolExecutor(size) as pool:
+        return list(pool.map(rank, range(size))), requests, replies
+
+
+def test_an_exchange_costs_one_request_a_rank_and_its_reply_is_encoded_once():
+    results, requests, replies = exchange_among(200, lambda rank: -rank)
     assert results == [[-number for number in range(200)]] * 200
-    assert len(requests) == 200 and max(requests) < 60
+    assert len(requests) == 200 and max(map(len, requests)) < 60
+    assert len({*map(id, replies)}) == 1
+
+
+def test_equal_values_travel_once():
+    results, _, replies = exchange_among(100, lambda rank: "odd" if rank % 2 else "even")
+    assert results == [["even", "odd"] * 50] * 100 and max(map(len, replies)) < 60
+
+
+def test_only_the_wanted_values_travel():
+    results, _, replies = exchange_among(100, lambda rank: -rank, lambda rank: [rank // 2])
+    assert results == [[-at if at == rank // 2 else None for at in range(100)] for rank in range(100)]
+    assert max(map(len, replies)) < 60
 
 
 def test_the_threads_that_serve_the_store_are_named_as_rondels():

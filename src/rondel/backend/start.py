@@ -16,6 +16,7 @@ from rondel.errors import StartError, name_ranks
 from rondel.runtime import job
 
 _DOOR = "dist"
+_STORE_KEY = "torch store"
 
 
 def _enter(store: Any, rank: int, size: int) -> tuple[job.Job, tuple[int, ...]]:
@@ -29,10 +30,12 @@ def _enter(store: Any, rank: int, size: int) -> tuple[job.Job, tuple[int, ...]]:
                 f"a process group of {size} ranks was asked for, but hvd.init() has formed a job of "
                 f"{joined.size}. Start with a group of all its ranks, then use new_group for some of them."
             )
-        asked = joined.engine.run(joined.group().call("init_process_group", None, note=rank))
+        # Offsets, since equal notes cost the same at any size.
+        offsets = joined.engine.run(joined.group().call("init_process_group", None, note=rank - joined.rank))
+        asked = {member: member + offset for member, offset in offsets.items()}
         if absent := set(range(size)) - set(asked.values()):
             raise StartError(f"no process took {name_ranks(absent)}. Give each its own rank, or pass none.")
-        return joined, tuple(sorted(asked, key=asked.get))
+        return joined, tuple(sorted(asked, key=asked.__getitem__))
     except BaseException:
         job.leave(_DOOR)
         raise
@@ -45,17 +48,22 @@ def rendezvous(url: str) -> tuple[dist.Store, int, int] | None:
     spawned = size != place.size or multiprocessing.parent_process()
     if place.launcher in ("torchrun", "env") or (spawned and "MASTER_ADDR" in os.environ):
         return None
-    joined, members = _enter(None, rank, size)
+    joined, _ = _enter(None, rank, size)
     if size == 1:
         return dist.HashStore(), rank, size
     # rondel reads nothing from this store. It serves new_group(backend="gloo") and the like.
-    limit, where = timedelta(seconds=settings.start_timeout()), None
+    limit = timedelta(seconds=settings.start_timeout())
     if rank == 0:
         address = joined.info.address
         listener = socket.create_server((address, 0), family=socket.getaddrinfo(address, 0)[0][0])
         where = address, listener.getsockname()[1]
         store = dist.TCPStore(*where, None, True, limit, master_listen_fd=listener.detach())
-    address, port = joined.engine.run(joined.group().call("store", None, note=where))[members[0]]
+        joined.info.store.set(_STORE_KEY, where)
+    joined.engine.run(joined.group().call("store", None))
+    address, port = joined.info.store.get([_STORE_KEY])[_STORE_KEY]
+    joined.engine.run(
+        joined.group().call("store", None)
+    )  # or rank 0 could hold the GIL before all have asked
     return store if rank == 0 else dist.TCPStore(address, port, timeout=limit), rank, size
 
 

@@ -28,13 +28,13 @@ def network_uses(info: JobInfo) -> list[dict[str, Any]]:
         return []
     ports = [port for port in network.infiniband_ports() if port.active and port.link_layer == "InfiniBand"]
     use = {
-        "host": info.host_names[info.rank],
         "interface": info.interface,
         "ipoib": [each.name for each in network.interfaces() if each.kind == "ipoib"],
         "ports": [f"{port.name} ({port.gbits:g} Gb/s)" if port.gbits else port.name for port in ports],
         "named": bool(settings.interfaces()),
     }
-    return info.gather("banner", use, info.leaders)
+    uses = zip(info.leaders, info.gather("banner", use, info.leaders), strict=True)
+    return [{"host": info.host_names[rank], **each} for rank, each in uses]
 
 
 def unused_infiniband(uses: list[dict[str, Any]], failed_probes: list[str]) -> tuple[str, str] | None:

@@ -15,7 +15,8 @@ from rondel.bootstrap import elastic_client, placement, publishers, root_address
 from rondel.bootstrap.placement import Placement
 from rondel.errors import StartError, name_ranks
 from rondel.net import probe
-from rondel.net.store import Store, StoreServer
+from rondel.net.store import Store
+from rondel.net.store_server import StoreServer
 from rondel.system import network
 from rondel.text.messages import say, say_once
 from rondel.text.tables import fold_hosts
@@ -42,30 +43,48 @@ class JobInfo:
         """The first rank of each host."""
         return [ranks[0] for ranks in self.hosts]
 
-    def exchange(self, topic: str, value: Any) -> list[Any]:
-        """Every rank's `value`, in rank order. Use each topic only once."""
-        return self.gather(topic, value, range(self.size))
+    @property
+    def host(self) -> list[int]:
+        """The ranks of this rank's host."""
+        return next(ranks for ranks in self.hosts if self.rank in ranks)
+
+    def exchange(self, topic: str, value: Any, wanted: list[int] | None = None) -> list[Any]:
+        """Every rank's `value`, in rank order. It waits for all ranks. Use each topic only once.
+
+        Equal values travel once. Where they differ, name the ranks that are `wanted`; the others' are None.
+        """
+        return self.gather(topic, value, range(self.size), wanted)
 
     def gather(
-        self, topic: str, value: Any, ranks: Sequence[int], explain: Callable[[list[Any]], str] | None = None
+        self,
+        topic: str,
+        value: Any,
+        ranks: Sequence[int],
+        wanted: list[int] | None = None,
+        explain: Callable[[list[Any]], str] | None = None,
     ) -> list[Any]:
-        """`exchange` among `ranks` only. If some are missing, `explain` describes the others' values."""
+        """`exchange` among `ranks` only, with `wanted` counted within them.
+
+        If some are missing, `explain` describes the others' values.
+        """
 
         def absent() -> tuple[str, str]:
-            missing = [rank for rank in ranks if rank not in found]
+            missing = [rank for at, rank in enumerate(ranks) if at not in found]
             if explain:
-                return name_ranks(missing), explain(list(found.values()))
+                return name_ranks(missing), explain([found[at] for at in sorted(found)])
             where = fold_hosts(self.host_names[rank] for rank in missing)
             return f"{name_ranks(missing)} on {where}", ""
 
         limit, warning = settings.start_timeout(), root_address.WARNING_SECONDS
         found: dict[int, Any] = {}
+        me = ranks.index(self.rank)
+        ask = functools.partial(self.store.gather, topic, me, len(ranks), value, wanted=wanted)
         try:
-            found = self.store.gather(topic, self.rank, len(ranks), value, min(limit, warning))
+            found = ask(min(limit, warning))
             if len(found) < len(ranks) and limit > warning:
-                if self.rank == min(found):
+                if me == min(found):
                     say("still waiting for {} to start. {}".format(*absent()).strip())
-                found = self.store.gather(topic, self.rank, len(ranks), value, limit - warning)
+                found = ask(limit - warning)
         except OSError as error:
             if not found:
                 owner = "the launcher" if self.launcher == "rondel" else "rank 0"
@@ -80,8 +99,8 @@ class JobInfo:
             problem = f"{who} did not {what} within {limit:g} s. {details}".strip()
             raise StartError(f"{problem}\n{fix}, or allow more time with HOROVOD_START_TIMEOUT.")
         if self.server:  # our caller may next block with the GIL held, as in MPI_Init, and stop the server
-            self.server.flush(self.store.prefix + topic)
-        return [found[rank] for rank in ranks]
+            self.server.flush()
+        return [found[at] for at in range(len(ranks))]
 
     def close(self) -> None:
         self.store.close()
@@ -157,7 +176,7 @@ def _gather_hosts(info: JobInfo, tried: str) -> None:
         return f"The others are on {fold_hosts(count)}. {tried}"
 
     name = (info.launcher == "srun" and os.environ.get("SLURMD_NODENAME")) or socket.gethostname()
-    identities = info.gather("start/hosts", [network.machine(), name], range(info.size), explain)
+    identities = info.gather("start/hosts", [network.machine(), name], range(info.size), explain=explain)
     hosts: dict[str, list[int]] = {}
     for rank, (machine, name) in enumerate(identities):
         hosts.setdefault(machine, []).append(rank)
@@ -166,12 +185,15 @@ def _gather_hosts(info: JobInfo, tried: str) -> None:
 
 
 def _choose_address(info: JobInfo) -> None:
-    leaders = info.leaders
+    leaders, first = info.leaders, info.host[0]
     outcome: Any = None
-    if len(leaders) > 1 and info.rank in leaders:
+    if len(leaders) > 1 and info.rank == first:
+
+        def gather(topic: str, value: Any, wanted: list[int] | None) -> list[Any]:
+            return info.gather(topic, value, leaders, wanted)
+
         try:
             names = [info.host_names[rank] for rank in leaders]
-            gather = functools.partial(info.gather, ranks=leaders)
             chosen, info.failed_probes = probe.find(leaders.index(info.rank), names, info.secret, gather)
             outcome = [chosen.address, chosen.name]
         except StartError as error:
@@ -179,8 +201,8 @@ def _choose_address(info: JobInfo) -> None:
     if info.server and info.server.conflicts:  # nobody knows which claimant is this job's, so all ranks fail
         outcome = root_address.conflict(*info.server.conflicts[0])
     # Also a barrier: no rank may go on to a second `init` while rank 0 still publishes this one's address.
-    outcomes = info.exchange("start/address", outcome)
-    if errors := [each for each in outcomes if isinstance(each, str)]:
+    outcomes = info.exchange("start/address", outcome, [0, first])  # a failed probe fails on every host
+    if errors := [outcomes[rank] for rank in (0, first) if isinstance(outcomes[rank], str)]:
         raise StartError(errors[0])
-    if outcome := outcomes[next(ranks[0] for ranks in info.hosts if info.rank in ranks)]:
+    if outcome := outcomes[first]:
         info.address, info.interface = outcome

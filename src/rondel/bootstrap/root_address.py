@@ -11,12 +11,13 @@ from rondel.bootstrap.placement import Placement
 from rondel.bootstrap.publishers import Publisher
 from rondel.errors import StartError
 from rondel.net import wire
-from rondel.net.store import Store, StoreServer
+from rondel.net.store import Store
+from rondel.net.store_server import StoreServer
 from rondel.system import network
 from rondel.text.messages import say
 
 WARNING_SECONDS = 30  # before a rank says whom it is waiting for
-_VERSION = "rondel2"
+_VERSION = "rondel3"
 _MAX_ADDRESSES = 8  # a line of PMI holds 1,024 bytes
 
 

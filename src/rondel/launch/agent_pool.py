@@ -35,7 +35,7 @@ class AgentPool:
         self.cancelled = False  # set it to end a start-up
         self._job, self._output, self._handlers = job, output, handlers
         self._secret = os.urandom(32)
-        self.store = LauncherStore(self._secret, self.post)
+        self.store = LauncherStore(self.post)
         self._heartbeat = settings.heartbeat_timeout()
         self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._links: list[AgentLink] = []

@@ -1,15 +1,14 @@
-"""The job's store, with the operations that only the launcher needs."""
+"""The job's store, with the operations that only the launcher needs. The agents relay all requests."""
 
 from collections.abc import Callable
 from typing import Any
 
-from rondel.net.store import StoreServer
+from rondel.net.store import Contents
 
 
-class LauncherStore(StoreServer):
-    def __init__(self, secret: bytes, on_change: Callable[[], None]) -> None:
-        super().__init__("127.0.0.1", secret)
-        self.stop_listening()  # the agents relay all requests
+class LauncherStore(Contents):
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        super().__init__()
         self._on_change = on_change
 
     def set(self, key: str, value: Any, replace: bool = True) -> None:
@@ -19,19 +18,16 @@ class LauncherStore(StoreServer):
             self._on_change()
 
     def discard(self, key: str) -> None:
-        with self._changed:
+        with self._lock:
             self._values.pop(key, None)
 
     def abandon(self, prefix: str) -> None:
         """End each `gather` under `prefix`, now and later: one of their ranks has gone."""
-        with self._changed:
+        with self._lock:
             self.set(f"{prefix}abandoned", True)
-            for topic, (_, over) in self._gatherings.items():
+            for topic in self._gatherings:
                 if topic.startswith(prefix):
-                    over.set()
+                    self._release(("topic", topic))
 
-    def gather(self, topic: str, index: int, count: int, value: Any, timeout: float) -> dict[int, Any]:
-        with self._changed:
-            super().gather(topic, index, count, value, 0)  # so that `abandon` finds it
-            abandoned = f"{topic.partition('/')[0]}/abandoned" in self._values
-        return super().gather(topic, index, count, value, 0 if abandoned else timeout)
+    def _abandoned(self, topic: str) -> bool:
+        return f"{topic.partition('/')[0]}/abandoned" in self._values

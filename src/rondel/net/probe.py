@@ -1,8 +1,8 @@
 """Tests which addresses other hosts really reach, and picks the fastest of them for each host.
 
-In `find`, one rank a host takes part. In each round a host listens on its best address, and dials the hosts
-1, 2, 4, ... places after it. A subnet in which any dial fails is dropped by all, and the next round begins.
-As the dials include a ring, a network that is split into islands fails too.
+In `find`, one rank a host takes part. In each round the first host picks an address for every host. Each
+listens on its own, and dials the hosts 1, 2, 4, ... places after it. A subnet in which any dial fails is
+dropped, and the next round begins. As the dials include a ring, a network of islands fails too.
 """
 
 import contextlib
@@ -15,13 +15,14 @@ from typing import Any
 
 from rondel import settings
 from rondel.errors import StartError
-from rondel.net import wire
+from rondel.net import summary, wire
 from rondel.system import network
 from rondel.system.network import Interface
 
 _REACH_SECONDS = 4  # enough for TCP to send its first packet three times
 _SHOWN = 12
-_Gather = Callable[[str, Any], list[Any]]  # from a topic and this host's value to every host's
+# From a topic, this host's value, and the hosts whose values it wants (None for all), to every host's value.
+_Gather = Callable[[str, Any, list[int] | None], list[Any]]
 
 
 def listen(address: str, secret: bytes) -> wire.Listener:
@@ -83,25 +84,39 @@ def find(host: int, names: Sequence[str], secret: bytes, gather: _Gather) -> tup
     present, named = network.interfaces(), settings.interfaces()
     wanted = f"named {' or '.join(named)} " if named else ""
     complaint = f"has no interface {wanted}that leads to other hosts; it has {', '.join(map(str, present))}"
-    replies = gather("probe/offers", network.usable(present, named) or f"{socket.gethostname()} {complaint}")
-    if complaints := [reply for reply in replies if isinstance(reply, str)]:
-        raise _no_network(complaints)
-    offers = [[Interface(*fields) for fields in offer] for offer in replies]
+    own = network.usable(present, named)
+    replies = gather("probe/offers", own or f"{socket.gethostname()} {complaint}", [] if host else None)
     dropped: set[str] = set()
     failures: list[str] = []
-    while plan := choose(offers, dropped):
-        if not (failed := _try_plan(host, names, plan, secret, gather, f"probe/{len(dropped)}")):
-            return plan[host], failures
-        dropped.update(plan[target].subnet for target, _ in failed)
+    while True:
+        topic = f"probe/{len(dropped)}"
+        plan = gather(f"{topic}/plan", None if host else _plan(names, replies, dropped, failures), [0])[0]
+        if isinstance(plan, str):
+            raise StartError(plan)
+        chosen = own[summary.unpack(plan)[host]]
+        if not (failed := _try_plan(host, names, chosen, secret, gather, topic)):
+            return chosen, failures
+        dropped.update(subnet for subnet, _ in failed)
         failures += [text for _, text in failed]
+
+
+def _plan(
+    names: Sequence[str], replies: list[Any], dropped: set[str], failures: list[str]
+) -> summary.Summary | str:
+    """For each host, the position in its offer of the address to try. If there is none, the error's text."""
+    if complaints := [reply for reply in replies if isinstance(reply, str)]:
+        return _no_network(complaints)
+    offers = [[Interface(*fields) for fields in offer] for offer in replies]
+    if plan := choose(offers, dropped):
+        return summary.pack({host: offers[host].index(each) for host, each in enumerate(plan)})
     offered = [f"{name} has {', '.join(map(str, offer))}" for name, offer in zip(names, offers, strict=True)]
-    raise _no_network(failures or offered)
+    return _no_network(failures or offered)
 
 
 def _try_plan(
-    host: int, names: Sequence[str], plan: list[Interface], secret: bytes, gather: _Gather, topic: str
-) -> list[tuple[int, str]]:
-    """Every host's failures, each with the host whose address failed."""
+    host: int, names: Sequence[str], chosen: Interface, secret: bytes, gather: _Gather, topic: str
+) -> list[tuple[str, str]]:
+    """Every host's failures, each with the subnet of the address that failed."""
 
     def key(target: int) -> bytes:  # its own, so that another host of the job cannot answer for it
         return wire.derive(secret, f"probe {target}")
@@ -109,24 +124,27 @@ def _try_plan(
     with contextlib.ExitStack() as listening:
         port, failed = None, []
         try:
-            port = listening.enter_context(contextlib.closing(listen(plan[host].address, key(host)))).port
+            port = listening.enter_context(contextlib.closing(listen(chosen.address, key(host)))).port
         except OSError as error:
-            failed.append((host, f"{names[host]} cannot listen on {plan[host]}: {error.strerror or error}"))
-        ports = gather(f"{topic}/ports", port)
-        targets = [(host + 2**step) % len(plan) for step in range((len(plan) - 1).bit_length())]
-        results = dial({plan[each].address: (ports[each], key(each)) for each in targets if ports[each]})
-        for target in targets:
-            if isinstance(result := results.get(plan[target].address), OSError):
-                what = f"{names[host]} cannot reach {names[target]} at {plan[target]}"
-                failed.append((target, f"{what}: {result.strerror or result}"))
-        return [each for found in gather(f"{topic}/failed", failed) for each in found]
+            failed.append(
+                (chosen.subnet, f"{names[host]} cannot listen on {chosen}: {error.strerror or error}")
+            )
+        targets = [(host + 2**step) % len(names) for step in range((len(names) - 1).bit_length())]
+        ends = gather(f"{topic}/ports", [port, *chosen], targets)
+        plan = {each: Interface(*ends[each][1:]) for each in targets if ends[each][0]}
+        results = dial({theirs.address: (ends[each][0], key(each)) for each, theirs in plan.items()})
+        for target, theirs in plan.items():
+            if isinstance(result := results[theirs.address], OSError):
+                what = f"{names[host]} cannot reach {names[target]} at {theirs}"
+                failed.append((theirs.subnet, f"{what}: {result.strerror or result}"))
+        return [each for found in gather(f"{topic}/failed", failed, None) for each in found]
 
 
-def _no_network(lines: list[str]) -> StartError:
+def _no_network(lines: list[str]) -> str:
     shown = lines[:_SHOWN] + [f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN)
     fix = (
         "Name one interface of every host in --network-interface or GLOO_SOCKET_IFNAME, or set neither."
         if settings.interfaces()
         else "Give the hosts a common network, and let its firewall pass TCP between them on all ports."
     )
-    return StartError("\n  ".join(["no network joins all hosts of the job.", *shown]) + f"\n{fix}")
+    return "\n  ".join(["no network joins all hosts of the job.", *shown]) + f"\n{fix}"

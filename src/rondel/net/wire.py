@@ -1,7 +1,8 @@
 """Connections that carry whole messages, each after its length: over TCP, a Unix socket or two pipes.
 
-Over TCP, both ends prove that they know the job's secret before either reads a message. Nothing is encrypted.
-Over a Unix socket, each end asks the kernel whether the other belongs to the same user.
+With `dial` and `Listener`, both ends prove that they know the job's secret before either reads a message.
+With `dial_unix` and `UnixListener`, each asks the kernel whether the other belongs to the same user.
+Nothing is encrypted.
 """
 
 import array
@@ -18,6 +19,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 
+UNIX = "\0"  # starts the address of an abstract Unix socket, which needs no port
 MAX_MESSAGE = 1 << 30
 MAX_DESCRIPTORS = 253  # with one message: Linux's SCM_MAX_FD
 _READ_BYTES = 1 << 16
@@ -214,18 +216,25 @@ def dial(
 ) -> Channel:
     """`timeout` limits the handshake. `reach` is a shorter limit for the TCP connect, which is quick even if
     the peer's process is busy."""
-    sock = socket.create_connection((address, port), reach or timeout)
+    if address.startswith(UNIX):
+        sock = _connect_unix(address)
+    else:
+        sock = socket.create_connection((address, port), reach or timeout)
     return _handshake(sock, secret, b"dial", b"listen", timeout)
 
 
 def dial_unix(name: str) -> Channel:
     """Connect to a `UnixListener`: ConnectionRefusedError if none, PermissionError if another user's."""
+    return _check_user(_connect_unix(UNIX + name))
+
+
+def _connect_unix(address: str) -> socket.socket:
     sock = socket.socket(socket.AF_UNIX)
     sock.settimeout(_HANDSHAKE_SECONDS)
-    if code := sock.connect_ex(f"\0{name}"):
+    if code := sock.connect_ex(address):
         sock.close()
         raise OSError(code, os.strerror(code))
-    return _check_user(sock)
+    return sock
 
 
 class _Server:
@@ -255,12 +264,16 @@ class _Server:
 
 
 class Listener(_Server):
-    """On one TCP address, for peers that know the secret."""
+    """On one address, for peers that know the secret."""
 
     def __init__(self, address: str, secret: bytes, serve: Callable[[Channel], None], port: int = 0) -> None:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        sock = socket.create_server((address, port), family=family, backlog=4096)
-        self.port: int = sock.getsockname()[1]
+        if address.startswith(UNIX):
+            sock = socket.create_server(address, family=socket.AF_UNIX, backlog=4096)
+        else:
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            sock = socket.create_server((address, port), family=family, backlog=4096)
+            port = sock.getsockname()[1]
+        self.port = port
         super().__init__(sock, lambda s: _handshake(s, secret, b"listen", b"dial", _HANDSHAKE_SECONDS), serve)
 
 
@@ -268,5 +281,5 @@ class UnixListener(_Server):
     """On an abstract Unix socket, for this user's processes. It has no file, so a kill leaves nothing."""
 
     def __init__(self, name: str, serve: Callable[[Channel], None]) -> None:
-        sock = socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=4096)
+        sock = socket.create_server(UNIX + name, family=socket.AF_UNIX, backlog=4096)
         super().__init__(sock, _check_user, serve)

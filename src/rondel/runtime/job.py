@@ -13,7 +13,7 @@ from rondel.agreement.client import Agreement, MonitorClient
 from rondel.agreement.replay import Replay
 from rondel.bootstrap import banner, placement, rendezvous
 from rondel.errors import StartError, brief, name_ranks
-from rondel.runtime import collectives, monitor_client
+from rondel.runtime import collectives, monitor_client, threads
 from rondel.runtime.engine import Engine
 from rondel.runtime.group import Group
 from rondel.runtime.timeline import Timeline
@@ -127,6 +127,7 @@ def enter(
     if not current:
         info = rendezvous.meet(torch_store, rank, size)
         try:
+            threads.share(info)
             if only is not None:
                 _narrow(info, only)
             current = Job(info)

@@ -69,13 +69,13 @@ def connect(info: JobInfo, with_relay: bool) -> tuple[wire.Channel, list[wire.Ch
     may_rest = info.size == 1 and (info.launcher == "alone" or placement.launched().size > 1)
     times = _warning_time(), settings.stall_shutdown_time(), settings.heartbeat_timeout()
     namespace = os.stat("/proc/self/ns/pid").st_ino
-    branch = tree.connect(info, "health")
-    relayed = tree.connect(info, "agreement").links if with_relay else {}
+    host, (links, *others) = info.host, tree.connect(info, 1 + with_relay)
+    relayed = others[0] if with_relay else {}
     # No rank sends on the tree before this, so no message is half read when its socket is handed over.
-    processes = info.exchange("processes", [namespace, *stack_dump.register()])
-    host = next(ranks for ranks in info.hosts if info.rank in ranks)
+    wanted = host if info.rank == host[0] else []
+    processes = info.exchange("processes", [namespace, *stack_dump.register()], wanted)
     if info.rank != host[0]:
-        return branch.links[host[0]], [relayed[host[0]]] if with_relay else []
+        return links[host[0]], [relayed[host[0]]] if with_relay else []
     own = [*map(wire.Channel, socket.socketpair())] if with_relay else []
     if with_relay:
         relayed[info.rank] = own.pop()
@@ -84,7 +84,7 @@ def connect(info: JobInfo, with_relay: bool) -> tuple[wire.Channel, list[wire.Ch
         info.host_names,
         info.hosts,
         info.rank,
-        list(branch.links),
+        list(links),
         list(relayed),
         [[rank, *processes[rank][1:]] for rank in host if processes[rank][0] == namespace],
         *times,
@@ -93,7 +93,7 @@ def connect(info: JobInfo, with_relay: bool) -> tuple[wire.Channel, list[wire.Ch
         address=info.address,
     )
     channel = monitor.dial_agent() or _start_monitor()
-    monitor.hand_over(channel, config, branch.links, relayed)
+    monitor.hand_over(channel, config, links, relayed)
     return channel, own
 
 

@@ -43,8 +43,9 @@ def start(info: JobInfo) -> tuple[World | None, list[str | None]]:
         obstacle = f"its MPI sees {world.size} of the {info.size} ranks, so it does not suit the launcher"
     elif MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         obstacle = "its MPI was started without MPI_THREAD_MULTIPLE"
-    replies = info.exchange("mpi/started", [world.rank, obstacle])
-    mpi_ranks, obstacles = map(list, zip(*replies, strict=True))
+    replies = info.exchange("mpi/started", [world.rank - info.rank, obstacle])  # mostly equal on all ranks
+    mpi_ranks = [rank + offset for rank, (offset, _) in enumerate(replies)]
+    obstacles = [text for _, text in replies]
     if any(obstacles):
         return None, obstacles
     obstacle = _test_ring(world, mpi_ranks, info)

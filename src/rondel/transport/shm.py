@@ -103,11 +103,11 @@ def share(info: JobInfo, tick: Tick) -> tuple[HostMemory | None, list[str | None
                 name = _create(len(ranks), cleanup)
         except (OSError, ValueError) as error:
             obstacle = f"could not create shared memory ({error})"
-        names, masks = zip(*info.exchange("segment", [name, list(os.sched_getaffinity(0))]), strict=True)
-        cores = {core for rank in ranks for core in masks[rank]}
+        offers = info.exchange("segment", [name, list(os.sched_getaffinity(0))], ranks)
+        cores = {core for rank in ranks for core in offers[rank][1]}
         spin = _SPIN_SECONDS if len(cores) >= len(ranks) else 0
         try:
-            if name := names[ranks[0]]:
+            if name := offers[ranks[0]][0]:
                 segment = _core.Segment(_fetch(name, cleanup), ranks.index(info.rank), len(ranks), spin)
                 host = HostMemory(segment, ranks, info.rank, tick)
         except (OSError, RuntimeError) as error:
