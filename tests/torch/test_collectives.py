@@ -261,6 +261,8 @@ def test_objects_of_any_type_and_size(ranks, transport):
         sent = {"double": lambda x: 2 * x} if rank == 1 else None
         got = hvd.broadcast_object(sent, 1)
         assert got["double"](4) == 8 and (rank != 1 or got is sent)
+        for size in (*range(225, 240), 10**6):  # around the longest pickle that goes with its length
+            assert hvd.broadcast_object(bytes([rank]) * size, 2) == b"\2" * size
         return hvd.allgather_object([None, "x" * 10**6, {2}][rank])
 
     assert ranks(3, transport).run(body) == [[None, "x" * 10**6, {2}]] * 3

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rondel.agreement.notes import Notes, distinct
 from rondel.elastic import directory, rng, world
 from rondel.elastic.checkpoint import Checkpoint, CheckpointError, from_header
 from rondel.elastic.signals import GracefulStop
@@ -23,6 +24,7 @@ class Checkpointer:
         self._path, self.stop, self._snapshots = path, stop, snapshots
         self._job_id = os.urandom(8).hex()
         self._directory: directory.Directory | None = None  # on the ranks that write
+        self._writers: tuple[int, ...] = ()
 
     def _storable(self) -> dict[str, Snapshot]:
         snapshots = self._snapshots()
@@ -36,8 +38,8 @@ class Checkpointer:
                 )
         return snapshots
 
-    def _on_all_ranks(self, name: str, work: Callable[[], Any]) -> dict[int, Any]:
-        """The result of `work`, by rank."""
+    def _agree(self, name: str, work: Callable[[], Any]) -> Notes:
+        """Do `work` on all ranks. Each rank's note is its result, a plain value, and None."""
         result = problem = None
         try:
             result = work()
@@ -45,23 +47,28 @@ class Checkpointer:
             problem = f"checkpoints cannot be kept in {self._path} on {socket.gethostname()}: {error}."
         except CheckpointError as error:
             problem = str(error)
-        reports = world.allgather_object((world.rank(), result, problem), name)
-        if problem := next((problem for _, _, problem in reports if problem), None):
-            raise CheckpointError(problem)
-        return {rank: result for rank, result, _ in reports}
+        reports = world.exchange((result, problem), name)
+        if any(problem for _, problem in distinct(reports)):
+            raise CheckpointError(next(reports[rank][1] for rank in sorted(reports) if reports[rank][1]))
+        return reports
+
+    def _on_all_ranks(self, name: str, work: Callable[[], Any]) -> dict[int, Any]:
+        """The result of `work`, by rank."""
+        return {rank: result for rank, (result, _) in sorted(self._agree(name, work).items())}
 
     def open(self) -> None:
         """Rank 0 leaves a new token in the directory, by which other hosts see whether they share it."""
         job, token = world.current(), os.urandom(8).hex()
 
-        def claim(wanted: bool) -> tuple[str, str]:
+        def claim(wanted: bool) -> tuple[str, str] | None:
             if wanted:
                 self._directory = directory.claim(self._path, self._job_id, token, first=job.rank == 0)
-            return self._job_id, token
+            return (self._job_id, token) if self._directory else None
 
         self._on_all_ranks("state", lambda: bool(self._storable()))
         self._job_id, token = self._on_all_ranks("claim", lambda: claim(job.rank == 0))[0]
-        self._on_all_ranks("claim", lambda: claim(0 < job.rank == job.info.hosts[job.host_index][0]))
+        claims = self._on_all_ranks("claim", lambda: claim(0 < job.rank == job.info.host[0]))
+        self._writers = tuple(rank for rank, claimed in claims.items() if claimed)
 
     def resume(self, load: Callable[[dict[str, Any]], None]) -> tuple[int, list[Any]] | None:
         """Load the newest whole checkpoint of any host. Returns its commit and its random states."""
@@ -107,17 +114,17 @@ class Checkpointer:
         """`save` returns the commit's number. Queues the write, and exits if any rank got a signal."""
         snapshots: dict[str, Snapshot] = {}
 
-        def report() -> tuple[int, Any]:
+        def report() -> int:
             if self._directory:
                 self._directory.raise_failure()
             snapshots.update(self._storable())
-            return self.stop.received, rng.get_state()
+            return self.stop.received
 
         with self._directory.paused() if self._directory else contextlib.nullcontext():
             number = save()
             self.stop.install_handlers()
-            reports = self._on_all_ranks("commit", report)
-            received = next((received for received, _ in reports.values() if received), 0)
+            received = max(received for received, _ in distinct(self._agree("commit", report)))
+            states = world.gather(rng.get_state(), "random states", self._writers)
             try:
                 check_host_updates()
             except HostsUpdatedInterrupt:
@@ -125,11 +132,11 @@ class Checkpointer:
                     raise
             finally:  # last, since the writer thread competes for the GIL
                 if self._directory:
-                    random = [reports[rank][1] if rank in reports else None for rank in range(world.size())]
+                    random = [states.get(rank) for rank in range(world.size())]
                     self._directory.submit(Checkpoint(number, snapshots, random))
         if received:
             self.stop.request(received)
-            self._on_all_ranks("last commit", self.flush)
+            self._agree("last commit", self.flush)
             if world.rank() == 0:
                 say(f"{signal.Signals(received).name}: saved commit {number} in {self._path}.")
             raise SystemExit(128 + received)

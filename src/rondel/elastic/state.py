@@ -68,8 +68,11 @@ class State:
         update, self._update = self._update, 0
         if self._rank() == 0 and (notice := elastic_client.notice()):
             update |= _ADDED if notice["added"] else _REMOVED
-        if update := self._bcast_object(update):
+        if update := self._broadcast_update(update):
             raise HostsUpdatedInterrupt(skip_sync=update == _REMOVED)
+
+    def _broadcast_update(self, update: int) -> Any:
+        return self._bcast_object(update)
 
     def save(self) -> None:
         raise NotImplementedError

@@ -14,6 +14,7 @@ from rondel.elastic.checkpoint import CheckpointError
 from rondel.elastic.sampler import ElasticSampler
 from rondel.elastic.snapshot import DoubleBuffer, Snapshot, set_pickled_state
 from rondel.elastic.state import ObjectState
+from rondel.errors import MismatchError
 from rondel.runtime.objects import state_by_param
 
 __all__ = ["ModelStateHandler", "OptimizerStateHandler", "SamplerStateHandler", "StateHandler", "TorchState"]
@@ -192,6 +193,12 @@ class TorchState(ObjectState):
             if handler._reload_on_reset:
                 handler._load(handler.value.state_dict())
         super().on_reset()
+
+    def _broadcast_update(self, update: int) -> Any:
+        updates = world.exchange(update, "host updates")  # needs no transport
+        if 0 not in updates:
+            raise MismatchError("rank 0 has joined, so it cannot be the root of a broadcast.")
+        return updates[0]
 
     def _snapshots(self) -> dict[str, Snapshot]:
         return {name: handler._snapshot() for name, handler in self._handlers.items()} | super()._snapshots()

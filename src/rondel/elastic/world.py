@@ -6,6 +6,7 @@ from typing import Any, cast
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rondel.agreement.notes import Notes
 from rondel.compat import dynamo
 from rondel.runtime import job, objects
 
@@ -32,6 +33,32 @@ def allgather_object(obj: Any, name: str) -> list[Any]:
     return objects.allgather(current().group(), obj, name)
 
 
+def exchange(note: Any, name: str) -> Notes:
+    """Each rank's `note`, a small and plain value. Equal notes cost the same at any size."""
+    group = current().group()
+    return cast(Notes, group.engine.run(group.call("elastic", name, note=note)))
+
+
+def gather(note: Any, name: str, roots: tuple[int, ...]) -> dict[int, Any]:
+    """Each rank's `note` on the `roots`, and nothing elsewhere. A rank that has joined has none.
+
+    The roots are rank 0 and the first ranks of some hosts. The ranks of other hosts send to rank 0.
+    """
+    joined = current()
+    me, engine, hosts = joined.rank, joined.engine, joined.info.hosts
+    if me not in roots:
+        first = hosts[joined.host_index][0]
+        engine.run(joined.group((first if first in roots else 0, me)).call("elastic", name, note=note))
+        return {}
+    senders = [rank for host in hosts if me == (host[0] if host[0] in roots else 0) for rank in host]
+    calls = {rank: engine.submit(joined.group((me, rank)).call("elastic", name)) for rank in senders[1:]}
+    found = {me: note} | {
+        rank: notes[rank] for rank, call in calls.items() if rank in (notes := engine.wait(call))
+    }
+    parts = objects.allgather(joined.group(roots), found, name) if len(roots) > 1 else [found]
+    return {rank: each for part in parts for rank, each in part.items()}
+
+
 def broadcast_tensors(named: Iterable[tuple[Any, Tensor]], root: int = 0) -> None:
     objects.broadcast_tensors(current().group(), named, root)
 
@@ -40,5 +67,12 @@ def broadcast_optimizer(optimizer: Optimizer) -> None:
     objects.broadcast_optimizer(current().group(), optimizer)
 
 
-for _collective in broadcast_object, allgather_object, broadcast_tensors, broadcast_optimizer:
+for _collective in (
+    broadcast_object,
+    allgather_object,
+    exchange,
+    gather,
+    broadcast_tensors,
+    broadcast_optimizer,
+):
     dynamo.disable(cast(Any, _collective))  # a compiled step may commit

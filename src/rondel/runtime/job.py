@@ -115,6 +115,18 @@ def _narrow(info: rendezvous.JobInfo, only: list[int]) -> None:
     info.store.prefix += f"comm {only[0]}/"
 
 
+def start(info: rendezvous.JobInfo, only: list[int] | None = None) -> Job:
+    """Collective. All that follows the rendezvous."""
+    try:
+        threads.share(info)
+        if only is not None:
+            _narrow(info, only)
+        return Job(info)
+    except BaseException:
+        info.close()
+        raise
+
+
 def enter(
     door: str,
     torch_store: Any = None,
@@ -125,16 +137,8 @@ def enter(
     """Collective for the first door; the second gets the same job."""
     global current
     if not current:
-        info = rendezvous.meet(torch_store, rank, size)
-        try:
-            threads.share(info)
-            if only is not None:
-                _narrow(info, only)
-            current = Job(info)
-        except BaseException:
-            info.close()
-            raise
-        placement.joined = placement.Placement(info.launcher, info.rank, info.size)
+        current = start(rendezvous.meet(torch_store, rank, size), only)
+        placement.joined = placement.Placement(current.info.launcher, current.rank, current.size)
         placement.gather = _gather
         atexit.register(_close)
     current.doors.add(door)

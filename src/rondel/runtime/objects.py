@@ -11,19 +11,14 @@ from torch.optim import Optimizer
 
 from rondel.agreement.events import MOST_TENSORS
 from rondel.compat.serialization import ignore_default_device, tree_map_only
-from rondel.errors import MismatchError
 from rondel.runtime import collectives
 from rondel.runtime.group import Group
 
+_SHORT = 248  # bytes
 
-def _gather(group: Group, name: str, data: bytes, **options: Any) -> list[memoryview]:
-    """The data of each member that has any."""
-    payload = torch.frombuffer(bytearray(data or b" "), dtype=torch.uint8)[: len(data)]  # it refuses b""
-    length = torch.tensor([len(data)], device="cpu")
-    lengths, joined = group.engine.run(
-        collectives.allgather(group, name.strip(), [length, payload], **options)
-    )
-    return [part.numpy().data for part in joined.split(lengths.tolist()) if len(part)]
+
+def _tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 def _unpickle(data: memoryview) -> Any:
@@ -33,17 +28,23 @@ def _unpickle(data: memoryview) -> Any:
 
 
 def broadcast(group: Group, value: Any, root: int = 0, name: str | None = None) -> Any:
-    if root not in group.members:
-        raise ValueError(f"root_rank {root!r} is not among the {group.size} ranks of this broadcast.")
-    is_root = root == group.engine.rank
+    """The length goes first, and takes a short pickle along."""
+    is_root, name = root == group.engine.rank, f"broadcast_object {name or ''}".strip()
     data = cloudpickle.dumps(value) if is_root else b""
-    if not (received := _gather(group, f"broadcast_object {name or ''}", data, root=int(root))):
-        raise MismatchError(f"rank {root} has joined, so it cannot be the root of a broadcast.")
-    return value if is_root else _unpickle(received[0])
+    head = _tensor(len(data).to_bytes(8, "little") + data[:_SHORT].ljust(_SHORT))
+    group.engine.run(collectives.broadcast(group, name, [head], root))
+    length, payload = int.from_bytes(head[:8].numpy().data, "little"), head[8:]
+    if length > _SHORT:
+        payload = _tensor(data) if is_root else payload.new_empty(length)
+        group.engine.run(collectives.broadcast(group, name, [payload], root))
+    return value if is_root else _unpickle(payload[:length].numpy().data)
 
 
 def allgather(group: Group, value: Any, name: str | None = None) -> list[Any]:
-    return [*map(_unpickle, _gather(group, f"allgather_object {name or ''}", cloudpickle.dumps(value)))]
+    payload, name = _tensor(cloudpickle.dumps(value)), f"allgather_object {name or ''}".strip()
+    length = torch.tensor([len(payload)], device="cpu")
+    lengths, joined = group.engine.run(collectives.allgather(group, name, [length, payload]))
+    return [_unpickle(part.numpy().data) for part in joined.split(lengths.tolist())]
 
 
 def broadcast_tensors(group: Group, named: Iterable[tuple[Any, Tensor]], root: int = 0) -> None:
