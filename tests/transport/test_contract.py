@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import horovod.torch as hvd
 from rondel.runtime import job
-from rondel.transport.gloo import Gloo
+from rondel.transport.gloo import Gloo, GlooLinks
 from rondel.transport.interface import Reduction
 from rondel.transport.staged import Staged
 from rondel.transport.tiers import Tiers
@@ -28,7 +28,8 @@ def keeps_the_contract(transport, me, size, device="cpu", long=1_200_003):
     def reduced(values, how):
         cut = torch.clone if values.is_floating_point() else torch.trunc
         total = FOLDS[how.op](cut(values.double() * how.prescale), 0)
-        return cut(total * how.postscale / how.divisor).to(values.dtype)
+        total = total * how.postscale / how.divisor
+        return (total if values.is_floating_point() else total.long()).to(values.dtype)
 
     def own(values):
         return values[me].to(device, copy=True)
@@ -46,7 +47,11 @@ def keeps_the_contract(transport, me, size, device="cpu", long=1_200_003):
         same(sources, wants)
 
     for dtype in DTYPES:
-        for how in [Reduction("sum", divisor=4), *(Reduction(op, 0.5, 1.5) for op in FOLDS)]:
+        for how in [
+            Reduction("sum", divisor=4),
+            *map(Reduction, FOLDS),
+            *(Reduction(op, 0.5, 1.5) for op in FOLDS),
+        ]:
             reduces([rows(count, dtype) for count in (0, 131, 2)], how)
     for dtype in (torch.float32, torch.bfloat16, torch.int16):
         reduces([rows(count, dtype) for count in (7, 40_000, 0, 30_000, long)], Reduction("sum", divisor=2))
@@ -97,28 +102,23 @@ def test_the_whole_job(ranks, transport):
     ranks(3, transport).run(as_routed, (0, 1, 2))
 
 
-@pytest.mark.parametrize("members", [(0, 1), (1, 2), (2,)], ids=str)
-def test_a_subgroup_within_or_across_hosts(ranks, members):
-    ranks(3, "hosts").run(as_routed, members, long=100_003)
+@pytest.mark.parametrize(
+    ("members", "long"), [((0, 1), 100_003), ((1, 2), 3_500_003), ((2,), 100_003)], ids=str
+)
+def test_a_subgroup_within_or_across_hosts(ranks, members, long):
+    ranks(3, "hosts").run(as_routed, members, long=long)
 
 
 @pytest.mark.parametrize("hosts", [[[0, 2], [1, 3]], [[0], [1, 2, 3]], [[0, 3], [1], [2]]], ids=str)
 def test_any_spread_of_ranks_over_hosts(ranks, hosts):
     def body():
-        me, info, links = hvd.rank(), job.current.info, []
+        me, links = hvd.rank(), GlooLinks(job.current.info, job.current.engine.tick)
         near = next(tuple(host) for host in hosts if me in host)
-
-        def connect(members):
-            links.append(Gloo(info, members, job.current.engine.tick))
-            return links[-1]
-
-        prefix, info.store.prefix = info.store.prefix, f"{hosts}/"
+        connect = functools.partial(links.get, Gloo, str(hosts))
         inner = job.current.routes.host.transport(near) if len(near) > 1 else None
         keeps_the_contract(Tiers(hosts, me, inner, connect, 512 << 10), me, 4, long=600_003)
         hvd.barrier()
-        info.store.prefix = prefix
-        for link in links:
-            link.close()
+        links.close()
 
     ranks(4).run(body)
 

@@ -54,21 +54,23 @@ def mpirun(cluster, tmp_path):
     return run
 
 
-def test_a_gloo_call_that_is_given_up_touches_nothing_and_holds_nothing_up(script):
-    command = script("""
+@pytest.mark.parametrize(("size", "late"), [(2, "swap(zeros, None)"), (3, "broadcast(zeros, 1)")])
+def test_a_gloo_call_that_is_given_up_touches_nothing_and_holds_nothing_up(script, size, late):
+    command = script(f"""
         for again in (True, False):
             hvd.init()
             total()
             tensor, current = torch.ones(1 << 22), job.current
             call = current.group().call("test", None)
-            (link,) = current.routes._links.values()
+            (link,) = current.routes.gloo._links.values()
             def perform(_):
-                if hvd.rank() == 0:
+                if hvd.rank() != 1:
                     return current.group().transport(tensor.device).broadcast([tensor], 1)
                 time.sleep(0.3)
                 current.engine.fail(1, "is stuck.")
                 current.info.store.get(["given up"], 60)
-                link.broadcast(torch.zeros(4 << 20, dtype=torch.uint8), 1)()
+                zeros = torch.zeros(4 << 20, dtype=torch.uint8)
+                link.{late}()
             call.perform = perform
             try:
                 current.engine.run(call)
@@ -79,7 +81,7 @@ def test_a_gloo_call_that_is_given_up_touches_nothing_and_holds_nothing_up(scrip
             if again:
                 hvd.shutdown()
     """)
-    line = [sys.executable, "-m", "rondel", "run", "-np", "2", *command]
+    line = [sys.executable, "-m", "rondel", "run", "-np", str(size), *command]
     env = {**os.environ, "RONDEL_TRANSPORT": "gloo"}
     done = subprocess.run(line, env=env, capture_output=True, text=True, timeout=100)
     assert done.returncode == 0 and done.stdout.count("[0]<stdout>:(True, True)") == 2, done

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import horovod.torch as hvd
 from rondel.runtime import job
@@ -13,7 +14,7 @@ from rondel.runtime import job
 
 def test_gloos_socket_thread_yields_to_training_and_the_script_keeps_its_priority(ranks):
     def body():
-        hvd.allreduce(torch.ones(1))
+        hvd.allreduce(torch.ones(100))
         policies = []
         for thread in os.listdir("/proc/self/task"):
             with contextlib.suppress(OSError):  # it has just ended
@@ -24,7 +25,15 @@ def test_gloos_socket_thread_yields_to_training_and_the_script_keeps_its_priorit
 
 
 @pytest.mark.parametrize(
-    ("size", "dtype", "share"), [(4, "float32", 1), (2, "float16", 1), (4, "float16", 1.5)]
+    ("size", "dtype", "share"),
+    [
+        (4, "float32", 1),
+        (2, "float16", 1),
+        (4, "float16", 1.5),
+        (2, "int32", 1),
+        (4, "int32", 1),
+        (4, "int8", 1),
+    ],
 )
 def test_an_allreduce_leaves_each_host_once(ranks, size, dtype, share):
     def body():
@@ -36,3 +45,18 @@ def test_an_allreduce_leaves_each_host_once(ranks, size, dtype, share):
         return (int(counter.read_text()) - before) / tensor.nbytes
 
     assert ranks(size, "hosts").run(body) == pytest.approx([share] * size, rel=0.1)
+
+
+def test_a_reduce_between_two_hosts_travels_one_way(ranks):
+    def body():
+        import rondel.backend  # noqa: F401
+
+        dist.init_process_group("rondel")
+        counter = Path("/sys/class/net", job.current.info.interface, "statistics/tx_bytes")
+        tensor, before = torch.ones(1_000_000), int(counter.read_text())
+        dist.reduce(tensor, 1)
+        dist.barrier()
+        dist.destroy_process_group()
+        return (int(counter.read_text()) - before) / tensor.nbytes
+
+    assert ranks(2, "hosts").run(body) == pytest.approx([1, 0], abs=0.1)

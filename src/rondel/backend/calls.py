@@ -11,7 +11,7 @@ from torch import Tensor
 from rondel.agreement.notes import Notes, Uniform, distinct
 from rondel.compat import distributed
 from rondel.errors import MismatchError
-from rondel.runtime import collectives, layouts, reductions
+from rondel.runtime import collectives, layouts, reductions, scalars
 from rondel.runtime.call import Call
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
@@ -112,11 +112,28 @@ def _member(group: Group, index: int) -> int:
 
 
 def reduce(group: Group, tensor: Tensor, root: int, op: Op) -> Call:
-    source = squeezed(tensor)
+    source, options = squeezed(tensor), {**op.options(), "root": _member(group, root)}
+    if group.size == 2 and not (group.routes.share_memory(group.members) or scalars.suit(op, [source])):
+        return _reduce_at_root(group, source, root, op, options)
     target = source if root == group.index else torch.empty_like(source)
     call = collectives.allreduce(group, None, [source], [target], op)
-    call.spec = "reduce", {**call.spec[1], "root": _member(group, root)}, call.spec[2]
+    call.spec = "reduce", options, call.spec[2]
     return call
+
+
+def _reduce_at_root(group: Group, tensor: Tensor, root: int, op: Op, options: dict[str, Any]) -> Call:
+    """A reducescatter in which the root's part is everything: half the bytes of an allreduce."""
+    described = (layouts.describe(tensor),)
+    reductions.check(op, [tensor])
+
+    def build(tensors: list[Tensor]) -> Call:
+        def perform(_: Notes) -> None:
+            reductions.reducescatter(group, op, parts, parts[group.index])
+
+        parts = _only(group, tensors[0], root)
+        return group.call("reduce", None, perform, options, described)
+
+    return writing([tensor], build) if root == group.index else build([layouts.plain(tensor)])
 
 
 def broadcast(group: Group, tensors: Sequence[Tensor], root: int) -> Call:

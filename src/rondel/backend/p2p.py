@@ -103,4 +103,4 @@ class PointToPoint:
                 f"rank {source} cannot send to rank {target}. Name another of the group's {group.size} ranks."
             )
         members = tuple(sorted([group.members[source], group.members[target]]))
-        return Group(group.engine, group.routes, members, self._space(target, tag))
+        return Group(group.engine, group.routes, members, self._space(target, tag), group.owner)

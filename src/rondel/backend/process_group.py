@@ -161,6 +161,9 @@ class ProcessGroupRondel(OwnBackend):
     def shutdown(self) -> None:
         if self._engine.timeouts.pop(self._space, None) is not None:
             self._p2p.close()
+            pending = any(call.key[1].split()[0] == self._space for call in self._engine.calls())
+            if not pending and not self._engine.failure:  # otherwise the job's end releases it
+                self._group.release()
             self._close()
 
     abort = shutdown

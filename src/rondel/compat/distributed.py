@@ -46,11 +46,13 @@ def premul_factor(op: Any) -> float:
     return float(op.__getstate__()[1])
 
 
-def gloo_group(store: Any, rank: int, size: int, device: Any, connect: timedelta, call: timedelta) -> Any:
+def gloo_group(
+    store: Any, rank: int, size: int, device: Any, threads: int, connect: timedelta, call: timedelta
+) -> Any:
     """The public constructor would choose the interface by the host's name."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    options._devices, options._timeout, options._threads = [device], connect, 2
+    options._devices, options._timeout, options._threads = [device], connect, threads
     group = gloo(store, rank, size, options)
     group._set_default_timeout(call)
     return group

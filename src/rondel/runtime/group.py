@@ -1,6 +1,6 @@
 """Some or all ranks of a job, as one rank sees them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -14,11 +14,19 @@ from rondel.transport.routes import Routes
 
 
 class Group:
-    def __init__(self, engine: Engine, routes: Routes, members: tuple[int, ...], space: str | None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        routes: Routes,
+        members: tuple[int, ...],
+        space: str | None,
+        owner: Hashable = None,
+    ) -> None:
         self.engine, self.routes, self.members, self.size = engine, routes, members, len(members)
         self.index = members.index(engine.rank)
         self._id = None if members == tuple(range(len(engine.hosts))) else members
         self._space = space
+        self.owner = owner or (routes.new_owner(space, members) if space else members)  # of its connections
         self._transports: dict[torch.device, Transport] = {}
 
     def key(self, kind: str, name: str | None) -> Key:
@@ -27,8 +35,13 @@ class Group:
     def transport(self, device: torch.device) -> Transport:
         """For use inside a call's `perform`."""
         if device not in self._transports:
-            self._transports[device] = self.routes.find(self.members, device)
+            self._transports[device] = self.routes.find(self.members, device, self.owner)
         return self._transports[device]
+
+    def release(self) -> None:
+        """End its threads and connections. None of its calls may be pending."""
+        self._transports.clear()
+        self.routes.release(self.owner)
 
     def call(
         self,

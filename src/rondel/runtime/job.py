@@ -58,6 +58,8 @@ class Job:
 
     def _blame(self, rank: int, text: str) -> None:
         self.health.blame(rank, text)
+        if self.engine.failure:
+            self.routes.gloo.interrupt()
         if self.info.launcher != "rondel":
             return
         with contextlib.suppress(OSError):  # so that the launcher reports the cause, not its echoes

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from rondel.runtime import layouts
 from rondel.runtime.group import Group
-from rondel.transport.interface import Reduction
-from rondel.transport.packing import flat
+from rondel.transport.interface import Reduction, Transport
+from rondel.transport.packing import BITWISE, flat
+from rondel.transport.pair import Pair
 
 _KERNELS = {"Average": "sum", "Sum": "sum", "Min": "min", "Max": "max", "Product": "product"}
-# Rare enough to be done by gathering.
-_BITWISE = {"And": torch.bitwise_and, "Or": torch.bitwise_or, "Xor": torch.bitwise_xor}
+_BITWISE = {"And": "and", "Or": "or", "Xor": "xor"}  # rare enough that most transports do them by gathering
 _NEGLIGIBLE = 1e-150  # a squared norm that Adasum takes for zero
 
 
@@ -36,7 +36,10 @@ class Op(NamedTuple):
 
     def reduction(self, size: int) -> Reduction:
         return Reduction(
-            _KERNELS[self.name], self.prescale, self.postscale, size if self.name == "Average" else 1
+            _KERNELS.get(self.name) or _BITWISE[self.name],
+            self.prescale,
+            self.postscale,
+            size if self.name == "Average" else 1,
         )
 
 
@@ -56,15 +59,17 @@ def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(flat(tensor)) if tensor.is_complex() else tensor
 
 
-def _by_gathering(op: Op, tensor: Tensor) -> bool:
-    return op.name in _BITWISE or (op.name == "Product" and tensor.is_complex())
+def _by_gathering(op: Op, tensor: Tensor, transport: Transport) -> bool:
+    if op.name in _BITWISE:
+        return not isinstance(transport, Pair)
+    return op.name == "Product" and tensor.is_complex()
 
 
 @torch.inference_mode()
 def _fold(op: Op, rows: Tensor, target: Tensor) -> None:
     if op.name in _BITWISE:
         for row in rows[1:]:
-            _BITWISE[op.name](rows[0], row, out=rows[0])
+            BITWISE[_BITWISE[op.name]](rows[0], row, out=rows[0])
         flat(target).copy_(rows[0])
     else:
         flat(target).copy_((rows * op.prescale).prod(0) * op.postscale)
@@ -79,7 +84,7 @@ def allreduce(group: Group, op: Op, sources: Sequence[Tensor], targets: Sequence
         alike[0].append(source)
         alike[1].append(target)
     for dtype, (sources, targets) in by_dtype.items():
-        if _by_gathering(op, sources[0]):
+        if _by_gathering(op, sources[0], transport):
             for source, target in zip(sources, targets, strict=True):
                 rows = source.new_empty(group.size, source.numel())
                 transport.allgather(source, rows.unbind())
@@ -93,7 +98,7 @@ def allreduce(group: Group, op: Op, sources: Sequence[Tensor], targets: Sequence
 def reducescatter(group: Group, op: Op, sources: Sequence[Tensor], target: Tensor) -> None:
     """Move the data of an agreed reducescatter of contiguous tensors."""
     transport = group.transport(target.device)
-    if _by_gathering(op, target):
+    if _by_gathering(op, target, transport):
         rows = target.new_empty(group.size, target.numel())
         transport.alltoall(sources, rows.unbind(), max(source.nbytes for source in sources))
         return _fold(op, rows, target)

@@ -3,12 +3,14 @@
 import itertools
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from rondel.agreement.notes import Notes
 from rondel.bootstrap import placement
 from rondel.errors import HorovodInternalError, name_ranks
 from rondel.runtime import job
+from rondel.runtime.call import keep_notes
 from rondel.runtime.group import Group
 
 __all__ = ["ProcessSet", "add_process_set", "global_process_set", "remove_process_set"]
@@ -97,11 +99,11 @@ def _register(process_set: ProcessSet) -> None:
     joined.has_subgroups |= len(ranks) < joined.size
 
 
-def _agree(kind: str, **options: Any) -> None:
+def _agree(kind: str, perform: Callable[[Notes], Any] = keep_notes, **options: Any) -> None:
     world = global_process_set._group
     if not world:
         raise ValueError("Horovod has not been initialized; use hvd.init().")
-    world.engine.run(world.call(kind, None, options=options))
+    world.engine.run(world.call(kind, None, perform, options))
 
 
 def register_global(size: int) -> None:
@@ -149,7 +151,8 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     """Unregister a set. All ranks must call this. Returns False for the global set or an unregistered one."""
     if not process_set.process_set_id:
         return False
-    _agree("remove_process_set", id=process_set.process_set_id)
+    group = process_set._group  # released in the order of calls, so at the same point on all its members
+    _agree("remove_process_set", lambda _: group and group.release(), id=process_set.process_set_id)
     del _registered[process_set.process_set_id]
     process_set._group = process_set.process_set_id = None
     return True

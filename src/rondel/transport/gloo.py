@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import hashlib
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,16 +18,11 @@ from rondel.bootstrap.rendezvous import JobInfo
 from rondel.compat import distributed
 from rondel.transport.c10d import NEVER, TICK, JobStore, TorchLink
 from rondel.transport.interface import Finish, Tick
-from rondel.transport.packing import join
+from rondel.transport.packing import PAIRWISE, join
 
 _DIRECT_BYTES = 512 << 10
-# Unlike torch.sum, these give the same bits whatever the CPU and its number of threads.
-_PAIRWISE: dict[str, Any] = {
-    "sum": torch.add,
-    "min": torch.minimum,
-    "max": torch.maximum,
-    "product": torch.mul,
-}
+_UNUSED_TAG = 1
+_INSTANT = timedelta(milliseconds=1)
 
 
 @contextlib.contextmanager
@@ -44,12 +41,13 @@ def _batch_scheduling() -> Iterator[None]:
 
 
 class Gloo(TorchLink):
-    def __init__(self, info: JobInfo, members: tuple[int, ...], tick: Tick) -> None:
-        store = JobStore(info.store, f"gloo/{hash(members)}/", tick)
-        with _batch_scheduling():
-            device = dist.ProcessGroupGloo.create_device(hostname=info.address)
-        connect = timedelta(seconds=settings.start_timeout())
-        group = distributed.gloo_group(store, members.index(info.rank), len(members), device, connect, NEVER)
+    workers = 2  # threads, each of which runs one collective
+
+    def __init__(
+        self, info: JobInfo, store: JobStore, members: tuple[int, ...], device: Any, tick: Tick
+    ) -> None:
+        me, limits = members.index(info.rank), (timedelta(seconds=settings.start_timeout()), NEVER)
+        group = distributed.gloo_group(store, me, len(members), device, self.workers, *limits)
         super().__init__(group, store, tick)
 
     def reduce(self, array: Tensor, op: str) -> Finish:
@@ -66,7 +64,7 @@ class Gloo(TorchLink):
             wait()
             rows = [*inbox.tensor_split(others)] if others > 1 else [inbox]
             rows.insert(me, array)
-            _PAIRWISE[op](functools.reduce(_PAIRWISE[op], rows[:-1]), rows[-1], out=array)
+            PAIRWISE[op](functools.reduce(PAIRWISE[op], rows[:-1]), rows[-1], out=array)
 
         return finish
 
@@ -78,13 +76,88 @@ class Gloo(TorchLink):
                 self._tick(None)
         work.wait()
 
-    def _stop(self) -> bool:
+    def interrupt(self) -> None:
+        """Make unfinished calls raise. Any thread may call this."""
         # Gloo's abort() wakes nothing, but a receive that times out closes all connections of the group.
-        for peer in range(self._group.size() if self._unfinished else 0):
-            if peer != self._group.rank():
+        group = self._group
+        for peer in range(group.size() if group and self._unfinished else 0):
+            if peer != group.rank():
                 with contextlib.suppress(RuntimeError):
-                    self._group.recv([torch.empty(1, device="cpu")], peer, 0).wait(timedelta(milliseconds=1))
+                    group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(_INSTANT)
+
+    def _stop(self) -> bool:
+        self.interrupt()
         for work in self._unfinished:
             with contextlib.suppress(RuntimeError):
                 work.wait(timedelta(seconds=2))
         return all(work.is_completed() for work in self._unfinished)
+
+
+class GlooPair(Gloo):
+    """Two members that only send and receive, which Gloo does in the caller's thread and its socket thread.
+
+    Such a wait cannot be resumed after a time limit, so it does not tick, and ends by `interrupt`.
+    """
+
+    workers = 0
+
+    def swap(self, outbox: Tensor | None, inbox: Tensor | None) -> Finish:
+        """Starts to send one flat array and to receive another. Swaps are finished in order."""
+        group, unfinished = self._group, self._unfinished
+        peer, before = 1 - group.rank(), len(unfinished)
+        if inbox is not None and inbox.nbytes:
+            unfinished.append(group.recv([inbox], peer, 0))
+        if outbox is not None and outbox.nbytes:
+            unfinished.append(group.send([outbox], peer, 0))
+        return functools.partial(self._wait, len(unfinished) - before)
+
+    def _wait(self, count: int) -> None:
+        try:
+            self._tick(None)  # a failure that came before the swap has not interrupted it
+            for _ in range(count):
+                self._unfinished[0].wait(NEVER)
+                del self._unfinished[0]
+        except BaseException:
+            self.close()
+            raise
+
+    def _stop(self) -> bool:
+        self.interrupt()
+        return True  # there is no worker thread to wait for
+
+
+_Kind = TypeVar("_Kind", bound=Gloo)
+
+
+class GlooLinks:
+    """A rank's links, by the group that owns them. They share one listener and one socket thread."""
+
+    def __init__(self, info: JobInfo, tick: Tick) -> None:
+        self._info, self._tick = info, tick
+        self._links: dict[tuple[Hashable, tuple[int, ...], str], Any] = {}
+        self._opened: Counter[Hashable] = Counter()  # so that a new link never reads an old one's addresses
+        self._device: Any = None
+
+    def get(self, kind: type[_Kind], owner: Hashable, members: tuple[int, ...]) -> _Kind:
+        """Collective among `members` the first time."""
+        if (key := (owner, members, kind.__name__)) not in self._links:
+            self._opened[key] += 1
+            name = hashlib.sha256(repr((key, self._opened[key])).encode()).hexdigest()
+            store = JobStore(self._info.store, f"gloo/{name}/", self._tick)
+            with _batch_scheduling():
+                create = dist.ProcessGroupGloo.create_device
+                device = self._device or create(hostname=self._info.address, lazy_init=False)
+            self._links[key] = kind(self._info, store, members, device, self._tick)
+            self._device = device
+        return self._links[key]
+
+    def interrupt(self) -> None:
+        for link in self._links.copy().values():
+            link.interrupt()
+
+    def close(self, owner: Hashable = None) -> None:
+        """The links of one owner, or else all."""
+        for key in [key for key in self._links.copy() if owner in (None, key[0])]:
+            self._links.pop(key).close()
+        if not self._links:
+            self._device = None

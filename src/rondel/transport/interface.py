@@ -12,7 +12,7 @@ Tick = Callable[[int | None], None]
 class Reduction(NamedTuple):
     """result = postscale / divisor * op(prescale * input). Integers truncate toward zero."""
 
-    op: str  # sum, min, max or product
+    op: str  # sum, min, max or product; for a Pair also and, or, xor
     prescale: float = 1.0
     postscale: float = 1.0
     divisor: int = 1

@@ -1,6 +1,7 @@
 """Fits lists of tensors, and the meaning of `Reduction`, to engines that take one flat array."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,18 @@ from rondel.transport.interface import Reduction
 
 Batch = tuple[list[Tensor], list[Tensor]]  # flat sources and their targets
 
+BITWISE = {"and": torch.bitwise_and, "or": torch.bitwise_or, "xor": torch.bitwise_xor}
+# Unlike torch.sum, these give the same numbers whatever the CPU and its number of threads.
+PAIRWISE: dict[str, Any] = {
+    "sum": torch.add,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "product": torch.mul,
+    **BITWISE,
+}
+_INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}  # with arithmetic
 _FOLDS = {"sum": torch.sum, "min": torch.amin, "max": torch.amax, "product": torch.prod}
+_FEW_ROWS = 4
 
 
 def flat(tensor: Tensor) -> Tensor:
@@ -23,8 +35,15 @@ def raw(tensor: Tensor) -> Tensor:
     return flat(tensor).view(torch.uint8)
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def exact(dtype: torch.dtype, how: Reduction) -> bool:
+    """Whether these are integers that 64 bits would give the same result: it wraps around either way."""
+    return dtype in _INTEGERS and how[1:] == (1, 1, 1)
+
+
+def wide(dtype: torch.dtype, how: Reduction) -> torch.dtype:
     """The type in which `dtype` is accumulated."""
+    if exact(dtype, how):
+        return dtype
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.int64
 
 
@@ -87,9 +106,9 @@ def encode(array: Tensor, how: Reduction) -> Tensor:
 
     Engines lose a NaN in a minimum or maximum, so those are taken over integers, in which NaN always wins.
     """
-    total = array.to(wide(array.dtype), copy=True)
+    total = array.to(wide(array.dtype, how), copy=True)
     _scale_(total, how.prescale)
-    if how.op not in ("min", "max"):
+    if how.op not in ("min", "max") or exact(array.dtype, how):
         return total
     nan, keys = total.isnan(), total.view(torch.int32 if total.itemsize == 4 else torch.int64)
     return _reorder_(keys, array.dtype).masked_fill_(nan, getattr(torch.iinfo(keys.dtype), how.op))
@@ -97,11 +116,29 @@ def encode(array: Tensor, how: Reduction) -> Tensor:
 
 def decode_(total: Tensor, how: Reduction, dtype: torch.dtype) -> Tensor:
     """The result, still wide, from the reduction of what `encode` made of arrays of `dtype`."""
-    if how.op in ("min", "max"):
-        total = _reorder_(total, dtype).view(wide(dtype))
+    if how.op in ("min", "max") and not exact(dtype, how):
+        total = _reorder_(total, dtype).view(wide(dtype, how))
     _scale_(total, how.postscale, how.divisor)
     return total
 
 
 def fold(rows: Tensor, op: str) -> Tensor:
-    return _FOLDS[op](rows, 0)  # type: ignore[operator]
+    """May overwrite the first row."""
+    if len(rows) > _FEW_ROWS:
+        return _FOLDS[op](rows, 0).to(rows.dtype)  # type: ignore[operator]
+    total, *others = rows.unbind()
+    for row in others:
+        PAIRWISE[op](total, row, out=total)
+    return total
+
+
+def combine(operands: tuple[Tensor, Tensor], target: Tensor, how: Reduction) -> None:
+    """Reduce two flat arrays. torch computes on 16-bit floats in float32, and rounds once."""
+    dtype, operation = target.dtype, PAIRWISE[how.op]
+    if how[1:] == (1, 1, 1) and (dtype.is_floating_point or dtype in _INTEGERS or how.op in BITWISE):
+        operation(*operands, out=target)
+    elif how.prescale == 1 and dtype in (torch.float32, torch.float64):
+        _scale_(operation(*operands, out=target), how.postscale, how.divisor)
+    else:
+        first, second = (encode(operand, how) for operand in operands)
+        target.copy_(decode_(operation(first, second, out=first), how, dtype))

@@ -1,6 +1,8 @@
 """Chooses the transport for each group and device."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -12,8 +14,9 @@ from rondel.bootstrap.rendezvous import JobInfo
 from rondel.errors import StartError, name_ranks
 from rondel.text.messages import say_once
 from rondel.transport import mpi, mpi_start, nccl
-from rondel.transport.gloo import Gloo
+from rondel.transport.gloo import Gloo, GlooLinks, GlooPair
 from rondel.transport.interface import Link, Tick, Transport
+from rondel.transport.pair import Pair
 from rondel.transport.staged import Staged
 from rondel.transport.tiers import ROUND_BYTES, Tiers
 
@@ -34,13 +37,21 @@ def _cause(obstacles: list[str | None]) -> str:
     return f"{name_ranks(rank for rank, text in enumerate(obstacles) if text == first)}: {first}."
 
 
+def _connector(
+    open_link: Callable[[tuple[int, ...]], Link], members: tuple[int, ...]
+) -> Callable[[tuple[int, ...]], Link]:
+    return lambda indices: open_link(tuple(members[index] for index in indices))
+
+
 class Routes:
     """Collective to construct."""
 
     def __init__(self, info: JobInfo, tick: Tick) -> None:
         self._info, self._tick, self.hosts = info, tick, info.hosts
-        self._transports: dict[tuple[int, ...], Transport] = {}
-        self._on_gpus: dict[tuple[int, ...], tuple[Transport, torch.device]] = {}
+        self._transports: dict[Hashable, dict[tuple[int, ...], Transport]] = {}  # by owner
+        self._owners: Counter[Hashable] = Counter()
+        self.gloo = GlooLinks(info, tick)
+        self._on_gpus: dict[tuple[int, ...], tuple[Transport | None, torch.device]] = {}
         self._links: dict[tuple[str, tuple[int, ...]], Link] = {}
         self._host_of = {rank: host[0] for host in info.hosts for rank in host}
         mpi_launcher = info.launcher in placement.MPI_LAUNCHERS
@@ -83,32 +94,41 @@ class Routes:
         """Whether CPU tensors pass among `members` without a network."""
         return self.host is not None and (self.local or len({self._host_of[rank] for rank in members}) == 1)
 
-    def find(self, members: tuple[int, ...], device: torch.device) -> Transport:
-        """Collective among `members` the first time, so call it only for an agreed collective."""
+    def find(self, members: tuple[int, ...], device: torch.device, owner: Hashable = None) -> Transport:
+        """Collective among `members` the first time, so call it only for an agreed collective.
+
+        Gloo's threads and connections belong to `owner`, or else to `members`, until that is released.
+        """
+        transport, home = None, _CPU
         if device.type == "cuda":
             # One GPU of a rank serves all its others, since ranks need not change devices in step.
             if members not in self._on_gpus:
                 self._on_gpus[members] = self._between_gpus(members, device)
             transport, home = self._on_gpus[members]
-        else:
-            transport, home = self._between_cpus(members), _CPU
+        transport = transport or self._between_cpus(members, owner or members)
         return transport if device == home else Staged(transport, home)
 
-    def _between_cpus(self, members: tuple[int, ...]) -> Transport:
+    def _between_cpus(self, members: tuple[int, ...], owner: Hashable) -> Transport:
         if self.host and self.share_memory(members):
             return self.host.transport(members)
-        if members not in self._transports:
-            hosts: dict[int, list[int]] = {}
-            for index, rank in enumerate(members):
-                hosts.setdefault(self._host_of[rank] if self.host else rank, []).append(index)
-            me = members.index(self._info.rank)
-            near = next(tuple(members[index] for index in host) for host in hosts.values() if me in host)
-            inner = self.host.transport(near) if self.host and len(near) > 1 else None
-            connect = self._connector("MPI" if self._mpi else "Gloo", members)
-            self._transports[members] = Tiers(list(hosts.values()), me, inner, connect, ROUND_BYTES)
-        return self._transports[members]
+        me, transports = members.index(self._info.rank), self._transports.setdefault(owner, {})
+        if members in transports:
+            return transports[members]
+        if len(members) == 2 and not self._mpi:
+            return transports.setdefault(members, Pair(me, self.gloo.get(GlooPair, owner, members)))
+        hosts: dict[int, list[int]] = {}
+        for index, rank in enumerate(members):
+            hosts.setdefault(self._host_of[rank] if self.host else rank, []).append(index)
+        near = next(tuple(members[index] for index in host) for host in hosts.values() if me in host)
+        inner = self.host.transport(near) if self.host and len(near) > 1 else None
+        open_link = partial(self._link, "MPI") if self._mpi else partial(self.gloo.get, Gloo, owner)
+        connect = _connector(open_link, members)
+        return transports.setdefault(members, Tiers(list(hosts.values()), me, inner, connect, ROUND_BYTES))
 
-    def _between_gpus(self, members: tuple[int, ...], device: torch.device) -> tuple[Transport, torch.device]:
+    def _between_gpus(
+        self, members: tuple[int, ...], device: torch.device
+    ) -> tuple[Transport | None, torch.device]:
+        """No transport means that of the CPU."""
         info, me = self._info, members.index(self._info.rank)
         obstacle = (
             "RONDEL_TRANSPORT is gloo."
@@ -118,25 +138,33 @@ class Routes:
         if me == 0 and len(members) > 1:
             say_once("CUDA tensors go " + (f"through host memory: {obstacle}" if obstacle else "over NCCL."))
         if obstacle:
-            return self._between_cpus(members), _CPU
+            return None, _CPU
         apart = [[index] for index in range(len(members))]  # NCCL has tiers of its own
-        return Tiers(apart, me, None, self._connector("NCCL", members), nccl.ROUND_BYTES), device
+        return Tiers(
+            apart, me, None, _connector(partial(self._link, "NCCL"), members), nccl.ROUND_BYTES
+        ), device
 
-    def _connector(self, engine: str, members: tuple[int, ...]) -> Callable[[tuple[int, ...]], Link]:
-        def connect(indices: tuple[int, ...]) -> Link:
-            ranks = tuple(members[index] for index in indices)
-            if (engine, ranks) not in self._links:
-                self._links[engine, ranks] = self._open(engine, ranks)
-            return self._links[engine, ranks]
+    def _link(self, engine: str, ranks: tuple[int, ...]) -> Link:
+        """On MPI or NCCL. All groups share it, until the job ends."""
+        if (key := (engine, ranks)) not in self._links:
+            if engine == "MPI" and self._mpi:
+                self._links[key] = mpi.Mpi(mpi.communicator(self._mpi.comm, list(ranks)), self._tick)
+            else:
+                self._links[key] = nccl.Nccl(self._info, ranks, self._tick)
+        return self._links[key]
 
-        return connect
+    def new_owner(self, name: str, members: tuple[int, ...]) -> Hashable:
+        """For a group that each member destroys in its own time. A later group may have the same name."""
+        self._owners[name, members] += 1
+        return name, members, self._owners[name, members]
 
-    def _open(self, engine: str, ranks: tuple[int, ...]) -> Link:
-        if engine == "MPI" and self._mpi:
-            return mpi.Mpi(mpi.communicator(self._mpi.comm, list(ranks)), self._tick)
-        return (nccl.Nccl if engine == "NCCL" else Gloo)(self._info, ranks, self._tick)
+    def release(self, owner: Hashable) -> None:
+        """Its calls must have finished on this rank."""
+        self._transports.pop(owner, None)
+        self.gloo.close(owner)
 
     def close(self) -> None:
+        self.gloo.close()
         for link in self._links.values():
             link.close()
         if self._mpi:

@@ -76,7 +76,7 @@ class Tiers:
 
     def allreduce(self, sources: Sequence[Tensor], targets: Sequence[Tensor], how: Reduction) -> None:
         dtype = sources[0].dtype
-        most = self._round_bytes * self._lanes // packing.wide(dtype).itemsize
+        most = self._round_bytes * self._lanes // packing.wide(dtype, how).itemsize
         arrays = [*map(flat, sources)]
         in_place = all(map(operator.is_, sources, targets))
         batches = packing.batches(arrays, arrays if in_place else [*map(flat, targets)], most)
@@ -100,6 +100,10 @@ class Tiers:
             if math.frexp(factor := how.postscale / how.divisor)[0] == 0.5 and factor < 1:
                 # A power of two is exact, and free on the way in.
                 first, how = Reduction("sum", factor), first
+        elif packing.exact(dtype, how):
+            total = targets[0] if len(targets) == 1 else array
+            if dtype.itemsize < 4:  # engines lack some narrow types, and Open MPI's sums of them saturate
+                array = total = array.int()
         else:
             array = total = packing.encode(array, how)
         lanes = max(1, min(self._lanes, total.nbytes // _LANE_BYTES))
@@ -126,7 +130,8 @@ class Tiers:
         return [*array.tensor_split(lanes), *[array[:0]] * (len(self._local) - lanes)]
 
     def reducescatter(self, sources: Sequence[Tensor], target: Tensor, how: Reduction) -> None:
-        longest, itemsize = max([source.numel() for source in sources]), packing.wide(target.dtype).itemsize
+        longest = max([source.numel() for source in sources])
+        itemsize = packing.wide(target.dtype, how).itemsize
         steps = self._steps([*map(flat, sources), flat(target)], longest, itemsize)
         self._run(self._scatter(pieces[:-1], pieces[-1], how) for pieces in steps)
 
@@ -149,9 +154,10 @@ class Tiers:
         def finish() -> None:
             wait()
             if self._local_rank:
-                total = rows.new_empty(share, dtype=packing.wide(target.dtype))
+                total = rows.new_empty(share, dtype=packing.wide(target.dtype, how))
             else:
-                total = packing.fold(rows if tiered else packing.encode(rows, how), how.op)
+                ready = tiered or packing.exact(target.dtype, how)
+                total = packing.fold(rows if ready else packing.encode(rows, how), how.op)
                 total = packing.decode_(total, how, target.dtype)
             if self._inner:
                 self._inner.broadcast([total], 0)
