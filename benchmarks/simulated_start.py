@@ -240,7 +240,7 @@ def measure_real(cluster, python, ranks_per_host, door):
     """As `measure`, for a job under srun on the three hosts. "threads" are those of the busiest rank."""
     size = len(cluster.hosts) * ranks_per_host
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        srun = ["srun", "--overcommit", "-N3", f"-n{size}", f"--ntasks-per-node={ranks_per_host}"]
+        srun = ["srun", "--overcommit", "-N3", f"-n{size}", f"--distribution=plane={ranks_per_host}"]
         rank = [*python, "--hasty", Path(__file__).resolve(), "rank", door, folder]
         cluster.run("node1", *srun, *rank, env={"OMP_NUM_THREADS": "1"}, check=True)
         costs = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(size)]
