@@ -212,6 +212,21 @@ def outlived(act, counts=(1, 1 << 20)):
     return scene
 
 
+def dies_after_rank_0():
+    if rank:
+        until("rank 0 finished")
+        os.kill(os.getpid(), signal.SIGKILL) if rank == culprit else time.sleep(600)
+
+
+def starts_again():
+    """Rank 0 is in the next `init` while it still serves the others' last job."""
+    hvd.add_process_set([1, 2])
+    time.sleep(rank)
+    door.stop()
+    door.start()
+    check_sum()
+
+
 def outlives_a_cut():
     """Ranks 1 and 2 share a host, and go on after rank 0's has finished and has been cut off."""
     pair, others = dist.new_group([1, 2]), dist.new_group([1, 2, 3])
@@ -371,6 +386,8 @@ SCENES = {
             slow,
             deadlock,
             mismatch,
+            dies_after_rank_0,
+            starts_again,
             outlives_a_cut,
             transfers,
             gathers,

@@ -20,7 +20,9 @@ def waiting(_site):
         pytest.skip("three hosts need the test cluster")
     with _site.sweeping() as site:
         jobs = {rank: Job(site, "backend", FOUR, "times out", rank) for rank in (0, 1)}
-        yield jobs | {"os._exit": Job(site, "backend", THREE, "rank 0 calls os._exit(0)", 0)}
+        for scene in ("rank 0 calls os._exit(0)", "dies after rank 0"):
+            jobs[scene] = Job(site, "backend", THREE, scene, 2)
+        yield jobs | {"starts again": Job(site, "horovod", THREE, "starts again", 0)}
 
 
 def test_a_group_goes_on_without_rank_0_and_its_host_and_takes_no_memory_outside(two_hosts, waiting):
@@ -54,8 +56,31 @@ def test_a_timeout_names_exactly_the_missing_ranks(waiting, rank):
 
 
 def test_a_rank_that_exits_without_finishing_fails_no_call_between_other_hosts(waiting):
-    job = waiting["os._exit"]
+    job = waiting["rank 0 calls os._exit(0)"]
     assert not any(job.finish()) and "delivered 1\n" in job.output() and not job.said(), job.output()
+
+
+def test_a_death_after_rank_0_has_finished_ends_the_job(waiting):
+    job = waiting["dies after rank 0"]
+    assert job.finish() == [0, -signal.SIGTERM, -signal.SIGKILL], job.output()
+    (said,) = job.said()
+    assert re.match(rf"{re.escape(job.name)} (was killed|has died)", said)
+
+
+def test_rank_0_starts_the_next_job_while_others_are_in_the_last(waiting):
+    job = waiting["starts again"]
+    assert not any(job.finish()) and not job.said(), job.output()
+
+
+def test_the_death_of_a_monitor_ends_the_job(two_hosts, waiting):
+    jobs = [Job(two_hosts, "horovod", THREE, "loops", rank) for rank in (0, 2)]
+    for job in jobs:
+        job.expect("looping", 3)
+        (monitor,) = (each for each in job.processes_on(job.hosts[job.culprit]) if "-S" in each.cmdline())
+        monitor.kill()
+    for job in jobs:
+        assert all(job.finish()) and job.blamed() == {job.culprit}, job.output()
+        assert f"{job.name} has lost its host's monitor process." in job.output()
 
 
 def test_a_cut_link_ends_the_job_and_names_both_hosts_but_a_slow_one_does_not(two_hosts, waiting):
