@@ -55,12 +55,18 @@ def test_the_end_of_a_chain_of_waits_is_blamed():
 def test_a_rank_that_has_joined_is_not_missing():
     calls = call(members=range(3)), call("join", 1, range(3))
     ranks = [*(rank_in("waiting", each) for each in calls), rank_in("running")]
-    assert rank_status.awaited(ranks, 30)[0][1] == [2]
+    assert rank_status.awaited(ranks, HOSTS[:3], 30)[0][1] == [2]
 
 
 def test_a_stopped_rank_that_is_no_member_is_blamed_if_no_member_is_missing():
     waiting = rank_in("waiting", call(members=(1, 2)))
     assert stalls.examine([rank_status.blank("stopped"), waiting, waiting], HOSTS[:3], 60, 60).fault[0] == 0
+
+
+def test_across_hosts_a_stopped_rank_outside_the_group_is_not_blamed():
+    waiting = rank_in("waiting", call(members=(0, 1)))
+    found = stalls.examine([waiting, waiting, rank_status.blank("stopped")], ["a", "b", "b"], 60, math.inf)
+    assert "the network" in found.text and "rank 2" not in found.text
 
 
 def test_with_nobody_missing_the_network_is_named():
@@ -93,4 +99,4 @@ def test_a_thousand_ranks_fit_a_screen(missing):
     ("shares", "want"), [([0.5, 0.02], [1]), ([0.1, 0.12, 0.05], []), ([0.6, 0.1, 0.7, 0.65, 0.2], [1, 4])]
 )
 def test_a_straggler_waits_clearly_less_than_most(shares, want):
-    assert rank_status.stragglers([rank_in("running", share=share) for share in shares]) == want
+    assert rank_status.stragglers([rank_in("running", share=share) for share in shares], HOSTS) == want

@@ -27,11 +27,11 @@ The exit status is 1 if no job answers."""
 
 
 def _ranks(job: dict[str, Any]) -> list[dict[str, Any]]:
-    statuses = job["ranks"]
-    slow, waits = set(rank_status.stragglers(statuses)), rank_status.awaited(statuses, 0)
+    statuses, hosts = job["ranks"], job["hosts"]
+    slow, waits = set(rank_status.stragglers(statuses, hosts)), rank_status.awaited(statuses, hosts, 0)
     rows = []
     for rank, status in enumerate(statuses):
-        row = {"rank": rank, "host": job["hosts"][rank], "straggler": rank in slow, "call": None}
+        row = {"rank": rank, "host": hosts[rank], "straggler": rank in slow, "call": None}
         if rank in waits:
             call, holders = waits[rank]
             seconds = round(call["seconds"], 1)
@@ -52,7 +52,7 @@ def _doing(row: dict[str, Any], missing: str) -> str:
 
 def describe(job: dict[str, Any], now: float, stacks: bool, every: bool) -> str:
     hosts, rows = job["hosts"], _ranks(job)
-    waits = rank_status.awaited(job["ranks"], 0)
+    waits = rank_status.awaited(job["ranks"], hosts, 0)
     names = {key: tables.who(ranks, hosts) for key, ranks in rank_status.by_call(waits).items()}
     missing = {rank: names[call["key"]] for rank, (call, _) in waits.items()}
     size, count = len(hosts), len(set(hosts))

@@ -89,21 +89,22 @@ def ask(name: str, stacks: bool) -> dict[str, Any] | None:
     return None
 
 
-def awaited(statuses: Sequence[RankStatus], least: float) -> Waits:
+def awaited(statuses: Sequence[RankStatus], hosts: Sequence[str], least: float) -> Waits:
     """For each rank whose oldest call is `least` seconds old: that call, and the ranks that hold it up.
 
     A missing rank that itself waits for another is left out, unless all missing ranks do.
     """
     made = [{call["key"] for call in status["calls"]} for status in statuses]
     joined = {rank for rank, each in enumerate(statuses) if any(c["call"] == "join" for c in each["calls"])}
-    mute = [r for r, each in enumerate(statuses) if each["state"] in ("stopped", "silent", "unreachable")]
+    # Even outside a group, a rank can hold up the log of a job on one host, and rank 0 the job's store.
+    outsiders = range(len(statuses) if len(set(hosts)) == 1 else 1)
+    mute = [rank for rank in outsiders if statuses[rank]["state"] in ("stopped", "silent", "unreachable")]
     found, holders = {}, dict[str, list[int]]()
     for rank, status in enumerate(statuses):
         if status["calls"] and (call := status["calls"][0])["seconds"] >= least:
             if (key := call["key"]) not in holders:
                 members = [each for run in call["members"] for each in range(*run)]
                 missing = [each for each in members if key not in made[each] and each not in joined]
-                # A rank that is no member can hold up a full log, or the store at which members connect.
                 holders[key] = [r for r in missing if statuses[r]["state"] != "waiting"] or missing or mute
             found[rank] = call, holders[key]
     return found
@@ -114,9 +115,9 @@ def by_call(waits: Waits) -> dict[str, list[int]]:
     return {call["key"]: ranks for call, ranks in waits.values()}
 
 
-def stragglers(statuses: Sequence[RankStatus]) -> list[int]:
+def stragglers(statuses: Sequence[RankStatus], hosts: Sequence[str]) -> list[int]:
     """The ranks that others have waited a second for; or else those that wait much less than most."""
-    if now := {rank for holders in by_call(awaited(statuses, 1)).values() for rank in holders}:
+    if now := {rank for holders in by_call(awaited(statuses, hosts, 1)).values() for rank in holders}:
         return sorted(now)
     shares = {r: share for r, each in enumerate(statuses) if (share := each["waiting_share"]) is not None}
     usual = sorted(shares.values())[len(shares) // 2] if shares else 0

@@ -30,7 +30,7 @@ def examine(
     statuses: Sequence[RankStatus], hosts: Sequence[str], warning: float, shutdown: float
 ) -> StallReport | None:
     """None if the stall has ended meanwhile."""
-    waits = rank_status.awaited(statuses, warning / 2)
+    waits = rank_status.awaited(statuses, hosts, warning / 2)
     longest = max((call["seconds"] for call, _ in waits.values()), default=0)
     if not waits or longest < warning:
         return None
