@@ -46,6 +46,10 @@ class Server:
         for channel in self._channels.values():
             channel.close()
 
+    def fileno(self) -> int:
+        """Readable when `step` has work."""
+        return self._poll.fileno()
+
     def stop(self) -> None:
         self._stopped = True
 

@@ -2,6 +2,7 @@
 the monitors reduce them, so the call takes one round trip.
 """
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,13 +18,18 @@ from rondel.runtime.reductions import Op
 
 _MOST_NUMBERS = 8
 _OPS = {Op("Sum"): "sum", Op("Average"): "sum", Op("Min"): "min", Op("Max"): "max"}
-_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64}
+_TYPES: dict[torch.dtype, Any] = {
+    torch.float32: ctypes.c_float,
+    torch.float64: ctypes.c_double,
+    torch.int32: ctypes.c_int32,
+    torch.int64: ctypes.c_int64,
+}
 
 
 def suit(op: Op, tensors: Sequence[Tensor]) -> bool:
     first = tensors[0]
     small = len(tensors) == 1 and 0 < first.numel() <= _MOST_NUMBERS
-    return small and op in _OPS and first.is_cpu and first.dtype in _DTYPES
+    return small and op in _OPS and first.is_cpu and first.dtype in _TYPES
 
 
 def allreduce(
@@ -36,7 +42,7 @@ def allreduce(
 
     call = group.call("allreduce", name, perform, op.options(), described)
     if group.engine.idle:  # otherwise an earlier call may have yet to write to `source`
-        call.entry_kind, call.note = events.FOLD, (_OPS[op], source.flatten().tolist())
+        call.entry_kind, call.note = events.FOLD, (_OPS[op], _numbers(layouts.plain(source)))
     return call
 
 
@@ -49,11 +55,22 @@ def _fold_here(group: Group, operation: str, source: Tensor) -> list[Any]:
     return fold(operation, [fold(operation, host) for host in hosts if host])
 
 
+def _numbers(tensor: Tensor) -> list[Any]:
+    return _memory(tensor)[:]
+
+
+def _memory(tensor: Tensor) -> Any:
+    """A contiguous tensor's elements. Reaching them through torch would take a tenth of the whole call."""
+    return (_TYPES[tensor.dtype] * tensor.numel()).from_address(tensor.data_ptr())
+
+
 def _write(totals: list[Any], divisor: int, target: Tensor) -> None:
-    if target.is_floating_point():
-        wide, totals = torch.float64, [total / divisor for total in totals]
-    else:  # as in C: wrap around at 64 bits, and truncate toward zero
-        wrapped = [(total + (1 << 63)) % (1 << 64) - (1 << 63) for total in totals]
-        wide, totals = torch.int64, [-(-each // divisor) if each < 0 else each // divisor for each in wrapped]
-    with torch.inference_mode():
-        target.data.copy_(torch.tensor(totals, dtype=wide, device="cpu").view(target.shape))
+    if divisor > 1 and target.is_floating_point():
+        totals = [total / divisor for total in totals]
+    elif divisor > 1:  # as in C: the sum wraps around at 64 bits, and the quotient is truncated toward zero
+        wrapped = [ctypes.c_int64(total).value for total in totals]
+        totals = [-(-each // divisor) if each < 0 else each // divisor for each in wrapped]
+    _memory(plain := layouts.plain(target))[:] = totals
+    if plain is not target:
+        with torch.inference_mode():
+            target.data.copy_(plain)
