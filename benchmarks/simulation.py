@@ -74,7 +74,7 @@ class Job:
         self.go, theirs = FORK.Pipe()
         self.engine = with_engine and self._fork(self._engine, pairs[-1][0], theirs)
         ranks = range(self.size - with_engine)
-        self.clients = {rank: MonitorClient(rank, wire.Channel(pairs[rank][0])) for rank in ranks}
+        self.clients = {rank: MonitorClient(rank, wire.Channel(pairs[rank][0]), int) for rank in ranks}
         self.uplinks = {host: Counted(ends[0]) for host, ends in links.items()}
         self.relays, self.relay_cpu = {}, 0
         for ranks in self.hosts[1:]:
@@ -95,7 +95,7 @@ class Job:
 
     def _engine(self, sock, go):
         rank, tensor = self.size - 1, torch.ones(1)
-        engine = Engine(rank, self.names, MonitorClient(rank, wire.Channel(sock)), print)
+        engine = Engine(rank, self.names, MonitorClient(rank, wire.Channel(sock), int), print)
         routes = argparse.Namespace(local=False)  # the number rides with the agreement, so none is used
         group, op = Group(engine, routes, tuple(range(self.size)), None), Op("Sum")
         while go.recv_bytes():

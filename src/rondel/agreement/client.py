@@ -4,10 +4,11 @@ import contextlib
 import marshal
 import math
 import select
+import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from rondel.agreement import decisions, notes
@@ -20,6 +21,7 @@ from rondel.net import wire
 PATIENCE = 0.003  # seconds after which a blocked rank says so, where that is cheap or is needed soon
 LONG_PATIENCE = 0.2  # otherwise. Ranks that arrive within this time of each other cost no extra message.
 _HURRY_SECONDS = 60
+_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 APPENDED = 1  # as Log::kAppended
 
 
@@ -60,10 +62,12 @@ class Agreement(Protocol):
 
 
 class MonitorClient:
-    """Both the Agreement and its Log. `wait` raises PeerError once the monitor has gone."""
+    """Both the Agreement and its Log. Once the monitor has gone, `wait` raises PeerError(rank, why)."""
 
-    def __init__(self, rank: int, channel: wire.Channel) -> None:
-        self._rank, self.channel, self.log = rank, channel, self
+    def __init__(self, rank: int, channel: wire.Channel, tick: Callable[[], object]) -> None:
+        """`tick` is called while the channel is full, and raises to end that wait."""
+        self._rank, self.channel, self.log, self._tick = rank, channel, self, tick
+        self.loss = rank, "has lost its host's monitor process."
         self._decisions: deque[Decision] = deque()
         self._calls = self._position = self._received = 0
         self._receiving = self._ended = False
@@ -82,7 +86,10 @@ class MonitorClient:
     def attempt(self, entry: bytes, head: int, members: Sequence[int], patience: float) -> Notes | int:
         self.append(entry)
         try:
-            if not self.wait(self._position, patience) or self._decisions[0][:2] != (RUN, self._calls + 1):
+            if not self.wait(self._position, patience) or self._decisions[0][:2] != (
+                RUN,
+                self._calls + 1,
+            ):
                 return APPENDED
         except PeerError:  # `wait` will raise it again
             return APPENDED
@@ -97,6 +104,8 @@ class MonitorClient:
             self._position += 1
             if verb == decisions.HURRY:
                 self._hurry_until = time.monotonic() + _HURRY_SECONDS
+            elif verb == decisions.FIRST_LEFT:
+                self.loss = (0, detail) if self.loss[0] == 0 else self.loss
             elif verb == decisions.CYCLE:
                 self._cycle = detail
             elif verb != decisions.PULSE:  # that only moves the position
@@ -113,10 +122,15 @@ class MonitorClient:
         return self._cycle
 
     def append(self, entry: bytes) -> bool:
-        try:  # noqa: SIM105 (contextlib.suppress takes a microsecond)
-            self.channel.send(entry)
-        except OSError:  # `wait` reports it, after what has arrived is read
-            pass
+        data = wire.frame(entry)
+        while data:
+            try:
+                data = data[self.channel.socket.send(data, _AT_ONCE) :]
+            except BlockingIOError:
+                self._tick()
+                wire.ready(self.channel.fileno(), select.POLLOUT, 0.1)
+            except OSError:  # `wait` reports it, after what has arrived is read
+                break
         return True
 
     def position(self) -> int:
@@ -133,7 +147,7 @@ class MonitorClient:
             if self._received > position or self._receiving:
                 return self._received > position
             if self._ended:
-                raise PeerError("the monitor has gone")
+                raise PeerError(*self.loss)
             self._receiving = True
         messages = []
         try:
@@ -141,7 +155,7 @@ class MonitorClient:
                 messages = self.channel.receive_ready()
         except OSError:
             self._ended = True
-            raise PeerError("the monitor has gone") from None
+            raise PeerError(*self.loss) from None
         finally:
             with self._lock:
                 self._decisions += map(marshal.loads, messages)

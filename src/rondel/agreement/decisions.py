@@ -14,6 +14,7 @@ from rondel.agreement.matcher import MISMATCH, ORPHANED, RUN, Matcher, Verdict
 # or one of these:
 STAND_IN = "stand in"  # take part in a call of the ranks that have not joined: its key, spec and packed notes
 LEFT = "left"  # this rank's LEAVE has been seen by all that decide its calls
+FIRST_LEFT = "first left"  # why rank 0 has left. The monitor of its host may end next.
 CYCLE = "cycle"  # the text of a deadlock that another thread may yet end, or "" once it is gone
 MISSING = "missing"  # the answer to ASK
 HURRY = "hurry"  # an offer had to be dropped, which may happen each step: send WAIT sooner

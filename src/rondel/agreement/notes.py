@@ -26,11 +26,11 @@ class Uniform(Notes):
     """Every member has the same note."""
 
     def __init__(self, members: Sequence[int], note: Any) -> None:
-        self._members, self.note = members, note
+        self.members, self.note = members, note
 
     @cached_property
     def _set(self) -> frozenset[int]:
-        return frozenset(self._members)
+        return frozenset(self.members)
 
     def __getitem__(self, rank: int) -> Any:
         if rank not in self._set:
@@ -38,10 +38,15 @@ class Uniform(Notes):
         return self.note
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._members)
+        return iter(self.members)
 
     def __len__(self) -> int:
-        return len(self._members)
+        return len(self.members)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Uniform) and other.members is self.members:
+            return bool(other.note == self.note)
+        return super().__eq__(other)
 
 
 class Folded(Uniform):
@@ -51,6 +56,17 @@ class Folded(Uniform):
 def distinct(notes: Notes) -> Collection[Any]:
     """Each different note at least once. Use this in place of `values()`, whose cost grows with the group."""
     return [notes.note] if isinstance(notes, Uniform) else notes.values()
+
+
+def mapped(function: Callable[[Any], Any], notes: Notes) -> Notes:
+    if isinstance(notes, Uniform):
+        return Uniform(notes.members, function(notes.note))
+    return {rank: function(note) for rank, note in notes.items()}
+
+
+def listed(notes: Notes) -> list[Any]:
+    """As `list(notes.values())`, but with no loop in Python."""
+    return [notes.note] * len(notes) if isinstance(notes, Uniform) else [*notes.values()]
 
 
 def fold(operation: str, rows: Sequence[Sequence[Any]]) -> list[Any]:

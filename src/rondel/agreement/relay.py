@@ -19,6 +19,13 @@ from rondel.agreement.decisions import Send
 from rondel.agreement.matcher import DROPPED, ORPHANED, RUN, Matcher, Parties, Request, Verdict
 
 _MOST_HEADS = 1024  # that the sequencer keeps for each host
+_MOST_GUESTS = 8
+
+
+def assign(hosts: list[list[int]]) -> list[list[int]]:
+    """The ranks of each relay. A rank that is alone on its host saves a hop by using the first host's."""
+    guests = [ranks for ranks in hosts[1:] if len(ranks) == 1][:_MOST_GUESTS]
+    return [sorted(itertools.chain(hosts[0], *guests)), *(each for each in hosts[1:] if each not in guests)]
 
 
 class Relay:
@@ -76,6 +83,8 @@ class Relay:
             self._waiting.pop(rank, None)
             self._retract()
             self._on_left(rank, why)
+            for other in self._posts.keys() - self.leaving if rank == 0 else ():
+                self._down(other, (decisions.FIRST_LEFT, 0, why))
             self._down(rank, (decisions.LEFT, 0, None)) if self._cut_off else self._up(("leave", rank, why))
 
     def on_sequencer_lost(self) -> None:

@@ -68,6 +68,8 @@ class Sequencer:
     def _on_leave(self, host: int, rank: int, why: str) -> None:
         for verdict in self._matcher.leave(rank, why):
             self._announce(verdict)
+        for other in self._records if rank == 0 else ():  # they could not ask once this host has gone
+            self._send(other, ("left", rank, why))
         self._tell(rank, (decisions.LEFT, 0, None))
         self.search_due |= bool(self._snapshots)
 

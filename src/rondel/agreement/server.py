@@ -1,6 +1,5 @@
 """Runs a host's relay, and on rank 0's host the sequencer, on their sockets. One thread does it all."""
 
-import contextlib
 import marshal
 import select
 import socket
@@ -9,11 +8,12 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
-from rondel.agreement.relay import Relay
+from rondel.agreement.relay import Relay, assign
 from rondel.agreement.sequencer import Sequencer
 from rondel.net import wire
 
 TICK_SECONDS = 0.2
+_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _SEARCH_SHARE = 0.2  # of the sequencer's time, at most, goes to the deadlock search
 
 
@@ -22,6 +22,7 @@ class Server:
         self, hosts: list[list[int]], names: Sequence[str], first: int, channels: dict[int, wire.Channel]
     ) -> None:
         """`channels` lead to the ranks of the host that starts with `first`, and to other hosts."""
+        hosts = assign(hosts)
         ranks = next(ranks for ranks in hosts if ranks[0] == first)
         self._channels, self._ranks = channels, set(ranks)
         self._peer_of = {channel.fileno(): peer for peer, channel in channels.items()}
@@ -141,6 +142,7 @@ class Server:
             self._poll.modify(self._channels[peer].fileno(), select.EPOLLIN)
 
     def _write(self, peer: int, data: bytes | bytearray) -> int:
-        with contextlib.suppress(OSError):  # full; or closed, which reading will show
-            return self._channels[peer].socket.send(data, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-        return 0
+        try:
+            return self._channels[peer].socket.send(data, _AT_ONCE)
+        except OSError:  # full; or closed, which reading will show
+            return 0

@@ -353,9 +353,12 @@ class Engine:
     def _await_entry(self, position: int, limit: float, spin: bool) -> bool:
         try:
             return self.log.wait(position, limit, spin)
-        except PeerError:
-            self.fail(*self.inquire(self.rank, "has lost its host's monitor process."))
+        except PeerError as lost:
+            self.fail(*self._cause(*lost.args))
             return False
+
+    def _cause(self, rank: int, why: str) -> tuple[int, str]:
+        return (rank, why) if why.startswith("has left") else self.inquire(rank, why)
 
     def _read(self, until: Call | None = None) -> None:
         self.idle = False
@@ -402,7 +405,7 @@ class Engine:
         elif verb == matcher.DEADLOCK:
             self._finish(call, DeadlockError(detail))
         elif verb == matcher.ORPHANED:
-            rank, why = detail if detail[1].startswith("has left") else self.inquire(*detail)
+            rank, why = self._cause(*detail)
             text = f"{why}\nIt is needed for {call.title} at {call.line}."
             if rank != self.rank:
                 self._blame(rank, text)

@@ -34,7 +34,7 @@ class Job:
         if host:
             agreement, self._client = Replay(self.rank, info.host_names, host.log), None
         else:
-            agreement = self._client = MonitorClient(self.rank, relay[0])
+            agreement = self._client = MonitorClient(self.rank, relay[0], lambda: self.engine.tick())
         self.engine: Engine = Engine(self.rank, info.host_names, agreement, self._blame)
         self.engine.stand_in = lambda key, spec, notes: collectives.stand_in(self.group(key[0]), spec, notes)
         self.health = monitor_client.Health(monitor, self.engine)

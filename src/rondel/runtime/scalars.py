@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rondel.agreement import events
+from rondel.agreement import events, relay
 from rondel.agreement.notes import Folded, Notes, fold
 from rondel.runtime import layouts
 from rondel.runtime.call import Call
@@ -51,7 +51,7 @@ def _fold_here(group: Group, operation: str, source: Tensor) -> list[Any]:
     rows = source.new_empty(group.size, source.numel())
     group.transport(source.device).allgather(layouts.plain(source), rows.unbind())
     numbers = dict(zip(group.members, rows.tolist(), strict=True))
-    hosts = [[numbers[rank] for rank in host if rank in numbers] for host in group.routes.hosts]
+    hosts = [[numbers[rank] for rank in host if rank in numbers] for host in relay.assign(group.routes.hosts)]
     return fold(operation, [fold(operation, host) for host in hosts if host])
 
 

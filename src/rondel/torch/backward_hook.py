@@ -13,11 +13,12 @@ ranks compare where their passes stand in the step, and whether a step has follo
 """
 
 import weakref
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from rondel.agreement.notes import Notes
+from rondel.agreement.notes import Notes, distinct, listed, mapped
 from rondel.compat import autograd
 from rondel.runtime.group import Group
 from rondel.runtime.lines import user_line
@@ -143,7 +144,7 @@ def _negotiate(group: Group, hooks: dict[str, BackwardHook], due: list[BackwardH
     """Meet the other ranks until this one may leave backward. All reach the same conclusions."""
     waiting = False
     while offers := _meet(group, hooks, due, waiting):
-        own, everyone = offers[group.engine.rank], list(offers.values())
+        own, everyone = offers[group.engine.rank], [*distinct(offers)]
         if private := [each for each in everyone if _is_private(each, everyone)]:
             if own in private:
                 return
@@ -174,7 +175,7 @@ def _negotiate(group: Group, hooks: dict[str, BackwardHook], due: list[BackwardH
 
 def _meet(
     group: Group, hooks: dict[str, BackwardHook], due: list[BackwardHook], waiting: bool
-) -> dict[int, _Offer] | None:
+) -> Notes | None:
     """Every rank's offer. None if a peer waits elsewhere, or if the gradients moved within the call."""
     own = _Offer(
         max([hook.known() for hook in due]),
@@ -187,10 +188,10 @@ def _meet(
         {name: hook.buckets.claim() for name, hook in hooks.items() if hook.buckets},
     )
 
-    def perform(notes: Notes) -> dict[int, _Offer] | None:
-        offers = {rank: _Offer._make(note) for rank, note in notes.items()}
-        alike = [note[:6] for note in notes.values()] == [own[:6]] * group.size  # up to the digests
-        if waiting or not alike or None in own.outlines.values():
+    def perform(notes: Notes) -> Notes | None:
+        offers = mapped(_Offer._make, notes)
+        alike = all([note[:6] == own[:6] for note in distinct(notes)])  # up to the digests
+        if waiting or not alike or len(notes) < group.size or None in own.outlines.values():
             return offers
         _reduce(group, hooks, offers, agreed=True)
         return None
@@ -202,16 +203,23 @@ def _meet(
     return group.engine.run(call)
 
 
-def _reduce(group: Group, hooks: dict[str, BackwardHook], offers: dict[int, _Offer], agreed: bool) -> None:
-    everyone = list(offers.values())
+def _reduce(group: Group, hooks: dict[str, BackwardHook], offers: Notes, agreed: bool) -> None:
+    everyone = [*distinct(offers)]
     doubt = not agreed and _in_doubt(everyone)
     for name, hook in _wanted(hooks, everyone).items():
-        claims = {rank: each.claims.get(name) for rank, each in offers.items()}
-        ready = hook.buckets.agreed(claims) if hook.buckets else ()
+        ready = hook.buckets.agreed(mapped(partial(_claim, name), offers)) if hook.buckets else ()
         # Before the first step no position is known. A GPU has no memory to spare for that doubt.
         backup = doubt or (not hook.stepped and hook.gradients.params[0].is_cpu)
-        presences = [each.presences[name] for each in everyone]
+        presences = listed(mapped(partial(_presence, name), offers))
         hook.gradients.reduce(group, presences, backup, doubt and not hook.counts[1], ready, agreed)
+
+
+def _claim(name: str, offer: _Offer) -> overlap.Claim | None:
+    return offer.claims.get(name)
+
+
+def _presence(name: str, offer: _Offer) -> bytes:
+    return offer.presences[name]
 
 
 def _wanted(hooks: dict[str, BackwardHook], offers: list[_Offer]) -> dict[str, BackwardHook]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rondel.agreement.events import MOST_TENSORS
+from rondel.agreement.notes import distinct, listed
 from rondel.errors import MismatchError
 from rondel.runtime import collectives, layouts, reductions
 from rondel.runtime.group import Group
@@ -181,13 +182,14 @@ class Gradients:
         checksum = grad_state.checksum(readable) if reduced else None
         suspect = any(each.in_step or each.share != 1 or each.edited_while_local() for each in self.states)
         call = group.call("optimizer step", self.name, note=(checksum, self.presence(), suspect, loss))
-        checksums, presences, suspects, losses = zip(*group.engine.run(call).values(), strict=True)
+        notes = group.engine.run(call)
+        checksums, presences, suspects, losses = zip(*distinct(notes), strict=True)
         if None in checksums or len(set(checksums)) > 1 or len(set(presences)) > 1:
             if any(suspects):
                 self.apply(decision := self.compare(group, in_backward=False))
                 if decision.undo:  # that may have changed which gradients exist
                     return self.synchronize(loss)
-            self.reduce(group, presences)
+            self.reduce(group, [note[1] for note in listed(notes)])
         else:
             for grad, state in held:
                 if state.backups or state.record or not state.in_step:
@@ -195,7 +197,9 @@ class Gradients:
         self.passes, self._sample, self._synchronized = 0, None, True
         if None in losses:
             return loss
-        return sum(sorted(losses)) / (1 if self.options.op.name == "Sum" else group.size)
+        return sum(sorted([note[3] for note in listed(notes)])) / (
+            1 if self.options.op.name == "Sum" else group.size
+        )
 
     def compare(self, group: Group, in_backward: bool) -> Decision:
         """Find out what the ranks have done to their gradients. Outside backward, all raise on an error."""

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from rondel.agreement.events import MOST_TENSORS
-from rondel.agreement.notes import Notes
+from rondel.agreement.notes import Notes, distinct, mapped
 from rondel.compat import autograd
 from rondel.compat.serialization import copy_all
 from rondel.runtime import collectives
@@ -88,9 +88,9 @@ class Buckets:
         call = collectives.allreduce(self._group, bucket.name, grads, spares, options.op)
         move = call.perform
 
-        def perform(notes: Notes) -> dict[int, int]:
+        def perform(notes: Notes) -> Notes:
             move(notes)
-            return {rank: note[-1] for rank, note in notes.items()}
+            return mapped(lambda note: note[-1], notes)
 
         # The note lists each tensor's layout. The pass's number goes last, where no index reaches.
         call.note = [*(call.note or [()] * len(grads)), self._number]
@@ -101,16 +101,16 @@ class Buckets:
         """What the other members need to know."""
         return self._number, [bucket.name for bucket in self._offered if bucket.intact()]
 
-    def agreed(self, claims: dict[int, Claim | None]) -> set[GradState]:
+    def agreed(self, claims: Notes) -> set[GradState]:
         """The states whose spare holds the reduced gradient. All members get the same answer.
 
         Each posted its buckets before its claim, so those that all have claimed are finished by now.
         """
-        numbers = {rank: claim and claim[0] for rank, claim in claims.items()}
+        numbers = mapped(lambda claim: claim and claim[0], claims)
         return {
             state
             for bucket, call in self._offered.items()
-            if all(claim and bucket.name in claim[1] for claim in claims.values()) and call.result == numbers
+            if all(claim and bucket.name in claim[1] for claim in distinct(claims)) and call.result == numbers
             for _, state, _, _ in bucket.held
         }
 
