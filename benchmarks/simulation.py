@@ -19,6 +19,7 @@ from pathlib import Path
 
 import torch
 
+import simulated_start
 from rondel.agreement import events, matcher, notes, reports
 from rondel.agreement.client import LONG_PATIENCE, MonitorClient
 from rondel.agreement.server import Server
@@ -209,9 +210,8 @@ def measure(counts, args):
     if "reports" in args.parts:
         found |= {fault: report(counts, fault) for fault in ("mismatch", "deadlock")}
     if "start" in args.parts and len(set(counts)) == 1:
-        import simulated_start
-
-        found |= simulated_start.measure(len(counts), counts[0])
+        for phase, roles in simulated_start.measure(len(counts), counts[0]).items():
+            found |= {f"{phase} {role} {name}": n for role, cost in roles.items() for name, n in cost.items()}
     return found
 
 
@@ -225,6 +225,11 @@ TABLES = {
         "bytes at a host outside the group": ("outside", 1),
     },
     "Time until every rank has the error, ms": {"mismatch": ("mismatch", 1e3), "deadlock": ("deadlock", 1e3)},
+    "Bytes that a rank receives": {
+        "init": ("init rank bytes", 1.0),
+        "commit": ("commit rank bytes", 1.0),
+        "commit, on the rank that writes": ("commit rank 0 bytes", 1.0),
+    },
 }
 
 
@@ -234,7 +239,7 @@ def plot(found, path):
     figure = Figure(figsize=(4 * len(TABLES), 3.4), layout="constrained")
     for axes, (title, columns) in zip(figure.subplots(1, len(TABLES)), TABLES.items(), strict=True):
         for label, (key, scale) in columns.items():
-            if scale > 1:
+            if isinstance(scale, float):  # counts of another kind stay in the table
                 axes.plot([*found], [each[key] * scale for each in found.values()], marker="o", label=label)
         axes.set(title=title, xlabel="ranks", xscale="log", yscale="log")
         axes.set_xticks([*found], [*map(str, found)], minor=False)

@@ -274,7 +274,7 @@ def test_groups_within_a_host_outlive_the_sequencer():
         post(job, rank, "b", (1, 2))
         post(job, rank, "c")
     for told in job.settle()[1:]:
-        assert {serial: verb for verb, serial, _ in told} == {1: ORPHANED, 2: RUN, 3: ORPHANED}
+        assert {serial: verb for verb, serial, _ in told if serial} == {1: ORPHANED, 2: RUN, 3: ORPHANED}
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,8 @@ class MonitorClient:
     def __init__(self, rank: int, channel: wire.Channel, tick: Callable[[], object]) -> None:
         """`tick` is called while the channel is full, and raises to end that wait."""
         self._rank, self.channel, self.log, self._tick = rank, channel, self, tick
-        self.loss = rank, "has lost its host's monitor process."
+        self._guest = channel.socket.family != socket.AF_UNIX  # of the first host's relay
+        self._loss = (0, "has died.") if self._guest else (rank, "has lost its host's monitor process.")
         self._decisions: deque[Decision] = deque()
         self._calls = self._position = self._received = 0
         self._receiving = self._ended = False
@@ -105,7 +106,7 @@ class MonitorClient:
             if verb == decisions.HURRY:
                 self._hurry_until = time.monotonic() + _HURRY_SECONDS
             elif verb == decisions.FIRST_LEFT:
-                self.loss = (0, detail) if self.loss[0] == 0 else self.loss
+                self._loss = (0, detail) if self._guest else self._loss
             elif verb == decisions.CYCLE:
                 self._cycle = detail
             elif verb != decisions.PULSE:  # that only moves the position
@@ -147,7 +148,7 @@ class MonitorClient:
             if self._received > position or self._receiving:
                 return self._received > position
             if self._ended:
-                raise PeerError(*self.loss)
+                raise PeerError(*self._loss)
             self._receiving = True
         messages = []
         try:
@@ -155,7 +156,7 @@ class MonitorClient:
                 messages = self.channel.receive_ready()
         except OSError:
             self._ended = True
-            raise PeerError(*self.loss) from None
+            raise PeerError(*self._loss) from None
         finally:
             with self._lock:
                 self._decisions += map(marshal.loads, messages)

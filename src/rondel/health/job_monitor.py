@@ -178,7 +178,7 @@ class JobMonitor:
         if host in self._peers.left:
             if silent and host == 0:  # only the calls that need its sequencer fail
                 self._announce_gone(host, host, f"has finished, but {text}")
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError, KeyError):  # a lone rank holds that socket itself
                     self._relayed[host].socket.shutdown(socket.SHUT_RDWR)
         elif silent:
             self._fail(host, text)

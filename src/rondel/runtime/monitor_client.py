@@ -13,6 +13,7 @@ import time
 from typing import Any
 
 from rondel import settings
+from rondel.agreement import relay
 from rondel.bootstrap import placement, tree
 from rondel.bootstrap.rendezvous import JobInfo
 from rondel.compat import stack_dump
@@ -76,9 +77,11 @@ def connect(info: JobInfo, with_relay: bool) -> tuple[wire.Channel, list[wire.Ch
     processes = info.exchange("processes", [namespace, *stack_dump.register()], wanted)
     if info.rank != host[0]:
         return links[host[0]], [relayed[host[0]]] if with_relay else []
-    own = [*map(wire.Channel, socket.socketpair())] if with_relay else []
-    if with_relay:
-        relayed[info.rank] = own.pop()
+    own = []
+    if with_relay and info.rank and info.rank in relay.assign(info.hosts)[0]:
+        own = [relayed.pop(0)]
+    elif with_relay:
+        *own, relayed[info.rank] = map(wire.Channel, socket.socketpair())
     config = JobConfig(
         {"command": " ".join(sys.argv)[:200], "launcher": info.launcher, "started": time.time()},
         info.host_names,
