@@ -76,8 +76,8 @@ def test_a_step_of_a_small_model_takes_two_agreements(ranks):
         overlap._LEAST_BYTES = before
         return found, torch.cat(params).unique().tolist()
 
-    (messages, _), weights = ranks(2, "hosts").run(body)[-1]
-    assert messages == pytest.approx(2 * 2, abs=0.6) and weights == [-10.5]
+    (messages, _), weights = ranks(3, "hosts").run(body)[-1]
+    assert messages == pytest.approx(2 * 2, abs=0.6) and weights == [-21]
 
 
 def test_no_call_waits_for_a_timer(ranks):

@@ -19,13 +19,13 @@ from rondel.agreement.decisions import Send
 from rondel.agreement.matcher import DROPPED, ORPHANED, RUN, Matcher, Parties, Request, Verdict
 
 _MOST_HEADS = 1024  # that the sequencer keeps for each host
-_MOST_GUESTS = 8
+_MOST_SHARING = 8
 
 
 def assign(hosts: list[list[int]]) -> list[list[int]]:
-    """The ranks of each relay. A rank that is alone on its host saves a hop by using the first host's."""
-    guests = [ranks for ranks in hosts[1:] if len(ranks) == 1][:_MOST_GUESTS]
-    return [sorted(itertools.chain(hosts[0], *guests)), *(each for each in hosts[1:] if each not in guests)]
+    """The ranks of each relay. A few hosts of one rank each all use the first host's, which saves two hops."""
+    share = len(hosts) <= _MOST_SHARING and all(len(ranks) == 1 for ranks in hosts)
+    return [[*range(len(hosts))]] if share else hosts
 
 
 class Relay:
