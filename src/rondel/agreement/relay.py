@@ -23,7 +23,7 @@ _MOST_SHARING = 8
 
 
 def assign(hosts: list[list[int]]) -> list[list[int]]:
-    """The ranks of each relay. A few hosts of one rank each all use the first host's, which saves two hops."""
+    """The ranks of each relay. A few hosts of one rank each all use the first host's, to save two hops."""
     share = len(hosts) <= _MOST_SHARING and all(len(ranks) == 1 for ranks in hosts)
     return [[*range(len(hosts))]] if share else hosts
 
