@@ -93,23 +93,24 @@ NB_MODULE(_core, module) {
         });
       }, nb::keep_alive<1, 2>());
 
-  nb::class_<Group>(module, "Group")
+  nb::class_<Communicator>(module, "Communicator")
       .def(nb::init<Stage&, std::vector<int>>(), nb::keep_alive<1, 2>())
-      .def("allreduce", [](Group& group, const std::vector<std::tuple<Address, Address, size_t>>& given,
+      .def("allreduce", [](Communicator& group, const std::vector<std::tuple<Address, Address, size_t>>& given,
                            const Reduction& how) {
         std::vector<Operand> operands;
         for (const auto& [source, target, bytes] : given) operands.push_back({pointer(source), pointer(target), bytes});
         group.allreduce(operands.data(), operands.size(), how);
       }, Released())
-      .def("reducescatter", [](Group& group, const Spans& sources, Address target, size_t bytes, const Reduction& how) {
+      .def("reducescatter", [](Communicator& group, const Spans& sources, Address target, size_t bytes,
+                               const Reduction& how) {
         group.reducescatter(spans(sources), {pointer(target), bytes}, how);
       }, Released())
-      .def("exchange", [](Group& group, const Spans& sources, const Spans& targets, size_t longest) {
+      .def("exchange", [](Communicator& group, const Spans& sources, const Spans& targets, size_t longest) {
         group.exchange(spans(sources), spans(targets), longest);
       }, Released());
 
   nb::class_<CachedCall>(module, "CachedCall")
-      .def(nb::init<nb::object, nb::object, Log&, Group&, const nb::bytes&, double, size_t, size_t>(),
+      .def(nb::init<nb::object, nb::object, Log&, Communicator&, const nb::bytes&, double, size_t, size_t>(),
            nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
       .def("reduce_with", &CachedCall::reduce_with);
 

@@ -18,8 +18,8 @@ inline nb::object intern(const char* text) { return nb::steal(PyUnicode_InternFr
 class CachedCall {
  public:
   // An even alltoall, or an allgather if the target is the larger.
-  CachedCall(nb::object record, nb::object rebuild, Log& log, Group& group, const nb::bytes& entry, double patience,
-             size_t source_bytes, size_t target_bytes)
+  CachedCall(nb::object record, nb::object rebuild, Log& log, Communicator& group, const nb::bytes& entry,
+             double patience, size_t source_bytes, size_t target_bytes)
       : record(record),
         rebuild(rebuild),
         log_(log),
@@ -87,7 +87,7 @@ class CachedCall {
   }
 
   Log& log_;
-  Group& group_;
+  Communicator& group_;
   const std::string entry_;
   const Seconds patience_;
   const size_t source_bytes_, target_bytes_;

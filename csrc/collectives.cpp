@@ -19,7 +19,7 @@ void copy(char* target, const char* source, size_t bytes) {
 
 }  // namespace
 
-class Group::Stream {
+class Communicator::Stream {
  public:
   Stream(const Operand* operands, size_t count) : operands_(operands) {
     for (size_t i = 0; i < count; ++i) bytes += operands[i].bytes;
@@ -46,7 +46,7 @@ class Group::Stream {
   mutable size_t index_ = 0, start_ = 0;  // the operand last visited, and where it starts
 };
 
-Group::Group(Stage& stage, std::vector<int> members)
+Communicator::Communicator(Stage& stage, std::vector<int> members)
     : stage_(stage),
       segment_(stage.segment),
       members_(std::move(members)),
@@ -56,7 +56,7 @@ Group::Group(Stage& stage, std::vector<int> members)
   if (me_ == size()) throw std::invalid_argument("this rank is not a member of the group");
 }
 
-void Group::announce(uint32_t times) {
+void Communicator::announce(uint32_t times) {
   std::atomic<uint32_t>* mine = segment_.arrivals(segment_.rank);
   for (const int r : members_) {
     mine[r].store(mine[r].load(std::memory_order_relaxed) + times, std::memory_order_release);
@@ -64,7 +64,7 @@ void Group::announce(uint32_t times) {
   segment_.state(segment_.rank).arrival.notify();
 }
 
-void Group::await_arrivals(const std::vector<int>& ranks) {
+void Communicator::await_arrivals(const std::vector<int>& ranks) {
   for (const int r : ranks) {
     const uint32_t due = segment_.arrivals(segment_.rank)[r].load(std::memory_order_relaxed);
     const std::atomic<uint32_t>& count = segment_.arrivals(r)[segment_.rank];
@@ -73,46 +73,46 @@ void Group::await_arrivals(const std::vector<int>& ranks) {
   }
 }
 
-void Group::put(size_t offset, const Stream& stream, size_t at, size_t length) {
+void Communicator::put(size_t offset, const Stream& stream, size_t at, size_t length) {
   stream.each(at, length, [&](Operand part, size_t done) { put(offset + done, part.source, part.bytes); });
 }
 
-void Group::begin() {
+void Communicator::begin() {
   if (stage_.readers == members_) return;
   await_arrivals(stage_.readers);
   stage_.readers = members_;
 }
 
-void Group::arrive() {
+void Communicator::arrive() {
   ++round_;
   announce();
 }
 
-void Group::next_round() {
+void Communicator::next_round() {
   arrive();
   await_arrivals(members_);
 }
 
-void Group::reduce(const Reduction& how, size_t offset, const char* own, char* target, size_t bytes) {
+void Communicator::reduce(const Reduction& how, size_t offset, const char* own, char* target, size_t bytes) {
   for (size_t i = 0; i < size(); ++i) sources_[i] = i == me_ ? own : inbox(i) + offset;
   how.kernel(how, sources_.data(), size(), target, bytes / how.item_bytes);
 }
 
-bool Group::is_whole(size_t bytes) const { return size() <= 2 || bytes * size() <= 2 * kWholeBytes; }
+bool Communicator::is_whole(size_t bytes) const { return size() <= 2 || bytes * size() <= 2 * kWholeBytes; }
 
-void Group::stage(const Operand& operand) {
+void Communicator::stage(const Operand& operand) {
   begin();
   put(0, operand.source, operand.bytes);
   staged_round_ = round_ + 1;
 }
 
-void Group::allreduce_staged(const Operand& operand, const Reduction& how) {
+void Communicator::allreduce_staged(const Operand& operand, const Reduction& how) {
   ++round_;
   reduce(how, 0, operand.source, operand.target, operand.bytes);
   announce(2);  // as `allreduce` would have, for a member that ran out of patience and does wait
 }
 
-void Group::allreduce(const Operand* operands, size_t count, const Reduction& how) {
+void Communicator::allreduce(const Operand* operands, size_t count, const Reduction& how) {
   const Stream stream(operands, count);
   begin();
   if (is_whole(stream.bytes)) allreduce_whole(stream, how);
@@ -120,7 +120,7 @@ void Group::allreduce(const Operand* operands, size_t count, const Reduction& ho
   announce();
 }
 
-void Group::allreduce_whole(const Stream& stream, const Reduction& how) {
+void Communicator::allreduce_whole(const Stream& stream, const Reduction& how) {
   for (size_t at = 0; at < stream.bytes; at += kHalfBytes) {
     // What this rank has staged, the others may be reading already.
     bool there = staged_round_ == round_ + 1;
@@ -138,7 +138,7 @@ void Group::allreduce_whole(const Stream& stream, const Reduction& how) {
 
 // Each member reduces one slice of every chunk, so its work does not grow with the group. A round carries
 // the slices of one chunk to their owners, and in each owner's own lane its result for the chunk before.
-void Group::allreduce_sliced(const Stream& stream, const Reduction& how) {
+void Communicator::allreduce_sliced(const Stream& stream, const Reduction& how) {
   const size_t lane = std::min(lane_bytes_, (stream.bytes / size() + 64) / 64 * 64), chunk = lane * size();
   for (size_t at = 0; at < stream.bytes + chunk; at += chunk) {
     for (size_t i = 0; i < size(); ++i) {
@@ -157,7 +157,7 @@ void Group::allreduce_sliced(const Stream& stream, const Reduction& how) {
   }
 }
 
-void Group::reducescatter(const std::vector<Span>& sources, Span target, const Reduction& how) {
+void Communicator::reducescatter(const std::vector<Span>& sources, Span target, const Reduction& how) {
   if (sources.size() != size() || sources[me_].bytes != target.bytes) throw std::invalid_argument("wrong parts");
   size_t longest = 0;
   for (const Span& source : sources) longest = std::max(longest, source.bytes);
@@ -172,7 +172,7 @@ void Group::reducescatter(const std::vector<Span>& sources, Span target, const R
   announce();
 }
 
-void Group::exchange(const std::vector<Span>& sources, const std::vector<Span>& targets, size_t longest) {
+void Communicator::exchange(const std::vector<Span>& sources, const std::vector<Span>& targets, size_t longest) {
   const bool shared = sources.size() == 1;
   if (targets.size() != size() || (!shared && sources.size() != size())) throw std::invalid_argument("wrong parts");
   const Span own = sources[shared ? 0 : me_];

@@ -40,10 +40,10 @@ struct Stage {
   Stager stager;
 };
 
-class Group {
+class Communicator {
  public:
-  // A rank must keep one Group for each list of members.
-  Group(Stage& stage, std::vector<int> members);
+  // A rank must keep one Communicator for each list of members.
+  Communicator(Stage& stage, std::vector<int> members);
   size_t size() const { return members_.size(); }
   size_t index() const { return me_; }
 

@@ -58,7 +58,7 @@ size_t odd_count(std::mt19937& random) {
   return kind == 0 ? half - 1 + random() % 3 : kind == 1 ? random() % (2 * half) : random() % (kind < 6 ? 5000 : 70);
 }
 
-void allreduce(Group& group, const std::vector<int>& members, int rank, int step, std::mt19937 random) {
+void allreduce(Communicator& group, const std::vector<int>& members, int rank, int step, std::mt19937 random) {
   const Reduction sum("int32", "sum", 1, 1, 1, kWidths[(rank + step) % 3]);
   std::vector<Numbers> sources(1 + random() % 3), targets(sources.size());
   std::vector<Operand> operands;
@@ -71,7 +71,7 @@ void allreduce(Group& group, const std::vector<int>& members, int rank, int step
   for (size_t i = 0; i < targets.size(); ++i) CHECK(targets[i] == total(step, members, i, targets[i].size()));
 }
 
-void reducescatter(Group& group, const std::vector<int>& members, int rank, int step, std::mt19937 random) {
+void reducescatter(Communicator& group, const std::vector<int>& members, int rank, int step, std::mt19937 random) {
   std::vector<Numbers> parts(kRanks);
   std::vector<Span> sources;
   for (const int to : members) sources.push_back(span(parts[to] = numbers(step, rank, to, odd_count(random))));
@@ -80,7 +80,7 @@ void reducescatter(Group& group, const std::vector<int>& members, int rank, int 
   CHECK(target == total(step, members, rank, target.size()));
 }
 
-void exchange(Group& group, const std::vector<int>& members, int rank, int step, std::mt19937 random) {
+void exchange(Communicator& group, const std::vector<int>& members, int rank, int step, std::mt19937 random) {
   const bool shared = random() % 2;  // an allgather, or else an alltoall
   std::vector<Numbers> sent(kRanks), received(kRanks);
   std::vector<Span> sources, targets;
@@ -99,7 +99,7 @@ void exchange(Group& group, const std::vector<int>& members, int rank, int step,
 }
 
 // As shortcuts.h does it. Now and then a rank takes the usual way, as one that has run out of patience does.
-void staged(Group& group, Log& log, int rank, int step, std::mt19937 random) {
+void staged(Communicator& group, Log& log, int rank, int step, std::mt19937 random) {
   const Reduction sum("int32", "sum", 1, 1, 1, kWidths[rank % 3]);
   Numbers values = numbers(step, rank, 0, random() % 2000);
   const Operand operand{span(values).data, span(values).data, span(values).bytes};
@@ -117,10 +117,10 @@ void staged(Group& group, Log& log, int rank, int step, std::mt19937 random) {
 void collectives(Segment& segment, Log& log) {
   int ticks = 0;
   Stage stage(segment, [&](int) { CHECK(++ticks < kLimit.count() * 10); });
-  std::vector<std::unique_ptr<Group>> groups;
+  std::vector<std::unique_ptr<Communicator>> groups;
   for (const auto& members : kGroups) {
     const bool member = std::count(members.begin(), members.end(), segment.rank);
-    groups.push_back(member ? std::make_unique<Group>(stage, members) : nullptr);
+    groups.push_back(member ? std::make_unique<Communicator>(stage, members) : nullptr);
   }
   std::mt19937 random(1);
   for (int step = 0, index = 0; step < 500; ++step) {

@@ -19,7 +19,7 @@ def reduce(rows, op, widest, *scales):
         stage = _core.Stage(_core.Segment(fd, index, len(rows), 0), lambda _: None)
         how = _core.Reduction(str(rows.dtype).removeprefix("torch."), op, *scales, widest)
         operand = rows[index].data_ptr(), results[index].data_ptr(), rows[index].nbytes
-        _core.Group(stage, range(len(rows))).allreduce([operand], how)
+        _core.Communicator(stage, range(len(rows))).allreduce([operand], how)
 
     threads = [threading.Thread(target=rank, args=(index,)) for index in range(len(rows))]
     for thread in threads:

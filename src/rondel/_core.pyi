@@ -33,7 +33,7 @@ class Log:
 class Stage:
     def __init__(self, segment: Segment, tick: Callable[[int], None], /) -> None: ...
 
-class Group:
+class Communicator:
     def __init__(self, stage: Stage, members: Sequence[int], /) -> None: ...
     def allreduce(self, operands: Sequence[tuple[int, int, int]], how: Reduction, /) -> None: ...
     def reducescatter(self, sources: _Spans, target: int, size: int, how: Reduction, /) -> None: ...
@@ -41,7 +41,15 @@ class Group:
 
 class CachedCall:
     def __init__(
-        self, record: Any, rebuild: Any, log: Log, group: Group, entry: bytes, patience: float, /, *sizes: int
+        self,
+        record: Any,
+        rebuild: Any,
+        log: Log,
+        group: Communicator,
+        entry: bytes,
+        patience: float,
+        /,
+        *sizes: int,
     ) -> None: ...
     def reduce_with(self, how: Reduction, /) -> None: ...
 

@@ -28,7 +28,7 @@ def _spans(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
 
 
 class SharedMemory:
-    def __init__(self, group: _core.Group, me: int, size: int) -> None:
+    def __init__(self, group: _core.Communicator, me: int, size: int) -> None:
         self.native = group
         self._me = me
         self._size = size
@@ -68,7 +68,7 @@ class HostMemory:
 
     def transport(self, members: tuple[int, ...]) -> SharedMemory:
         if members not in self._groups:
-            group = _core.Group(self._stage, [self._ranks.index(rank) for rank in members])
+            group = _core.Communicator(self._stage, [self._ranks.index(rank) for rank in members])
             self._groups[members] = SharedMemory(group, members.index(self._rank), len(members))
         return self._groups[members]
 
