@@ -22,7 +22,7 @@ TRAINING_ROUNDS = 7  # for each round of collectives, since a turn is one sample
 
 def steps(runner, model, gloo, horovod):
     ways = [
-        ("no communication", training.alone),
+        ("barrier only", training.barrier_only),
         ("rondel hvd", partial(training.with_horovod_api, hvd)),
         ("rondel", partial(training.with_ddp, None)),
         *(("Gloo", partial(training.with_ddp, group)) for group in (runner.gloo, gloo)),

@@ -6,7 +6,7 @@ from rondel.bench.display import colour, curves, figure_text, grouped, size_text
 
 CALLS = {"rondel hvd": "rondel: hvd.allreduce_", "rondel": "rondel: dist.all_reduce"}
 STEPS = {"rondel hvd": "rondel: DistributedOptimizer", "rondel": "rondel: DDP", "Gloo": "Gloo: DDP"}
-CEILING = "no communication"
+CEILING = "barrier only"
 
 
 def allreduces(report, wanted=True):
@@ -120,7 +120,7 @@ def draw_steps(axes, results):
         )
     axes.axhline(100, color="0.3", linewidth=1, linestyle="--")
     axes.set_xticks(range(len(cases)), cases)
-    axes.set(ylabel=f"% of the speed with {CEILING}", ylim=(0, 122), yticks=range(0, 101, 20))
+    axes.set(ylabel=f"% of the speed with a {CEILING}", ylim=(0, 122), yticks=range(0, 101, 20))
     axes.set_title("Training step: higher is faster", loc="left", weight="bold")
     axes.legend(frameon=False, ncols=2, loc="upper center", fontsize=9, borderaxespad=0)
     axes.spines[["top", "right"]].set_visible(False)

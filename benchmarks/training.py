@@ -18,6 +18,11 @@ def alone(model, optimizer):
     return model, optimizer
 
 
+def barrier_only(model, optimizer):
+    """The limit: `Training` puts a barrier where the allreduce would be."""
+    return model, optimizer
+
+
 def with_horovod_api(hvd, model, optimizer):
     return model, hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
 
@@ -45,11 +50,12 @@ class Training:
     def __init__(self, name, task, distribute, rank, ranks, barrier, tolerance=1e-4):
         torch.manual_seed(0)
         self.name, self.task, self.barrier, self.steps = name, task, barrier, 0
+        self.is_limit = distribute is barrier_only
         self.batches = [batch(task, rank, step) for step in range(BATCHES)]
         plain = copy.deepcopy(model := task.model())
         self.model, self.optimizer = distribute(model, task.optimizer(model.parameters()))
         self.step()
-        sources = [rank] if distribute is alone else range(ranks)
+        sources = [rank] if distribute in (alone, barrier_only) else range(ranks)
         for inputs, targets in (batch(task, source, 0) for source in sources):
             (task.loss(plain(inputs), targets) / len(sources)).backward()
         got, want = (torch.cat([p.grad.reshape(-1) for p in each.parameters()]) for each in (model, plain))
@@ -61,6 +67,8 @@ class Training:
         self.steps += 1
         self.optimizer.zero_grad()
         self.task.loss(self.model(inputs), targets).backward()
+        if self.is_limit:
+            self.barrier()
         self.optimizer.step()
 
     def turn(self):

@@ -100,7 +100,7 @@ def test_make_bench_gives_the_ratio_to_every_peer_and_what_a_rank_costs(tmp_path
     report = json.loads((tmp_path / "report.json").read_text())
     assert "has no horovodrun" in report["absent"]["Horovod"]
     assert [row["library"] for row in report["training"]] == [
-        "no communication",
+        "barrier only",
         "rondel hvd",
         "rondel",
         "Gloo",
