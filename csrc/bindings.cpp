@@ -105,14 +105,18 @@ NB_MODULE(_core, module) {
                                const Reduction& how) {
         group.reducescatter(spans(sources), {pointer(target), bytes}, how);
       }, Released())
+      .def("broadcast", [](Communicator& group, Address data, size_t bytes, size_t root) {
+        group.broadcast({pointer(data), bytes}, root);
+      }, Released())
       .def("exchange", [](Communicator& group, const Spans& sources, const Spans& targets, size_t longest) {
         group.exchange(spans(sources), spans(targets), longest);
       }, Released());
 
   nb::class_<CachedCall>(module, "CachedCall")
-      .def(nb::init<nb::object, nb::object, Log&, Communicator&, const nb::bytes&, double, size_t, size_t>(),
-           nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
-      .def("reduce_with", &CachedCall::reduce_with);
+      .def(nb::init<Log&, Communicator&, const nb::bytes&, double, size_t, size_t>(), nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 3>())
+      .def("reduce_with", &CachedCall::reduce_with)
+      .def("broadcast_from", &CachedCall::broadcast_from);
 
   // A plain method: nanobind's dispatch of arguments that may be None costs a tenth of the whole call.
   static PyMethodDef plain{"run_cached", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run_cached)),
@@ -124,5 +128,6 @@ NB_MODULE(_core, module) {
       .def("run", [](FastPath& path, nb::handle call, nb::handle head, nb::handle entry) {
         return static_cast<int>(path.run(call, head, entry));
       })
+      .def("run_deferred", &FastPath::run_deferred)
       .def_prop_ro("run_cached", [](nb::handle self) { return nb::steal(PyCFunction_New(&plain, self.ptr())); });
 }

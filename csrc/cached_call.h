@@ -18,22 +18,19 @@ inline nb::object intern(const char* text) { return nb::steal(PyUnicode_InternFr
 class CachedCall {
  public:
   // An even alltoall, or an allgather if the target is the larger.
-  CachedCall(nb::object record, nb::object rebuild, Log& log, Communicator& group, const nb::bytes& entry,
-             double patience, size_t source_bytes, size_t target_bytes)
-      : record(record),
-        rebuild(rebuild),
-        log_(log),
+  CachedCall(Log& log, Communicator& group, const nb::bytes& entry, double patience, size_t source_bytes,
+             size_t target_bytes)
+      : log_(log),
         group_(group),
         entry_(entry.c_str(), entry.size()),
         patience_(patience),
         source_bytes_(source_bytes),
         target_bytes_(target_bytes) {}
 
-  // The Call that stands for it in reports, and the function of source and target that makes an ordinary one.
-  const nb::object record, rebuild;
-
-  // Makes it an allreduce.
+  // Makes it an allreduce, or a reducescatter if the target is the smaller.
   void reduce_with(const Reduction& how) { how_ = how; }
+  // Makes it a broadcast in place. A send or recv is one between two ranks.
+  void broadcast_from(size_t root) { root_ = root; }
 
   // Agrees on the call and moves the data. Appends nothing for tensors that need the general path.
   Log::Agreement attempt(nb::handle source, nb::handle target) {
@@ -41,7 +38,10 @@ class CachedCall {
     char* const to = target.is(source) ? from : address(target);
     if (!from || !to || !can_write(from, to)) return Log::kNotAppended;
     nb::gil_scoped_release released;
-    return how_ ? allreduce({from, to, source_bytes_}) : exchange(from, to);
+    if (how_ && source_bytes_ == target_bytes_) return allreduce({from, to, source_bytes_});
+    const Log::Agreement result = agree();
+    if (result == Log::kAgreed) move(from, to);
+    return result;
   }
 
  private:
@@ -61,8 +61,9 @@ class CachedCall {
 
   // The two may share memory only in the usual in-place layout.
   bool can_write(const char* from, const char* to) const {
-    const size_t own_part = source_bytes_ < target_bytes_ ? group_.index() * source_bytes_ : 0;
-    return from == to + own_part || from + source_bytes_ <= to || to + target_bytes_ <= from;
+    const size_t own_part = group_.index() * std::min(source_bytes_, target_bytes_);
+    return from + own_part * (source_bytes_ > target_bytes_) == to + own_part * (source_bytes_ < target_bytes_) ||
+           from + source_bytes_ <= to || to + target_bytes_ <= from;
   }
 
   Log::Agreement agree() { return log_.agree(entry_, entry_.size(), group_.size(), patience_, nullptr); }
@@ -76,14 +77,13 @@ class CachedCall {
     return result;
   }
 
-  Log::Agreement exchange(char* from, char* to) {
-    const size_t part = target_bytes_ / group_.size();
+  void move(char* from, char* to) {
+    if (root_) return group_.broadcast({to, target_bytes_}, *root_);
+    const size_t part = std::max(source_bytes_, target_bytes_) / group_.size();
     std::vector<Span> sources, targets;
     for (size_t at = 0; at < source_bytes_; at += part) sources.push_back({from + at, part});
     for (size_t at = 0; at < target_bytes_; at += part) targets.push_back({to + at, part});
-    const Log::Agreement result = agree();
-    if (result == Log::kAgreed) group_.exchange(sources, targets, part);
-    return result;
+    how_ ? group_.reducescatter(sources, targets[0], *how_) : group_.exchange(sources, targets, part);
   }
 
   Log& log_;
@@ -92,6 +92,7 @@ class CachedCall {
   const Seconds patience_;
   const size_t source_bytes_, target_bytes_;
   std::optional<Reduction> how_;
+  std::optional<size_t> root_;
   const nb::object is_cpu_ = intern("is_cpu"), is_contiguous_ = intern("is_contiguous"), is_neg_ = intern("is_neg"),
                    data_ptr_ = intern("data_ptr");
 };

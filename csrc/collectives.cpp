@@ -9,6 +9,7 @@ namespace {
 
 // Up to here, every rank reducing everything beats slicing the work, which takes one more round.
 constexpr size_t kWholeBytes = 16 << 10;
+constexpr size_t kPieceBytes = 32 << 10;
 
 // How much of `bytes` lies in [at, at + most).
 size_t within(size_t bytes, size_t at, size_t most) { return at < bytes ? std::min(most, bytes - at) : 0; }
@@ -64,13 +65,15 @@ void Communicator::announce(uint32_t times) {
   segment_.state(segment_.rank).arrival.notify();
 }
 
+void Communicator::await_arrival(int rank, uint32_t lag) {
+  const uint32_t due = segment_.arrivals(segment_.rank)[rank].load(std::memory_order_relaxed) - lag;
+  const std::atomic<uint32_t>& count = segment_.arrivals(rank)[segment_.rank];
+  const auto arrived = [&] { return static_cast<int32_t>(count.load(std::memory_order_acquire) - due) >= 0; };
+  while (!await(segment_.state(rank).arrival, segment_.spin, Seconds(0.1), arrived)) stage_.tick(rank);
+}
+
 void Communicator::await_arrivals(const std::vector<int>& ranks) {
-  for (const int r : ranks) {
-    const uint32_t due = segment_.arrivals(segment_.rank)[r].load(std::memory_order_relaxed);
-    const std::atomic<uint32_t>& count = segment_.arrivals(r)[segment_.rank];
-    const auto arrived = [&] { return static_cast<int32_t>(count.load(std::memory_order_acquire) - due) >= 0; };
-    while (!await(segment_.state(r).arrival, segment_.spin, Seconds(0.1), arrived)) stage_.tick(r);
-  }
+  for (const int rank : ranks) await_arrival(rank, 0);
 }
 
 void Communicator::put(size_t offset, const Stream& stream, size_t at, size_t length) {
@@ -101,6 +104,7 @@ void Communicator::reduce(const Reduction& how, size_t offset, const char* own, 
 bool Communicator::is_whole(size_t bytes) const { return size() <= 2 || bytes * size() <= 2 * kWholeBytes; }
 
 void Communicator::stage(const Operand& operand) {
+  if (size() == 1) return;
   begin();
   put(0, operand.source, operand.bytes);
   staged_round_ = round_ + 1;
@@ -172,6 +176,29 @@ void Communicator::reducescatter(const std::vector<Span>& sources, Span target, 
   announce();
 }
 
+// The root announces each piece of a round, so that the others read right behind it. They announce all at once.
+void Communicator::broadcast(Span span, size_t root) {
+  if (root >= size()) throw std::invalid_argument("the root is not a member of the group");
+  begin();
+  const size_t piece = segment_.spin.count() > 0 ? kPieceBytes : kHalfBytes;  // a sleeper is costly to wake
+  for (size_t at = 0; at < span.bytes && size() > 1; at += kHalfBytes, ++round_) {
+    const size_t bytes = within(span.bytes, at, kHalfBytes);
+    uint32_t pieces = (bytes + piece - 1) / piece;
+    if (me_ != root) announce(pieces);
+    for (size_t done = 0; pieces-- > 0; done += piece) {
+      if (me_ == root) {
+        put(done, span.data + at + done, within(bytes, done, piece));
+        announce();
+      } else {
+        await_arrival(members_[root], pieces);
+        copy(span.data + at + done, half(root, round_ + 1) + done, within(bytes, done, piece));
+      }
+    }
+    await_arrivals(members_);
+  }
+  announce();
+}
+
 void Communicator::exchange(const std::vector<Span>& sources, const std::vector<Span>& targets, size_t longest) {
   const bool shared = sources.size() == 1;
   if (targets.size() != size() || (!shared && sources.size() != size())) throw std::invalid_argument("wrong parts");
@@ -183,7 +210,7 @@ void Communicator::exchange(const std::vector<Span>& sources, const std::vector<
   begin();
   for (size_t at = 0; at < longest; at += step) {
     for (size_t i = 0; i < sources.size(); ++i) {
-      if (shared || i != me_) put(lane(me_, i), sources[i].data + at, within(sources[i].bytes, at, step));
+      if (shared ? size() > 1 : i != me_) put(lane(me_, i), sources[i].data + at, within(sources[i].bytes, at, step));
     }
     arrive();
     copy(targets[me_].data + at, own.data + at, within(targets[me_].bytes, at, step));  // while the others come

@@ -16,7 +16,8 @@ class FastPath {
   explicit FastPath(nb::object engine)
       : engine_(engine), acquire_(engine.attr("lock").attr("acquire")), release_(engine.attr("lock").attr("release")) {}
 
-  // A CachedCall by (group, name, operation, dtype, shape). The last two are the source's.
+  // By (group, name, operation, the source's dtype, its shape): a CachedCall, the Call that stands for it in
+  // reports, and the function of source and target that makes an ordinary Call.
   const nb::dict cached;
   // The Call that is on this path, or None. Engine.current reads it.
   nb::object current = nb::none();
@@ -30,21 +31,33 @@ class FastPath {
   bool run_cached(nb::handle group, nb::handle name, nb::handle op, nb::handle source, nb::handle target) {
     const nb::object found = cached.size() ? find(group, name, op, source) : nb::object();
     if (!found.is_valid()) return false;
-    CachedCall& call = *nb::inst_ptr<CachedCall>(found);
+    const auto rebuild = [&] { return item(found, 2)(source, target); };
+    return repeat(*nb::inst_ptr<CachedCall>(item(found, 0)), item(found, 1), source, target, rebuild);
+  }
+
+  // The same for a send or recv, whose Call exists already.
+  bool run_deferred(nb::handle call, CachedCall& native, nb::handle tensor) {
+    return repeat(native, call, tensor, tensor, [&] { return nb::borrow(call); });
+  }
+
+ private:
+  static nb::handle item(nb::handle tuple, size_t index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
+
+  template <class Rebuild>
+  bool repeat(CachedCall& native, nb::handle record, nb::handle source, nb::handle target, Rebuild rebuild) {
     nb::object rebuilt;
-    const Log::Agreement result = take(
-        call.record, [&] { return call.attempt(source, target); }, [&] { return rebuilt = call.rebuild(source, target); });
+    const Log::Agreement result =
+        take(record, [&] { return native.attempt(source, target); }, [&] { return rebuilt = rebuild(); });
     if (result == Log::kAppended) engine_.attr("wait")(rebuilt);
     return result != Log::kNotAppended;
   }
 
- private:
   // If the others are late or make other calls, the engine adopts the call that `pending` returns.
   template <class Attempt, class Pending>
   Log::Agreement take(nb::handle record, Attempt attempt, Pending pending) {
     Log::Agreement result = Log::kNotAppended;
     acquire_();
-    if (nb::getattr(engine_, idle_).is(Py_True)) {
+    if (nb::getattr(engine_, idle_).is(Py_True) || engine_.attr(admits_)(record).is(Py_True)) {
       nb::setattr(record, age_, zero_);
       current = nb::borrow(record);
       try {
@@ -63,7 +76,7 @@ class FastPath {
 
   nb::object find(nb::handle group, nb::handle name, nb::handle op, nb::handle source) {
     const nb::object dtype = nb::getattr(source, dtype_, nb::none()), shape = nb::getattr(source, shape_, nb::none());
-    const auto last = [&](size_t index) { return nb::handle(PyTuple_GET_ITEM(last_key_.ptr(), index)); };
+    const auto last = [&](size_t index) { return item(last_key_, index); };
     if (last_.is_valid() && last(0).is(group) && last(1).is(name) && last(2).is(op) && last(3).is(dtype) &&
         last(4).equal(shape)) {
       return last_;
@@ -73,7 +86,7 @@ class FastPath {
   }
 
   const nb::object engine_, acquire_, release_, zero_ = nb::int_(0);
-  const nb::object idle_ = intern("idle"), age_ = intern("age"),
+  const nb::object idle_ = intern("idle"), admits_ = intern("admits"), age_ = intern("age"),
                    attempt_ = intern("attempt"), dtype_ = intern("dtype"), shape_ = intern("shape");
   nb::object last_key_, last_;
 };

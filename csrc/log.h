@@ -29,6 +29,7 @@ class Log {
   explicit Log(Segment& segment) : segment_(segment) {}
 
   bool append(std::string_view text);
+  // Skips the calls that other ranks have completed among themselves with `agree`.
   std::optional<Entry> read();
   uint64_t position() const { return segment_.state(segment_.rank).cursor.load(std::memory_order_relaxed); }
   // Waits until there is an entry at `position`.
@@ -36,7 +37,8 @@ class Log {
 
   // Appends `text`. If the next `members` entries come from different ranks and start with the same `head`
   // bytes, reads them, and leaves what follows those bytes in `notes`; without `notes`, nothing may follow.
-  // Otherwise it reads nothing.
+  // Otherwise it reads nothing. It wakes sleepers only once the call is complete or cannot be agreed on:
+  // a wake-up for each entry would cost time in the square of the members.
   Agreement agree(std::string_view text, size_t head, size_t members, Seconds limit, std::vector<Entry>* notes);
 
   void wake(int rank) const;
@@ -45,13 +47,16 @@ class Log {
   void leave();
 
  private:
+  bool write(std::string_view text);
+  bool is_written(uint64_t position) const;
+  uint64_t skip_others(uint64_t position) const;
   uint64_t copy(uint64_t position, std::string& text) const;
   bool has_room(uint64_t end);
 
   Segment& segment_;
   uint64_t room_ = kLogSlots;  // slots before this one are known to be free
   std::string scratch_;
-  std::vector<uint32_t> seen_;
+  std::vector<int> seen_;
 };
 
 }  // namespace rondel

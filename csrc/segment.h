@@ -2,10 +2,10 @@
 //
 //   Header | RankState x ranks | arrival counters, a row per rank | log slots | two staging halves per rank
 //
-// All of it starts as zeros. A rank writes only its own counters and staging halves. Data is published
-// by a release store and read after an acquire load. A Condition adds sleeping: the waiter announces itself
-// before its last look, the publisher looks for sleepers after its store, and both do so with
-// sequential consistency, so one of them sees the other.
+// All of it starts as zeros. A rank writes only its own counters; collectives.h says who writes a half. Data is
+// published by a release store and read after an acquire load. A Condition adds sleeping: the waiter announces
+// itself before its last look, the publisher looks for sleepers after its store, and both do so with sequential
+// consistency, so one of them sees the other.
 #pragma once
 
 #include <atomic>
@@ -36,20 +36,22 @@ struct Header {
 
 struct RankState {
   alignas(kLine) std::atomic<uint64_t> cursor;  // log slots this rank has read
-  std::atomic<uint32_t> woken;               // its background thread has work
+  std::atomic<uint32_t> woken;                  // its background thread has work
   Condition wakeup, arrival;
 };
 
 struct alignas(kLine) Slot {
   std::atomic<uint64_t> stamp;  // position + 1, once an entry that starts here is whole
-  uint32_t rank, length;
+  uint32_t length;
+  uint16_t rank;
+  std::atomic<uint16_t> agreed;  // how many entries from here on are one call that a member has agreed on
   char text[kLine - 16];
 };
 
 class Segment {
  public:
   static size_t bytes(int ranks);
-  // `spin` is how long to busy-wait before sleeping: zero when ranks outnumber cores.
+  // `spin` is how long to busy-wait before sleeping: zero, on all ranks, when they outnumber the cores.
   Segment(int fd, int rank, int ranks, double spin);
   ~Segment();
   Segment(const Segment&) = delete;

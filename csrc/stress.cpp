@@ -21,7 +21,9 @@ namespace {
 
 constexpr int kRanks = 4;
 constexpr Seconds kLimit(60);
-const std::vector<std::vector<int>> kGroups = {{0, 1, 2, 3}, {0, 1, 2}, {1, 2, 3}, {0, 3}, {1, 2}, {2}};
+using Groups = std::vector<std::vector<int>>;  // the first has all ranks
+const Groups kGroups = {{0, 1, 2, 3}, {0, 1, 2}, {1, 2, 3}, {0, 3}, {1, 2}, {2}};
+const Groups kGroupsOfTwo = {{0, 1}, {1, 0}, {0}, {1}};
 const char* const kWidths[] = {"avx512", "avx2", "portable"};
 
 void* block;
@@ -98,37 +100,46 @@ void exchange(Communicator& group, const std::vector<int>& members, int rank, in
   for (const int from : members) CHECK(received[from] == numbers(step, from, shared ? 0 : rank, received[from].size()));
 }
 
-// As shortcuts.h does it. Now and then a rank takes the usual way, as one that has run out of patience does.
-void staged(Communicator& group, Log& log, int rank, int step, std::mt19937 random) {
+void broadcast(Communicator& group, const std::vector<int>& members, int rank, int step, std::mt19937 random) {
+  const size_t root = random() % members.size(), count = odd_count(random);
+  Numbers values = numbers(step, rank, 0, count);
+  group.broadcast(span(values), root);
+  CHECK(values == numbers(step, members[root], 0, count));
+}
+
+// As cached_call.h does it. Now and then a rank takes the usual way, as one that has run out of patience does.
+void staged(Communicator& group, const std::vector<int>& members, Log& log, int rank, int step, std::mt19937 random) {
   const Reduction sum("int32", "sum", 1, 1, 1, kWidths[rank % 3]);
   Numbers values = numbers(step, rank, 0, random() % 2000);
   const Operand operand{span(values).data, span(values).data, span(values).bytes};
   CHECK(group.can_stage(operand.bytes));
   group.stage(operand);
   Log::Agreement met;
-  while ((met = log.agree("staged", 6, kRanks, kLimit, nullptr)) == Log::kNotAppended) yield();
+  while ((met = log.agree("staged", 6, group.size(), kLimit, nullptr)) == Log::kNotAppended) yield();
   CHECK(met == Log::kAgreed);
-  if (static_cast<int>(random() % (2 * kRanks)) == rank) group.allreduce(&operand, 1, sum);
+  if (static_cast<int>(random() % (2 * group.size())) == rank) group.allreduce(&operand, 1, sum);
   else group.allreduce_staged(operand, sum);
-  CHECK(values == total(step, kGroups[0], 0, values.size()));
+  CHECK(values == total(step, members, 0, values.size()));
 }
 
 // All ranks draw the same calls, and each runs those of its groups.
-void collectives(Segment& segment, Log& log) {
+void collectives(Segment& segment, Log& log, const Groups& lists) {
   int ticks = 0;
   Stage stage(segment, [&](int) { CHECK(++ticks < kLimit.count() * 10); });
   std::vector<std::unique_ptr<Communicator>> groups;
-  for (const auto& members : kGroups) {
+  for (const auto& members : lists) {
     const bool member = std::count(members.begin(), members.end(), segment.rank);
     groups.push_back(member ? std::make_unique<Communicator>(stage, members) : nullptr);
   }
   std::mt19937 random(1);
   for (int step = 0, index = 0; step < 500; ++step) {
-    if (random() % 2) index = random() % kGroups.size();
-    const auto call = std::vector{allreduce, reducescatter, exchange}[random() % 3];
+    if (random() % 2) index = random() % lists.size();
+    const auto call = std::vector{allreduce, reducescatter, exchange, broadcast}[random() % 4];
     const std::mt19937 shapes(random());
-    if (groups[index]) call(*groups[index], kGroups[index], segment.rank, step, shapes);
-    for (int again = 0; random() % 3 == 0; ++again) staged(*groups[0], log, segment.rank, step + again, shapes);
+    if (groups[index]) call(*groups[index], lists[index], segment.rank, step, shapes);
+    for (int again = 0; random() % 3 == 0; ++again) {
+      staged(*groups[0], lists[0], log, segment.rank, step + again, shapes);
+    }
   }
 }
 
@@ -178,10 +189,43 @@ void agree(Log& log, int rank) {
     const std::string head = "call " + std::to_string(step) + ";";
     std::vector<Entry> notes;
     Log::Agreement met;
-    while ((met = log.agree(head + entry(rank, step % 100), head.size(), kRanks, kLimit, &notes)) == Log::kNotAppended) yield();
+    const std::string text = head + entry(rank, step % 100);
+    while ((met = log.agree(text, head.size(), kRanks, kLimit, &notes)) == Log::kNotAppended) yield();
     CHECK(met == Log::kAgreed && notes.size() == kRanks);
     for (const Entry& note : notes) CHECK(note.text == entry(note.rank, step % 100));
   }
+}
+
+// Two ranks fill the ring twice over. The others skip most of their calls, and get both entries of the rest.
+void subgroup(Log& log, int rank) {
+  constexpr int kCalls = kLogSlots;
+  for (int step = 0; rank < 2 && step < kCalls; ++step) {
+    Log::Agreement met;
+    while ((met = log.agree(std::to_string(100000 + step), 6, 2, kLimit, nullptr)) == Log::kNotAppended) yield();
+    CHECK(met == Log::kAgreed);
+  }
+  while (rank == 0 && !log.append("end")) yield();
+  std::vector<std::string> read;
+  while (read.empty() || read.back() != "end") {
+    if (const auto found = log.read()) read.push_back(found->text);
+    else if (rank >= 2) std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  CHECK(read.size() % 2 == 1 && read.size() < kCalls);
+  for (size_t i = 1; i < read.size(); i += 2) CHECK(read[i - 1] == read[i]);
+}
+
+void run_pair(double spin) {
+  block = std::aligned_alloc(kLine, Segment::bytes(2));
+  std::memset(block, 0, Segment::bytes(2));
+  const auto rank = [&](int number) {
+    Segment segment(-1, number, 2, spin);
+    Log log(segment);
+    collectives(segment, log, kGroupsOfTwo);
+  };
+  std::thread other(rank, 1);
+  rank(0);
+  other.join();
+  std::free(block);
 }
 
 void run(double spin) {
@@ -201,7 +245,8 @@ void run(double spin) {
       orders[rank] = overfill(log, rank, refusals);
       agree(log, rank);
       dictate(log, rank);
-      collectives(segment, log);
+      collectives(segment, log, kGroups);
+      if (!spin) subgroup(log, rank);
       log.leave();
       over = true;
       log.wake(rank);
@@ -263,4 +308,5 @@ int main() {
   stores();
   run(0);
   run(0.002);
+  run_pair(0.002);
 }

@@ -26,7 +26,7 @@ import torch.distributed as dist
 import horovod.torch as hvd
 from rondel import PeerError
 from rondel.cli import status
-from rondel.runtime import cached_calls, engine, job
+from rondel.runtime import engine, job
 from runtime import recipes
 
 CASES = [
@@ -70,7 +70,7 @@ def run_case(number, rank, pipe):
     door, name, repetition, moment = CASES[number]
     x = torch.full([150_000 + 2 * number], rank + 1.0)  # a size of its own, too large for one round
     # In the middle of a call, rank 1 has agreed to it and has moved no data. Until then it must stay patient.
-    engine.PATIENCE = engine._P2P_PATIENCE = cached_calls.PATIENCE = 60 if moment == "middle" else 0.003
+    engine.PATIENCE = engine._P2P_PATIENCE = 60 if moment == "middle" else 0.003
     for _ in range(2 * (repetition == "repeated")):
         recipes.make(door, name, rank, x)
     if rank:
@@ -86,7 +86,7 @@ def run_case(number, rank, pipe):
     if moment == "middle":
         position = core.log.position()
         pipe.send("go")
-        assert core.log.wait(position, DEADLINE, False)
+        assert poll(lambda: core.log.wait(position, 0, False))
     peer.suspend()
     poll(lambda: all(psutil.Process(thread.id).status() == "stopped" for thread in peer.threads()))
     if moment == "before":

@@ -66,6 +66,6 @@ def test_a_stopped_peer_is_named_with_the_call_and_its_line(seen, number):
 
 def test_the_list_is_whole_and_reaches_the_cached_fast_path(seen):
     assert len(CASES) >= 4 * 45
-    cached = ("allreduce_", "allreduce", "all_gather_single", "all_to_all_single")
+    cached = ("allreduce_", "allreduce", "all_gather_single", "all_to_all_single", "reduce_scatter_single")
     numbers = [n for n, case in enumerate(CASES) if case[1] in cached and case[2:] == ("repeated", "middle")]
     assert sum(seen(number)["fast path"] for number in numbers) >= len(numbers) - 1 > 0

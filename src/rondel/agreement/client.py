@@ -52,8 +52,8 @@ class Agreement(Protocol):
     def read(self, until: int = 0) -> list[Decision]:
         """The decisions so far, or up to that on the call with this number."""
 
-    def busy(self) -> bool:
-        """Whether another rank's open call keeps this one off the fast path."""
+    def busy(self, members: Sequence[int]) -> bool:
+        """Whether an open call of one of these ranks keeps their next one off the fast path."""
 
     def patience(self) -> float: ...
 
@@ -113,7 +113,7 @@ class MonitorClient:
                 found.append(decision)
         return found
 
-    def busy(self) -> bool:
+    def busy(self, members: Sequence[int]) -> bool:
         return False
 
     def patience(self) -> float:

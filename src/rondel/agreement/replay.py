@@ -24,6 +24,11 @@ def _parties(members: Sequence[int]) -> Parties:
     return {rank: (rank,) for rank in members}
 
 
+def scaled(patience: float, members: int) -> float:
+    """How long to stay on the fast path. Leaving it costs a rank time in proportion to the members."""
+    return patience * min(members, 64) / 2
+
+
 class Replay:
     """An Agreement. Calls that take the fast path are never fed to it, and get no number."""
 
@@ -40,7 +45,7 @@ class Replay:
         return self._calls
 
     def attempt(self, entry: bytes, head: int, members: Sequence[int], patience: float) -> Notes | int:
-        found = self.log.agree(entry, head, len(members), patience)
+        found = self.log.agree(entry, head, len(members), scaled(patience, len(members)))
         if isinstance(found, int):
             return found
         return {rank: events.decode_note(note) for rank, note in found.items()}
@@ -49,16 +54,18 @@ class Replay:
         # Stopping at the caller's own verdict leaves the others' next calls unread, and so the engine idle.
         found: list[Decision] = []
         while item := self.log.read():
-            found += (new := self.feed(*item))
-            if until and any(serial == until for _, serial, _ in new):
-                break
+            if new := self.feed(*item):
+                found += new
+                if until and until in [serial for _, serial, _ in new]:
+                    break
         return found
 
-    def busy(self) -> bool:
-        return bool(self._matcher.open)
+    def busy(self, members: Sequence[int]) -> bool:
+        return bool(self._open) and any(rank in members for rank, _ in self._open)
 
     def patience(self) -> float:
-        return client.PATIENCE
+        """Every rank must replay a WAIT, and it can only show a deadlock among two open calls or more."""
+        return client.PATIENCE if len(self._matcher.open) > 1 else client.LONG_PATIENCE
 
     def cycle(self) -> str:
         warns = self._stuck and min(self._stuck) == self._rank
@@ -69,12 +76,13 @@ class Replay:
         kind, key, spec = events.decode_head(head)
         if rank in matcher.left:
             return []
-        if kind != events.ASK:
+        if self._waiting and kind != events.ASK:
             self._resume(rank)
         if kind in events.CALLS:
             serial = self._posts[rank] = self._posts[rank] + 1
             self._open[rank, serial] = request = Request(rank, kind, key, spec, note, serial)
-            return self._decide(matcher.post(request, _parties(matcher.members(key))))
+            verdicts = matcher.post(request, _parties(matcher.members(key)))
+            return self._decide(verdicts) if verdicts else []
         if kind == events.LEAVE:
             found = self._decide(matcher.leave(rank, events.decode_note(note))) + self._break_deadlock()
             return found + [(decisions.LEFT, 0, None)] * (rank == self._rank)

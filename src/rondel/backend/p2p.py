@@ -3,16 +3,18 @@
 import ctypes
 from datetime import timedelta
 from functools import lru_cache, partial
+from typing import Any
 
 from torch import Tensor
 
 from rondel.agreement import events
+from rondel.agreement.events import Key, Spec
 from rondel.agreement.notes import Notes
 from rondel.backend import calls
 from rondel.backend.work import Work
 from rondel.compat.distributed import SourceRank
 from rondel.errors import HorovodInternalError
-from rondel.runtime import layouts
+from rondel.runtime import cached_calls, layouts
 from rondel.runtime.call import Call
 from rondel.runtime.engine import Engine
 from rondel.runtime.group import Group
@@ -44,11 +46,17 @@ class PointToPoint:
     def __init__(self, group: Group, name: str) -> None:
         self._group, self._name = group, name
         self._pair = lru_cache(maxsize=1024)(self._make_pair)
+        self._cached: dict[Any, tuple[Key, Spec, Any]] = {}  # by the pair and the tensor's traits
 
     def start(self, tensor: Tensor, source: int, target: int, tag: int) -> Work:
         """This rank is the source or the target."""
         group, engine, pair = self._group, self._group.engine, self._pair(source, target, tag)
-        described, sender = calls.counted(tensor, tensor.numel()), group.members[source]
+        sender, traits = group.members[source], (pair, layouts.traits(tensor))
+        if (known := self._cached.get(traits)) and tensor.data_ptr():
+            key, spec, native = known
+            call = Call(key, spec, None, partial(self._move, pair, [tensor], sender), cached=(native, tensor))
+            return _Transfer(engine, engine.defer(call), tensor, [source])
+        described = calls.counted(tensor, tensor.numel())
 
         def build(tensors: list[Tensor]) -> Call:
             call = pair.call(events.P2P, None, partial(self._move, pair, tensors, sender), tensors=described)
@@ -59,7 +67,12 @@ class PointToPoint:
 
         call = build([layouts.plain(tensor)]) if source == group.index else calls.writing([tensor], build)
         start = engine.defer if group.routes.local and tensor.is_cpu else engine.submit
-        return _Transfer(engine, start(call), tensor, [source])
+        if start(call).deferred and traits[1] and tensor.is_contiguous():
+            if len(self._cached) >= cached_calls.MOST_CACHED:
+                self._cached.clear()
+            if native := cached_calls.prepare(pair, call, tensor, tensor, root=sender):
+                self._cached[traits] = call.key, call.spec, native
+        return _Transfer(engine, call, tensor, [source])
 
     def _in_note(self, tensor: Tensor) -> bool:
         return not self._group.routes.local and tensor.is_cpu and tensor.nbytes <= _MOST_IN_NOTE

@@ -67,7 +67,10 @@ class ProcessGroupRondel(OwnBackend):
         else:
             root = opts.rootRank
         tensors = _listed(tensors)
-        return self._start(calls.broadcast(self._group, tensors, root), tensors, opts)
+        if opts is None or opts.asyncOp or len(tensors) != 1 or not 0 <= root < self._group.size:
+            return self._start(calls.broadcast(self._group, tensors, root), tensors, opts)
+        cached_calls.broadcast(self._group, None, calls.squeezed(tensors[0]), self._group.members[root])
+        return FINISHED
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
         ((outputs,), (tensor,)) = ([outputs], [inputs]) if isinstance(inputs, Tensor) else (outputs, inputs)
@@ -98,8 +101,11 @@ class ProcessGroupRondel(OwnBackend):
         return self._start(call, outputs, opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = _REDUCE) -> dist.Work:
-        call = calls.reducescatter_single(self._group, output, input, calls.operation(opts.reduceOp))
-        return self._start(call, [output], opts)
+        op = calls.operation(opts.reduceOp)
+        if opts.asyncOp:
+            return self._start(calls.reducescatter_single(self._group, output, input, op), [output], opts)
+        cached_calls.exchange(self._group, calls.reducescatter_single, output, input, op)
+        return FINISHED
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = _REDUCE

@@ -9,8 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rondel.agreement import events
-from rondel.agreement.client import PATIENCE
+from rondel.agreement import events, replay
 from rondel.runtime import collectives
 from rondel.runtime.call import Call, keep_notes
 from rondel.runtime.group import Group
@@ -21,48 +20,80 @@ if NATIVE:
     from rondel import _core
     from rondel.transport import shm
 
-_MOST_CACHED = 1024
+MOST_CACHED = 1024
 
 
 def allreduce(group: Group, name: str | None, source: Tensor, target: Tensor, op: Op) -> None:
     """`target` is `source`, or `torch.empty_like(source)`."""
     if not group.engine.run_cached(group, name, op, source, target):
-        _run(group, name, op, source, target, partial(_allreduce, group, name, op))
+        _run(group, name, op, source, target, partial(_allreduce, group, name, op), op)
 
 
 def _allreduce(group: Group, name: str | None, op: Op, source: Tensor, target: Tensor) -> Call:
     return collectives.allreduce(group, name, [source], [target], op)
 
 
-def exchange(group: Group, make: Callable[..., Call], target: Tensor, source: Tensor) -> None:
-    """An allgather or an even alltoall of single tensors. `make(group, target, source)` builds it."""
-    if not group.engine.run_cached(group, variant := (target.dtype, target.shape), make, source, target):
-        _run(group, variant, make, source, target, lambda source, target: make(group, target, source))
+def broadcast(group: Group, name: str | None, tensor: Tensor, root: int) -> None:
+    """In place. `root` is a rank of the job."""
+    if not group.engine.run_cached(group, name, root, tensor, tensor):
+        root = int(root) if root in group.members else root  # it may be a tensor, which can change
+        _run(group, name, root, tensor, tensor, partial(_broadcast, group, name, root))
+
+
+def _broadcast(group: Group, name: str | None, root: int, tensor: Tensor, _: Tensor) -> Call:
+    return collectives.broadcast(group, name, [tensor], root)
+
+
+def exchange(group: Group, make: Callable[..., Call], target: Tensor, source: Tensor, *op: Op) -> None:
+    """An allgather, even alltoall or reducescatter, which `make(group, target, source, *op)` builds."""
+    if not group.engine.run_cached(group, variant := (target.dtype, target.shape, op), make, source, target):
+        _run(group, variant, make, source, target, partial(_exchange, group, make, op), *op)
+
+
+def _exchange(group: Group, make: Callable[..., Call], op: tuple[Op, ...], *tensors: Tensor) -> Call:
+    return make(group, *reversed(tensors), *op)
+
+
+def prepare(
+    group: Group, call: Call, source: Tensor, target: Tensor, op: Op | None = None, root: int | None = None
+) -> "_core.CachedCall | None":
+    """What repeats `call` on contiguous tensors like these, if the native core can."""
+    host, kind = group.routes.host, call.spec[0]
+    if not (host and group.routes.local and source.is_cpu and source.nbytes) or source.is_complex():
+        return None
+    if (op and not op.has_kernel()) or (kind == "alltoall" and source.nbytes != target.nbytes):
+        return None
+    # As a note, False means what None does. It tells a rank that has staged its operand from one on the
+    # ordinary path.
+    note = False if kind == "allreduce" else call.note if kind == "alltoall" else None
+    entry, members = events.encode(events.POST, call.key, call.spec, note), host.transport(group.members)
+    patience = group.engine.patience(call)
+    native = _core.CachedCall(
+        host.log, members.native, entry, replay.scaled(patience, group.size), source.nbytes, target.nbytes
+    )
+    if op:
+        native.reduce_with(shm.kernel(source.dtype, op.reduction(group.size)))
+    if root is not None:
+        native.broadcast_from(group.members.index(root))
+    return native
 
 
 def _run(
-    group: Group, name: Any, op: Any, source: Tensor, target: Tensor, build: Callable[..., Call]
+    group: Group,
+    name: Any,
+    variant: Any,
+    source: Tensor,
+    target: Tensor,
+    build: Callable[..., Call],
+    op: Op | None = None,
 ) -> None:
     """Make the call in the ordinary way, and cache it if the native core can repeat it."""
-    call, host, fast_path = build(source, target), group.routes.host, group.engine.fast_path
-    reduces = isinstance(op, Op)
-    possible = op.has_kernel() if reduces else not call.note or source.nbytes == target.nbytes
-    if possible and host and fast_path and group.routes.local and source.nbytes and not source.is_complex():
-        key = group, call.key[2] if reduces else name, op, source.dtype, source.shape
-        if key not in fast_path.cached and source.is_cpu:
-            if len(fast_path.cached) >= _MOST_CACHED:
+    call, fast_path = build(source, target), group.engine.fast_path
+    if fast_path and group.routes.local:
+        root = call.spec[1].get("root")
+        key = group, call.key[2] or name, variant, source.dtype, source.shape
+        if key not in fast_path.cached and (native := prepare(group, call, source, target, op, root)):
+            if len(fast_path.cached) >= MOST_CACHED:
                 fast_path.cached.clear()
-            # As a note, False means what None does. It tells a rank that has staged its operand from one
-            # on the ordinary path.
-            entry = events.encode(events.POST, call.key, call.spec, False if reduces else call.note)
-            record, members = (
-                Call(call.key, call.spec, None, keep_notes),
-                host.transport(group.members).native,
-            )
-            cached = _core.CachedCall(
-                record, build, host.log, members, entry, PATIENCE, source.nbytes, target.nbytes
-            )
-            if reduces:
-                cached.reduce_with(shm.kernel(source.dtype, op.reduction(group.size)))
-            fast_path.cached[key] = cached
+            fast_path.cached[key] = native, Call(call.key, call.spec, None, keep_notes), build
     group.engine.run(call)

@@ -31,6 +31,7 @@ class Call:
     passive: bool = False  # its data travels as a note, so no peer needs this rank to make progress
     limit: float = math.inf  # seconds after which a waiting rank cancels it
     timeout: float = 0  # seconds after which the job fails; 0 for the timeout of its group
+    cached: tuple[Any, Any] | None = None  # for a deferred call: its native CachedCall, and its tensor
     on_done: "Callable[[Call], None] | None" = None
 
     # Written by the engine.

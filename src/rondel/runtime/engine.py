@@ -107,7 +107,7 @@ class Engine:
         for that would cost as much as moving 256 KiB. Any other call starts it, and so does its peer.
         """
         with self.lock:
-            if self.idle:
+            if self.idle or self.admits(call):
                 call.line, call.deferred, self._deferred, self.idle = user_line(), True, call, False
                 return call
         return self.submit(call)
@@ -130,10 +130,17 @@ class Engine:
                 except HorovodInternalError as error:
                     call.error, call.done = error, True
 
+    def admits(self, call: Call) -> bool:
+        """Whether a call may take the fast path while not `idle`: no member has another call open."""
+        return not self._occupied(call.key[0] or self._everyone)
+
+    def patience(self, call: Call) -> float:
+        """For how long the fast path waits for a peer."""
+        return _P2P_PATIENCE if call.deferred else PATIENCE
+
     def attempt(self, call: Call, head: int, entry: bytes) -> int:
         """For the fast path: agree on a call that is not cached, and move its data."""
-        patience = _P2P_PATIENCE if call.deferred else PATIENCE
-        found = self._agreement.attempt(entry, head, call.key[0] or self._everyone, patience)
+        found = self._agreement.attempt(entry, head, call.key[0] or self._everyone, self.patience(call))
         if isinstance(found, int):
             return found
         call.result = call.perform(found)
@@ -172,13 +179,20 @@ class Engine:
         except queue.Empty:
             return []
 
-    def wait(self, call: Call) -> Any:
+    def _claim(self, call: Call) -> bool:
+        """Take a deferred call back, unless it has been started."""
         with self.lock:
-            if deferred := self._deferred is call:
-                self._deferred = None
-                self._update_idle()
-        if deferred:
-            call.result, call.done = self.run(call), True
+            if self._deferred is not call:
+                return False
+            self._deferred = None
+            self._update_idle()
+            return True
+
+    def wait(self, call: Call) -> Any:
+        if call.deferred and self._claim(call):
+            if not (call.cached and self.fast_path and self.fast_path.run_deferred(call, *call.cached)):
+                call.result = self.run(call)
+            call.done = True
             return call.result
         call.thread = thread = threading.get_ident()
         self._waiting[thread] = call
@@ -190,9 +204,7 @@ class Engine:
                     self._append(events.encode(events.RESUME))
             raise
         finally:
-            self._waiting.pop(thread, None)
-            if self._pending and not all(each.passive for each in self._pending.copy()):
-                self.log.wake(self.rank)
+            self._stop_waiting(thread)
         if call.error:
             raise call.error
         return call.result
@@ -207,7 +219,13 @@ class Engine:
                     self.tick()
                 position = self._advance()
         finally:
-            self._waiting.pop(thread, None)
+            self._stop_waiting(thread)
+
+    def _stop_waiting(self, thread: int) -> None:
+        """The progress thread rests while another thread waits, and now has to take over."""
+        self._waiting.pop(thread, None)
+        if self._pending and not all(each.passive for each in self._pending.copy()):
+            self.log.wake(self.rank)
 
     def calls(self) -> list[Call]:
         """The calls that have been made and have not finished. Any thread may ask, without the lock."""
@@ -319,13 +337,12 @@ class Engine:
     def _block(self, call: Call) -> None:
         """Make progress until `call` is done, and keep the other ranks told that this one is blocked."""
         logged, began, cycle_began, warned = None, time.monotonic(), math.inf, False
-        patience = self._agreement.patience()
         while (position := self._advance(call)) is not None:
-            if not self._await_entry(position, _TICK if logged else patience, not logged):
+            patience = min(self._agreement.patience(), call.limit)
+            if not self._await_entry(position, _TICK if logged else min(patience, _TICK), not logged):
                 self.tick()
-            elif not logged and time.monotonic() < began + patience:
+            if (now := time.monotonic()) < began + patience and not logged:
                 continue
-            now = time.monotonic()
             if now - call.posted > call.limit:
                 call.limit = math.inf
                 self.cancel(call)
@@ -368,9 +385,12 @@ class Engine:
             else:
                 self._ready.append(decision)
 
+    def _occupied(self, members: Sequence[int]) -> bool:
+        own = self._pending or self._deferred or self._ready or self.failure or self.timeline
+        return bool(own) or self._agreement.busy(members)
+
     def _update_idle(self) -> None:
-        busy = self._pending or self._deferred or self._ready or self._agreement.busy()
-        self.idle = not (busy or self.failure or self.timeline)
+        self.idle = not self._occupied(self._everyone)
 
     def _advance(self, call: Call | None = None) -> int | None:
         """Do all that can be done now. Returns the log position to wait at, or None once `call` is done."""
@@ -449,9 +469,11 @@ class Engine:
         with contextlib.suppress(HorovodInternalError):
             while not self._closed:
                 woken = self.log.await_wakeup(1)
+                if woken and self._waiting:  # two threads would only pass the GIL back and forth
+                    continue
                 if woken or not self.idle or self.log.wait(self.log.position(), 0, False):
                     position = self._advance()
-                    while self._pending:
+                    while self._pending and not self._waiting:
                         if not self._await_entry(position or 0, _TICK, False):
                             self.tick()
                         position = self._advance()

@@ -212,8 +212,7 @@ def broadcast(
 def broadcast_(
     tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
-    group = _group(process_set)
-    group.engine.run(collectives.broadcast(group, name, [tensor], root_rank))
+    cached_calls.broadcast(_group(process_set), name, tensor, root_rank)
     return tensor
 
 

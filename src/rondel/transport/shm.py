@@ -28,10 +28,8 @@ def _spans(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
 
 
 class SharedMemory:
-    def __init__(self, group: _core.Communicator, me: int, size: int) -> None:
+    def __init__(self, group: _core.Communicator) -> None:
         self.native = group
-        self._me = me
-        self._size = size
 
     def allreduce(self, sources: Sequence[Tensor], targets: Sequence[Tensor], how: Reduction) -> None:
         operands = [(s.data_ptr(), t.data_ptr(), s.nbytes) for s, t in zip(sources, targets, strict=True)]
@@ -43,10 +41,8 @@ class SharedMemory:
         )
 
     def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
-        targets = [(0, 0)] * self._size
         for tensor in tensors:
-            targets[root] = (tensor.data_ptr(), tensor.nbytes)
-            self.native.exchange([targets[self._me]], targets, tensor.nbytes)
+            self.native.broadcast(tensor.data_ptr(), tensor.nbytes, root)
 
     def allgather(self, source: Tensor, targets: Sequence[Tensor]) -> None:
         spans = _spans(targets)
@@ -59,17 +55,16 @@ class SharedMemory:
 class HostMemory:
     """This rank's view of its host's segment."""
 
-    def __init__(self, segment: _core.Segment, ranks: list[int], rank: int, tick: Tick) -> None:
+    def __init__(self, segment: _core.Segment, ranks: list[int], tick: Tick) -> None:
         self.log = _core.Log(segment)
         self._stage = _core.Stage(segment, lambda local_rank: tick(ranks[local_rank]))
         self._ranks = ranks
-        self._rank = rank
         self._groups: dict[tuple[int, ...], SharedMemory] = {}
 
     def transport(self, members: tuple[int, ...]) -> SharedMemory:
         if members not in self._groups:
             group = _core.Communicator(self._stage, [self._ranks.index(rank) for rank in members])
-            self._groups[members] = SharedMemory(group, members.index(self._rank), len(members))
+            self._groups[members] = SharedMemory(group)
         return self._groups[members]
 
 
@@ -109,7 +104,7 @@ def share(info: JobInfo, tick: Tick) -> tuple[HostMemory | None, list[str | None
         try:
             if name := offers[ranks[0]][0]:
                 segment = _core.Segment(_fetch(name, cleanup), ranks.index(info.rank), len(ranks), spin)
-                host = HostMemory(segment, ranks, info.rank, tick)
+                host = HostMemory(segment, ranks, tick)
         except (OSError, RuntimeError) as error:
             obstacle = f"could not map shared memory ({error})"
         obstacles = info.exchange("mapped", obstacle)
