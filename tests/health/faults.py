@@ -32,7 +32,8 @@ def blamed(job):
 @pytest.mark.parametrize("scene", DEATHS)
 def test_a_death_ends_the_job_and_is_named_once(launch, scene, door, culprit):
     host = f"node{culprit + 1}"
-    for job in launch(door, scene, culprit):
+    # A torchrun whose ranks have all exited with 0 waits five minutes for those of the other hosts.
+    for job in launch(door, scene, culprit, KILL="--kill-on-bad-exit" * ("0" in scene)):
         assert job.finish(), job.output()
         named = rf"\({host}\) ({DEATHS[scene]}|has died)"
         named = f"on {host} ({OWN_WORDS})" if job.launcher == "rondel run" else named
