@@ -14,7 +14,7 @@ LINES = {
     "rondel run": 'rondel run -H node1:1,node2:1,node3:1 $PYTHON "$@"',
     "srun": 'srun -u -w node1,node2,node3 -n3 $PYTHON "$@"',
     "mpirun": 'mpirun -np 3 -H node1,node2,node3 $EXPORT $PYTHON "$@"',
-    "torchrun": "srun $KILL -u -w node1,node2,node3 -n3 sh -c '$TORCHRUN --nnodes 3 "
+    "torchrun": "srun $KILL -u -w node1,node2,node3 -n3 sh -c 'exec $TORCHRUN --nnodes 3 "
     "--node-rank $SLURM_NODEID --master-addr 10.77.0.1 --master-port 29600 "
     '--no-python $PYTHON "$@"\' sh "$@"',
 }
