@@ -152,7 +152,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     if not process_set.process_set_id:
         return False
     group = process_set._group  # released in the order of calls, so at the same point on all its members
-    _agree("remove_process_set", lambda _: group and group.release(), id=process_set.process_set_id)
+    _agree("remove_process_set", lambda _: group.release() if group else None, id=process_set.process_set_id)
     del _registered[process_set.process_set_id]
     process_set._group = process_set.process_set_id = None
     return True
