@@ -179,6 +179,29 @@ class TestOnAnyLayout:
             job.send(1, events.LEAVE) if cause == "leaving" else job.send(0, events.CANCEL, note=[0])
         assert outcomes(job.settle()) == [[DROPPED], []]
 
+    def test_a_cancel_drops_only_the_offer_of_its_own_rank(self, way, seed):
+        job, _ = start(way, 4, seed)
+        for rank in range(3):
+            post(job, rank, "a", kind=events.OFFER)
+        job.settle()
+        for rank in (0, 1):
+            job.send(rank, events.CANCEL, note=[0])
+        assert outcomes(job.settle()) == [[DROPPED], [DROPPED], [], []]
+        for rank in (0, 1, 3):
+            post(job, rank, "a", kind=events.OFFER)
+        assert outcomes(job.settle()) == [[DROPPED, RUN], [DROPPED, RUN], [RUN], [RUN]]
+
+    def test_groups_that_share_a_name_keep_their_sends_apart(self, way, seed):
+        job, _ = start(way, 4, seed)
+        for rank in (0, 2):
+            key = (rank, rank + 1), "to 0" + events.ANY_SOURCE, None
+            job.send(rank, events.RECV_ANY, key, (events.P2P, {}, ()))
+        for rank in (1, 3):
+            job.settle()
+            job.send(rank, events.POST, ((rank - 1, rank), "to 0", None), (events.P2P, {}, ()))
+        met = [[set(packed) for verb, _, packed in told if verb == RUN] for told in job.settle()]
+        assert met == [[{0, 1}], [{0, 1}], [{2, 3}], [{2, 3}]]
+
     def test_a_call_that_nobody_waits_for_ends_when_a_member_leaves(self, way, seed):
         job, _ = start(way, 4, seed)
         post(job, 1, "a")
@@ -262,6 +285,30 @@ def test_a_host_sends_one_record_and_gets_one_verdict_whose_sizes_do_not_grow():
 def test_only_hosts_with_a_member_hear_of_a_call_and_one_host_needs_no_sequencer():
     assert set(traffic(4, (4, 5, 13))) == {4, 12}
     assert traffic(4, (4, 5, 7)) == {}
+
+
+def test_a_relay_forgets_old_tags_but_not_that_of_an_open_recv_from_any_rank():
+    job, spec = Monitors([[0], [1, 2]], random.Random(0)), (events.P2P, {}, ())
+    for tag in range(1100):
+        job.send(1, events.RECV_ANY, (None, f"tag {tag}{events.ANY_SOURCE}", None), spec)
+        if tag:
+            job.send(2, events.POST, ((1, 2), f"tag {tag}", None), spec)
+        while job.step():
+            pass
+    job.send(2, events.POST, ((1, 2), "tag 0", None), spec)
+    assert outcomes(job.settle()) == [[], [RUN] * 1100, [RUN] * 1100]
+    assert len(job.relays[1]._wildcard_spaces) < 100
+
+
+def test_the_first_rank_to_leave_is_blamed_and_not_one_that_left_over_it():
+    job = Monitors([[0], [1], [2, 3]], random.Random(0))
+    job.send(1, events.LEAVE, note="has left.")
+    post(job, 2, "a", (1, 2))
+    job.settle()
+    job.send(2, events.LEAVE, note="has left after an error.")
+    job.settle()
+    post(job, 3, "b")
+    assert (ORPHANED, 1, (1, "has left.")) in job.settle()[3]
 
 
 def test_groups_within_a_host_outlive_the_sequencer():

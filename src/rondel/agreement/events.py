@@ -36,6 +36,11 @@ MOST_TENSORS = 2000  # in a call that rondel makes itself, to stay well within M
 _VERSION = 2  # of marshal. In later ones, the bytes depend on which objects are shared.
 
 
+def space(key: Key) -> str:
+    """The name space of a call; for a RECV_ANY, that of the sends that it can take."""
+    return key[1].removesuffix(ANY_SOURCE)
+
+
 def encode_head(kind: int, key: Key | None = None, spec: Spec | None = None) -> bytes:
     head = marshal.dumps((kind, key, spec), _VERSION)
     return len(head).to_bytes(4, "little") + head

@@ -46,7 +46,7 @@ class Matcher:
         self._everyone = range(size)
         self._parties: dict[Key, Parties] = {}  # of each open key
         self._arrivals = itertools.count()
-        self._any_source: dict[str, Key] = {}  # open RECV_ANY keys, by the name space of their sends
+        self._any_source: dict[Key, str] = {}  # open RECV_ANY keys, each with the name space of its sends
 
     def members(self, key: Key) -> Sequence[int]:
         return key[0] or self._everyone
@@ -55,9 +55,6 @@ class Matcher:
         """The first member to have left."""
         gone = self.left.keys() & key[0] if key[0] and self.left else self.left
         return next(rank for rank in self.left if rank in gone) if gone else None
-
-    def is_open(self, request: Request) -> bool:
-        return request in self.open.get(request.key, {}).get(request.party, ())
 
     def turn(self, request: Request) -> int:
         """How many open requests of its party come before this one."""
@@ -78,11 +75,13 @@ class Matcher:
         if (queues := self.open.get(key)) is None:
             queues, self._parties[key] = self.open.setdefault(key, {}), parties
             if request.kind == events.RECV_ANY:
-                self._any_source[key[1].removesuffix(ANY_SOURCE)] = key
+                self._any_source[key] = events.space(key)
         queues.setdefault(request.party, deque()).append(request)
         if key == JOIN:
             return self.join(request.party)
-        if len(queues) + len(self.joined) < len(parties) and not (self.left or self._any_source):
+        if self._any_source and isinstance(request.spec, tuple) and request.spec[0] == events.P2P:
+            return self._settle([key]) + self._assign_sender(events.space(key))
+        if len(queues) + len(self.joined) < len(parties) and not self.left:
             return []
         return self._settle([key])
 
@@ -107,8 +106,7 @@ class Matcher:
             self.joined = set(queues)
         if not queues:
             del self.open[key], self._parties[key]
-            if requests[0].kind == events.RECV_ANY and key[1].endswith(ANY_SOURCE):
-                del self._any_source[key[1].removesuffix(ANY_SOURCE)]
+            self._any_source.pop(key, None)
         return Verdict(outcome, key, parties, {request.party: request for request in requests})
 
     def _settle(self, keys: list[Key]) -> list[Verdict]:
@@ -123,7 +121,7 @@ class Matcher:
                     outcome = ORPHANED if orphaned else MISMATCH
                 dropped = outcome != RUN and first.kind == events.OFFER
                 verdicts.append(self.close(DROPPED if dropped else outcome, requests))
-        return verdicts + self._assign_senders() if self._any_source else verdicts
+        return verdicts
 
     def _orphaned(self, key: Key) -> bool:
         if not key[1].endswith(ANY_SOURCE):
@@ -139,12 +137,14 @@ class Matcher:
             return False
         return all(party in queues or self.joined.issuperset(ranks) for party, ranks in parties.items())
 
-    def _assign_senders(self) -> list[Verdict]:
-        """Make the oldest RECV_ANY a recv from the rank that has waited longest to send."""
-        for space, wildcard in self._any_source.items():
+    def _assign_sender(self, space: str) -> list[Verdict]:
+        """Make the oldest RECV_ANY in a name space a recv from the rank that has waited longest to send."""
+        for wildcard in [key for key, own in self._any_source.items() if own == space]:
             ((receiver, recvs),) = self.open[wildcard].items()
             pairs = [
-                queues for key, queues in self.open.items() if key[1] == space and receiver not in queues
+                queues
+                for key, queues in self.open.items()  # groups with no member in common may share a name
+                if key[1] == space and receiver in self.members(key) and receiver not in queues
             ]
             if sends := [queue[0] for queues in pairs for queue in queues.values()]:
                 send, recv = min(sends, key=lambda request: request.arrival), recvs[0]

@@ -20,6 +20,7 @@ from rondel.agreement.matcher import DROPPED, ORPHANED, RUN, Matcher, Parties, R
 
 _MOST_HEADS = 1024  # that the sequencer keeps for each host
 _MOST_SHARING = 8
+_MOST_SPACES = 1024
 
 
 def assign(hosts: list[list[int]]) -> list[list[int]]:
@@ -40,6 +41,7 @@ class Relay:
         self._record_of: dict[Request, int] = {}
         self._numbers = itertools.count(1)
         self._heads: dict[bytes, int] = {}  # a head travels once, and then as its number
+        self._cancelled: set[Request] = set()  # of those in records
         self._wildcard_spaces: set[str] = set()
         self.leaving: set[int] = set()
         self._cut_off = False
@@ -51,6 +53,7 @@ class Relay:
         self._ran, self._pulse = False, 0
         self.handlers: dict[str, Callable[..., None]] = {
             "verdict": self._on_verdict,
+            "withdrawn": self._on_withdrawn,
             "break": self._on_break,
             "left": self._on_left,
             "pulse": self._on_pulse,
@@ -121,17 +124,19 @@ class Relay:
         if key == events.JOIN:
             self._settle(self._matcher.join(rank))
         elif request.kind == events.RECV_ANY and not whole:
-            self._share_space(key[1].removesuffix(events.ANY_SOURCE))
-        elif request.spec[0] != events.P2P or (whole and key[1] not in self._wildcard_spaces):
+            self._share_space(events.space(key))
+        elif request.spec[0] != events.P2P or (whole and events.space(key) not in self._wildcard_spaces):
             return self._settle(self._matcher.post(request, parties))
         self._forward_alone(request)
 
     def _share_space(self, space: str) -> None:
         """A sender on any host may meet a RECV_ANY, so the sequencer must now match the local ones too."""
         if space not in self._wildcard_spaces:
+            if len(self._wildcard_spaces) >= _MOST_SPACES:  # as when each step has a tag of its own
+                self._wildcard_spaces &= {events.space(record.key) for record in self._records.values()}
             self._wildcard_spaces.add(space)
-            pairs = [queues for key, queues in self._matcher.open.items() if key[1] == space]
-            waiting = [request for queues in pairs for queue in queues.values() for request in queue]
+            local = [queues for key, queues in self._matcher.open.items() if events.space(key) == space]
+            waiting = [request for queues in local for queue in queues.values() for request in queue]
             self._retract()
             for request in sorted(waiting, key=lambda request: request.arrival):
                 self._matcher.close(DROPPED, [request])
@@ -144,6 +149,7 @@ class Relay:
             self._send_snapshot()
             self._up(("ask", request.party, *self._describe(request, False, "")))
         elif request in self._record_of:
+            self._cancelled.add(request)
             self._up(("cancel", self._record_of[request]))
         else:
             self._retract()
@@ -181,6 +187,7 @@ class Relay:
         for rank, request in verdict.requests.items():
             del self._calls[rank][request.serial]
             self._record_of.pop(request, None)
+            self._cancelled.discard(request)
             if self._waiting and self._waiting.get(rank, [None])[0] is request:
                 del self._waiting[rank]
             dropped = outcome == ORPHANED and request.kind == events.OFFER
@@ -194,6 +201,19 @@ class Relay:
     def _on_verdict(self, numbers: list[int], outcome: str, detail: Any) -> None:
         for number in numbers:
             self._deliver(self._records.pop(number), outcome, detail)
+        if outcome == ORPHANED and detail[0] not in self._matcher.left:
+            self._on_left(*detail)  # or a rank here that leaves over it would be taken for the first
+
+    def _on_withdrawn(self, number: int) -> None:
+        """The sequencer has given a record back. The calls in it that were not cancelled stay open."""
+        verdict = self._records.pop(number)
+        self._retract()
+        for rank, request in verdict.requests.items():
+            if request in self._cancelled:
+                self._deliver(verdict._replace(requests={rank: request}), DROPPED, None)
+            else:
+                del self._record_of[request]
+                self._post(request)
 
     def _on_break(self, numbers: list[int], serials: dict[int, int], outcome: str, text: str) -> None:
         """End the records, and the calls by rank and serial, in which ranks wait for each other."""

@@ -62,8 +62,9 @@ class Sequencer:
             self._announce(verdict)
 
     def _on_cancel(self, host: int, number: int) -> None:
-        if request := self._records[host].get(number):
-            self._announce(self._matcher.close(DROPPED, [request]))
+        if request := self._records[host].pop(number, None):
+            self._matcher.close(DROPPED, [request])
+            self._send(host, ("withdrawn", number))
 
     def _on_leave(self, host: int, rank: int, why: str) -> None:
         for verdict in self._matcher.leave(rank, why):
