@@ -49,8 +49,18 @@ class Monitors:
         }
 
     def _put(self, way, host, message):
-        self._queues[way, host].append(data := marshal.dumps(message))
-        self.traffic[host].append(data)
+        if host in self.relays:
+            self._queues[way, host].append(data := marshal.dumps(message))
+            self.traffic[host].append(data)
+
+    def lose(self, host):
+        """End a host other than the first, with the messages on their way. Returns its ranks."""
+        ranks = [rank for rank, first in self._host_of.items() if first == host]
+        for source in [source for source in self._queues if source[1] in ranks]:
+            del self._queues[source]
+        del self.relays[host]
+        self.sequencer.on_host_lost(host)
+        return ranks
 
     def send(self, rank, *entry, **note):
         self._queues["entry", rank].append(events.encode(*entry, **note))
