@@ -1,7 +1,7 @@
 """The part `collectives` of hosts.py: each collective, type, operation and size, on rondel and on Gloo.
 
 A size is that of a rank's largest tensor. Only reductions depend on the type. Unless sizes are given, the
-largest runs each type and each operation once, and not each pair of them.
+largest runs each type and each operation once, and not each pair of them, and for a third of the turns.
 """
 
 import ctypes
@@ -101,7 +101,7 @@ def measure(runner, groups, rounds, kinds, dtypes, ops, sizes):
 
     def turn(variant, case, check):
         kind, dtype, op, size = case
-        dtype, batch = getattr(torch, dtype), max(1, (1 << 19) // size)
+        dtype, batch = getattr(torch, dtype), max(1, (1 << 18) // size)
         count = size // dtype.itemsize // ranks // PERIOD * PERIOD
         data, out = memory[:, : batch * ranks * count * dtype.itemsize].view(dtype).view(2, batch, ranks, -1)
         values = torch.randint(1, 4, (ranks, ranks, 1, PERIOD), generator=dice).to(dtype)
@@ -122,7 +122,7 @@ def measure(runner, groups, rounds, kinds, dtypes, ops, sizes):
     dice, rows = torch.Generator().manual_seed(0), []
     for case in cases(kinds, dtypes, ops, sizes):
         samples, order = defaultdict(list), [*groups]
-        for index in range(rounds * (2 if case[3] <= 1 << 20 else 1)):
+        for index in range(rounds if sizes or case[3] < SIZES[-1] else rounds // 3 or 1):
             for variant in order:
                 samples[variant].append(turn(variant, case, not index))
             order.append(order.pop(0))

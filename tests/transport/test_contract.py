@@ -61,6 +61,9 @@ def keeps_the_contract(transport, me, size, device="cpu", long=1_200_003):
         reduces([large], Reduction("sum", divisor=size), [large[0]])
         uneven = torch.tensor([256.0] + [1.0] * (size - 1), dtype=torch.bfloat16)
         reduces([uneven[:, None].repeat(1, count)], Reduction("sum"))
+    for dtype in (torch.float16, torch.bfloat16):  # an average is rounded once, among subnormals too
+        tiny = (rows(1000) * 301 * torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps).to(dtype)
+        reduces([tiny], Reduction("sum", divisor=2))
     odd = torch.cat([torch.eye(size) * value - 1 for value in (2.0, -3.0)] + [rows(size)], 1)
     odd[:, -size:][torch.eye(size, dtype=torch.bool)] = math.nan
     for op in ("min", "max"):

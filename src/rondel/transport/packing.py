@@ -1,5 +1,6 @@
 """Fits lists of tensors, and the meaning of `Reduction`, to engines that take one flat array."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ PAIRWISE: dict[str, Any] = {
 _INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}  # with arithmetic
 _FOLDS = {"sum": torch.sum, "min": torch.amin, "max": torch.amax, "product": torch.prod}
 _FEW_ROWS = 4
+_MEAN = Reduction("sum", divisor=2)
 
 
 def flat(tensor: Tensor) -> Tensor:
@@ -36,7 +38,7 @@ def raw(tensor: Tensor) -> Tensor:
 
 
 def exact(dtype: torch.dtype, how: Reduction) -> bool:
-    """Whether these are integers that 64 bits would give the same result: it wraps around either way."""
+    """Whether these are integers whose own width gives the result that 64 bits would, overflow included."""
     return dtype in _INTEGERS and how[1:] == (1, 1, 1)
 
 
@@ -132,6 +134,10 @@ def fold(rows: Tensor, op: str) -> Tensor:
     return total
 
 
+def _finite(array: Tensor) -> bool:
+    return not array.numel() or all(map(math.isfinite, array.aminmax()))
+
+
 def combine(operands: tuple[Tensor, Tensor], target: Tensor, how: Reduction) -> None:
     """Reduce two flat arrays. torch computes on 16-bit floats in float32, and rounds once."""
     dtype, operation = target.dtype, PAIRWISE[how.op]
@@ -139,6 +145,8 @@ def combine(operands: tuple[Tensor, Tensor], target: Tensor, how: Reduction) -> 
         operation(*operands, out=target)
     elif how.prescale == 1 and dtype in (torch.float32, torch.float64):
         _scale_(operation(*operands, out=target), how.postscale, how.divisor)
+    elif dtype.is_floating_point and how == _MEAN and _finite(total := torch.add(*operands)):
+        torch.mul(total, 0.5, out=target)  # still one rounding: the sum is exact wherever halving is not
     else:
         first, second = (encode(operand, how) for operand in operands)
         target.copy_(decode_(operation(first, second, out=first), how, dtype))

@@ -18,7 +18,7 @@ from rondel.transport.packing import flat, raw
 
 _BATCH_BYTES = 8 << 20
 _ROUND_BYTES = 1 << 20  # so that it is still in the cache when it is reduced
-_ROUNDS_UNDER_WAY = 3
+_ROUNDS_UNDER_WAY = 2
 _WHOLE_BYTES = 1 << 20  # up to here, a second swap costs more than reducing the other half too
 
 
