@@ -1,7 +1,7 @@
 """The part `collectives` of hosts.py: each collective, type, operation and size, on rondel and on Gloo.
 
 A size is that of a rank's largest tensor. Only reductions depend on the type. Unless sizes are given, the
-largest runs each type and each operation once, and not each pair of them, and for a third of the turns.
+two largest leave out some pairs of type and operation, and the largest takes a third of the turns.
 """
 
 import ctypes
@@ -37,8 +37,9 @@ def cases(kinds, dtypes, ops, sizes):
         for dtype, op in itertools.product(dtypes or DTYPES, ops or OPS):
             defined = not op.startswith("B") if "float" in dtype else op != "AVG"  # on Gloo
             plain = dtype == "float32" and op in ("SUM", "AVG")
-            sampled = plain or (kind == "all_reduce" and (op == "SUM" or dtype == "int32"))
-            if defined and (sizes or size < SIZES[-1] or sampled):
+            once = op == "SUM" or dtype == "int32"
+            chosen = {SIZES[-2]: once or kind == "all_reduce", SIZES[-1]: once and kind == "all_reduce"}
+            if defined and (sizes or plain or chosen.get(size, True)):
                 yield kind, dtype, op, size
 
 

@@ -5,7 +5,6 @@ Data goes straight from and into the caller's tensors, and always in its own typ
 
 import ctypes
 import operator
-from collections import deque
 from collections.abc import Sequence
 
 import torch
@@ -18,13 +17,12 @@ from rondel.transport.packing import flat, raw
 
 _BATCH_BYTES = 8 << 20
 _ROUND_BYTES = 1 << 20  # so that it is still in the cache when it is reduced
-_ROUNDS_UNDER_WAY = 2
-_WHOLE_BYTES = 1 << 20  # up to here, a second swap costs more than reducing the other half too
 
 
 class Pair:
     def __init__(self, me: int, link: GlooPair) -> None:
         self._me, self._other, self._swap = me, 1 - me, link.swap
+        self._memory: Tensor | None = None
 
     @torch.inference_mode()
     def allreduce(self, sources: Sequence[Tensor], targets: Sequence[Tensor], how: Reduction) -> None:
@@ -35,41 +33,52 @@ class Pair:
         for pieces, places in packing.batches(arrays, results, _BATCH_BYTES // dtype.itemsize):
             array = packing.join(pieces)
             result = places[0] if len(places) == 1 else array
-            if portable and array.nbytes <= _WHOLE_BYTES:
-                self._reduce(array, array, result, how)
+            if portable and array.nbytes <= _ROUND_BYTES:  # a second swap costs more than the other half
+                self._swap(array, inbox := self._inboxes(dtype)[0, : array.numel()])()
+                self._combine(array, inbox, result, how)
             else:
-                parts, halves = array.tensor_split(2), result.tensor_split(2)
-                self._reduce(parts[self._other], parts[self._me], halves[self._me], how)
-                self._swap(halves[self._me], halves[self._other])()
+                halves = result.tensor_split(2)
+                self._reduce(array.tensor_split(2), halves[self._me], halves[self._other], how)
             packing.spread(result, places)
 
     @torch.inference_mode()
     def reducescatter(self, sources: Sequence[Tensor], target: Tensor, how: Reduction) -> None:
-        self._reduce(flat(sources[self._other]), flat(sources[self._me]), flat(target), how)
+        self._reduce([*map(flat, sources)], flat(target), None, how)
 
-    def _reduce(self, outgoing: Tensor, own: Tensor, target: Tensor, how: Reduction) -> None:
-        """Send `outgoing`, and reduce `own` with what comes back."""
-        step = _ROUND_BYTES // own.itemsize
-        if (longest := max(outgoing.numel(), own.numel())) <= step:
-            return self._round(outgoing, own, target, torch.empty_like(own), how)()
-        inboxes, running = own.new_empty(_ROUNDS_UNDER_WAY, step), deque[Finish]()
-        for index, at in enumerate(range(0, longest, step)):
-            if len(running) == _ROUNDS_UNDER_WAY:
-                running.popleft()()
-            leaving, staying, place = (array[at : at + step] for array in (outgoing, own, target))
-            inbox = inboxes[index % _ROUNDS_UNDER_WAY, : staying.numel()]
-            running.append(self._round(leaving, staying, place, inbox, how))
-        for finish in running:
-            finish()
+    def _reduce(self, parts: Sequence[Tensor], mine: Tensor, theirs: Tensor | None, how: Reduction) -> None:
+        """Reduce this member's part into `mine`, and get the other's result in `theirs`, if that is given.
 
-    def _round(self, outgoing: Tensor, own: Tensor, target: Tensor, inbox: Tensor, how: Reduction) -> Finish:
-        wait = self._swap(outgoing, inbox)
+        Each round's data travels while the round before it is reduced.
+        """
+        own, outgoing, inboxes = parts[self._me], parts[self._other], self._inboxes(mine.dtype)
+        step, longest = inboxes.shape[1], max(own.numel(), outgoing.numel())
 
-        def finish() -> None:
+        def start(at: int) -> tuple[Finish, Tensor, Tensor]:
+            piece = own[at : at + step]
+            inbox = inboxes[at // step % 2, : piece.numel()]
+            return self._swap(outgoing[at : at + step], inbox), piece, inbox
+
+        coming, returning = start(0), list[Finish]()
+        for at in range(0, longest, step):
+            wait, piece, inbox = coming
+            if at + step < longest:
+                coming = start(at + step)
             wait()
-            packing.combine((inbox, own) if self._me else (own, inbox), target, how)
+            self._combine(piece, inbox, place := mine[at : at + step], how)
+            if theirs is not None:
+                returning.append(self._swap(place, theirs[at : at + step]))
+                if at:
+                    returning.pop(0)()
+        for wait in returning:
+            wait()
 
-        return finish
+    def _inboxes(self, dtype: torch.dtype) -> Tensor:
+        if self._memory is None:  # kept, since fresh pages cost as much as the reduction
+            self._memory = torch.empty(2, _ROUND_BYTES, dtype=torch.uint8, device="cpu")
+        return self._memory.view(dtype)
+
+    def _combine(self, own: Tensor, received: Tensor, target: Tensor, how: Reduction) -> None:
+        packing.combine((received, own) if self._me else (own, received), target, how)
 
     def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
         sending = root == self._me
