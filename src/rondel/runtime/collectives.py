@@ -62,6 +62,8 @@ def allreduce(
 
 def allreduce_in_place(group: Group, name: str | None, tensors: Sequence[Tensor], op: Op) -> Call:
     """Tensors that share memory, as tied weights do, are reduced as copies."""
+    if len(tensors) == 1:
+        return allreduce(group, name, tensors, tensors, op)
     _describe(tensors)
     if not layouts.overlap(tensors):
         return allreduce(group, name, tensors, tensors, op)
