@@ -3,7 +3,9 @@
 import itertools
 import math
 import os
+import queue
 import re
+import socket
 import subprocess
 import time
 
@@ -12,7 +14,10 @@ import torch
 import torch.distributed as dist
 
 import horovod.torch as hvd
+from rondel.agreement.client import MonitorClient
+from rondel.net import wire
 from rondel.runtime import job
+from rondel.runtime.engine import Engine
 from rondel.torch import overlap
 
 
@@ -142,3 +147,14 @@ def test_calls_on_one_small_tensor_see_each_others_results(ranks):
         return tensor.item()
 
     assert ranks(3, "hosts").run(body) == [27] * 3
+
+
+def test_an_idle_rank_notices_that_its_monitor_has_gone():
+    ours, theirs = socket.socketpair()
+    blamed = queue.SimpleQueue()
+    engine = Engine(
+        1, ["a", "b"], MonitorClient(1, wire.Channel(ours), int), lambda *cause: blamed.put(cause)
+    )
+    theirs.close()
+    assert blamed.get(timeout=30) == (1, "has lost its host's monitor process.")
+    engine.close()

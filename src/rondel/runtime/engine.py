@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from rondel.agreement import decisions, events, matcher, notes, reports
-from rondel.agreement.client import PATIENCE, Agreement
+from rondel.agreement.client import PATIENCE, Agreement, MonitorClient
 from rondel.agreement.decisions import Decision
 from rondel.agreement.events import Key, Spec
 from rondel.agreement.notes import Notes
@@ -156,8 +156,8 @@ class Engine:
         if call.key[2] is not None:
             self._names.add(call.key)
         self.idle = False
-        if call.spec[0] == events.P2P:
-            for peer in call.key[0] or self._everyone:
+        if call.spec[0] == events.P2P and not isinstance(self.log, MonitorClient):
+            for peer in call.key[0] or self._everyone:  # one may have deferred its half
                 if peer != self.rank:
                     self.log.wake(peer)
 
@@ -171,6 +171,7 @@ class Engine:
         if call.serial not in self._undecided or not self.lock.acquire(timeout=_TICK):
             return []
         try:
+            self._missing = queue.SimpleQueue()  # without a late answer to an earlier question
             self.log.append(events.encode(events.ASK, note=[self._serial - call.serial]))
         finally:
             self.lock.release()
@@ -471,7 +472,7 @@ class Engine:
                 woken = self.log.await_wakeup(1)
                 if woken and self._waiting:  # two threads would only pass the GIL back and forth
                     continue
-                if woken or not self.idle or self.log.wait(self.log.position(), 0, False):
+                if woken or not self.idle or self._await_entry(self.log.position(), 0, False):
                     position = self._advance()
                     while self._pending and not self._waiting:
                         if not self._await_entry(position or 0, _TICK, False):

@@ -24,7 +24,7 @@ class Group:
     ) -> None:
         self.engine, self.routes, self.members, self.size = engine, routes, members, len(members)
         self.index = members.index(engine.rank)
-        self._id = None if members == tuple(range(len(engine.hosts))) else members
+        self._id = None if self.size == len(engine.hosts) and members == tuple(range(self.size)) else members
         self._space = space
         self.owner = owner or (routes.new_owner(space, members) if space else members)  # of its connections
         self._transports: dict[torch.device, Transport] = {}
