@@ -1,6 +1,7 @@
 """What DistributedOptimizer, the broadcasts of state and SyncBatchNorm promise."""
 
 import gc
+import time
 import weakref
 
 import pytest
@@ -227,7 +228,10 @@ def test_a_dropped_model_and_its_optimizer_are_freed(ranks, op):
     def body():
         references = [each for _ in range(20) for each in train()]
         gc.collect()
-        return sum(each() is not None for each in references)
+        deadline = time.monotonic() + 10  # the health thread may be looking at the last call
+        while (alive := sum(each() is not None for each in references)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return alive
 
     assert ranks(2).run(body) == [0, 0]
 

@@ -96,7 +96,8 @@ class Relay:
         for rank in range(self._size):
             if rank not in self._posts:
                 self._on_left(rank, "was cut off when the host of rank 0 ended." if rank else "has died.")
-        self._on_verdict(list(self._records), ORPHANED, (0, self._matcher.left[0]))
+        for number in list(self._records):
+            self._orphan(number)
         for rank in self.leaving:
             self._down(rank, (decisions.LEFT, 0, None))
 
@@ -176,12 +177,18 @@ class Relay:
         for request in verdict.requests.values():
             self._record_of[request], head = number, request.token
         if self._cut_off:
-            return self._on_verdict([number], ORPHANED, (0, self._matcher.left[0]))
+            return self._orphan(number)
         if head not in self._heads:
             if len(self._heads) == _MOST_HEADS:
                 self._heads.clear()
             self._up(("head", self._heads.setdefault(head, len(self._heads)), head))
         self._up(("record", number, party, self._heads[head], note, specs))
+
+    def _orphan(self, number: int) -> None:
+        """End a record for lack of a sequencer."""
+        needs_rank_0 = 0 in self._matcher.members(self._records[number].key)
+        why = self._matcher.left[0] if needs_rank_0 else "has ended, and so has its host's sequencer."
+        self._on_verdict([number], ORPHANED, (0, why))
 
     def _deliver(self, verdict: Verdict, outcome: str, detail: Any) -> None:
         for rank, request in verdict.requests.items():

@@ -14,6 +14,7 @@ from typing import Any
 
 from rondel import settings
 from rondel.agreement import relay
+from rondel.agreement.client import MonitorClient
 from rondel.bootstrap import placement, tree
 from rondel.bootstrap.rendezvous import JobInfo
 from rondel.compat import stack_dump
@@ -189,7 +190,9 @@ class Health:
                 time.sleep(pause)
             elif lost := not self._monitor.receive(pause):
                 self._synced.set()
-                self._act("gone", engine.rank, "has lost its host's monitor process.")
+                # In shared memory the ranks can go on. A rank that uses another host's relay must not.
+                verb = "failed" if isinstance(engine.log, MonitorClient) and not self._left else "gone"
+                self._act(verb, engine.rank, "has lost its host's monitor process.")
             now = time.monotonic()
             waited, sampled = self._activity.sample(now - sampled), now
             if not raised and (raised := self._report_uncaught()):
