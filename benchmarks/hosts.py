@@ -172,7 +172,6 @@ def main():
     subset.add_argument("--dtypes", nargs="+", help="such as bfloat16")
     subset.add_argument("--ops", nargs="+", help="such as SUM or BXOR")
     subset.add_argument("--sizes", nargs="+", type=int, help="in bytes")
-    parser.add_argument("--strict", action="store_true", help="has no effect: a wrong result always fails")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"{min(unknown)!r} is not one of {', '.join(PARTS)}.")

@@ -38,7 +38,6 @@ def arguments():
     add("--steps", type=options.count, default=20_000, help="over which memory must stay flat")
     add("--plot", type=options.picture, default=str(HERE.parent / "build/bench.png"), help="where to draw")
     add("--json", type=Path, metavar="FILE", help="where to save the figures")
-    add("--strict", action="store_true", help="has no effect: a wrong result always fails")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"{min(unknown)!r} is not one of {', '.join(PARTS)}.")

@@ -8,6 +8,7 @@ ranks and relays take turns in this process, and move no tensors.
 import argparse
 import contextlib
 import json
+import marshal
 import multiprocessing
 import random
 import select
@@ -22,6 +23,7 @@ import torch
 import simulated_start
 from rondel.agreement import events, matcher, notes, reports
 from rondel.agreement.client import LONG_PATIENCE, MonitorClient
+from rondel.agreement.sequencer import Sequencer
 from rondel.agreement.server import Server
 from rondel.bench.display import figure_text, table
 from rondel.net import wire
@@ -45,6 +47,10 @@ def cpu_of(pid):
     )
 
 
+def hosts_of(counts):
+    return [[*range(sum(counts[:at]), sum(counts[: at + 1]))] for at in range(len(counts))]
+
+
 class Counted(wire.Channel):
     """A relay's end of its connection to the sequencer. The kernel counts the bytes and the messages."""
 
@@ -61,7 +67,7 @@ class Job:
     def __init__(self, counts, with_engine=False):
         self.size = sum(counts)
         wire.allow_connections(4 * self.size + 1024)
-        self.hosts = [[*range(sum(counts[:at]), sum(counts[: at + 1]))] for at in range(len(counts))]
+        self.hosts = hosts_of(counts)
         self.names = [f"node{at}" for at, count in enumerate(counts) for _ in range(count)]
         pairs = [socket.socketpair() for _ in range(self.size)]
         with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -160,6 +166,24 @@ def calls(counts, repeats, spread):
         return {"rank": rank} | {name: value / repeats for name, value in (totals() - before).items()}
 
 
+def matching(counts, repeats):
+    """The sequencer's own work for one call, with no sockets and no sleep between records."""
+    hosts, entry = hosts_of(counts), events.encode_head(events.FOLD, (None, "allreduce", "loss"), spec())
+    sent, times = [], []
+    sequencer = Sequencer(hosts, [""] * sum(counts), lambda _, message: sent.append(marshal.dumps(message)))
+    for ranks in hosts:
+        sequencer.handlers["head"](ranks[0], 0, entry)
+    for number in range(1, repeats + 1):
+        records = {r[0]: marshal.dumps(("record", number, r[0], 0, ("sum", [8.0]), None)) for r in hosts}
+        start = time.thread_time()
+        for host, record in records.items():
+            verb, *arguments = marshal.loads(record)
+            sequencer.handlers[verb](host, *arguments)
+        times.append(time.thread_time() - start)
+    assert len(sent) == repeats * len(hosts)
+    return statistics.median(times)
+
+
 def outside(counts, repeats):
     """The bytes that the last host exchanges with the sequencer for a call among all the others."""
     with contextlib.closing(Job(counts)) as job:
@@ -206,7 +230,7 @@ def report(counts, fault):
 def measure(counts, args):
     found = calls(counts, args.repeats, args.spread) if "calls" in args.parts else {}
     if "calls" in args.parts:
-        found["outside"] = outside(counts, args.repeats)
+        found |= {"outside": outside(counts, args.repeats), "matching": matching(counts, args.repeats)}
     if "reports" in args.parts:
         found |= {fault: report(counts, fault) for fault in ("mismatch", "deadlock")}
     if "start" in args.parts and len(set(counts)) == 1:
@@ -219,7 +243,8 @@ TABLES = {
     "One allreduce of a number": {
         "CPU of a rank, µs": ("rank", 1e6),
         "CPU of a relay, µs": ("relay", 1e6),
-        "CPU of the sequencer's monitor, µs": ("sequencer", 1e6),
+        "CPU of the first host's monitor, µs": ("sequencer", 1e6),
+        "sequencer without sockets, µs": ("matching", 1e6),
         "messages there": ("messages", 1),
         "bytes there": ("bytes", 1),
         "bytes at a host outside the group": ("outside", 1),
