@@ -1,9 +1,18 @@
+import gc
+
 import pytest
 
 from elastic.warm import interpreter
 from ranks import Pools
 
 pytest_plugins = ["cluster"]
+_ALSO_WITH_JOBS = (
+    "test_activity.py",
+    "test_cluster.py",
+    "test_docs.py",
+    "test_examples.py",
+    "test_surface.py",
+)
 
 
 @pytest.fixture(scope="session")
@@ -33,7 +42,8 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """`make test` runs the tests that start jobs and wait beside those that share ranks."""
+    gc.freeze()  # or each full collection would walk all that the test modules have imported
     for item in items:
         starts_jobs = item.path.parent.name in ("bootstrap", "data", "doctor", "elastic", "health", "launch")
-        starts_jobs |= item.path.name in ("test_cluster.py", "test_examples.py")
+        starts_jobs |= item.path.name in _ALSO_WITH_JOBS
         item.add_marker(pytest.mark.xdist_group("jobs" if starts_jobs else "calls"))

@@ -1,6 +1,7 @@
 """Real ranks under the real launcher, which stay up between tests, since importing torch is slow."""
 
 import contextlib
+import gc
 import os
 import pickle
 import subprocess
@@ -33,7 +34,7 @@ class Ranks:
             listener.listen(size)
             listener.settimeout(DEADLINE)
             self._launcher = launch([sys.executable, __file__, address], env=env, stdout=log, stderr=log)
-            self._links, self.alive = [], True
+            self._links, self._started, self.alive = [], [], True
             with self._reporting():
                 links = [Connection(listener.accept()[0].detach()) for _ in range(size)]
                 self._links = sorted(links, key=Connection.recv)
@@ -68,20 +69,24 @@ class Ranks:
                 assert not error, f"on rank {self._links.index(ready[0])}:\n{error}"
             return [results[link] for link in self._links]
 
+    def hang_up(self):
+        if self.alive and not self._started:
+            self._started = psutil.Process(self._launcher.pid).children(recursive=True)
+            for link in self._links:
+                link.close()
+
     def close(self):
         if not self.alive:
             return
+        self.hang_up()
         self.alive = False
-        started = psutil.Process(self._launcher.pid).children(recursive=True)
-        for link in self._links:
-            link.close()
         try:
             self._launcher.wait(20)
         except subprocess.TimeoutExpired:
             self._launcher.kill()
         self._folder.cleanup()
         deadline = time.monotonic() + 20
-        while left := [*filter(_running, started)]:
+        while left := [*filter(_running, self._started)]:
             assert time.monotonic() < deadline, left
             time.sleep(0.02)
 
@@ -148,6 +153,11 @@ class Pools(contextlib.ExitStack):
             self._running[key] = self.enter_context(contextlib.closing(self._start(size, transport)))
         return self._running[key]
 
+    def __exit__(self, *error):
+        for pool in self._running.values():  # so that they all end at the same time
+            pool.hang_up()
+        return super().__exit__(*error)
+
     def _start(self, size, transport):
         from cluster import Cluster, or_skip  # a plug-in, which pytest wants to be the first to import
 
@@ -163,8 +173,11 @@ class Pools(contextlib.ExitStack):
 
 
 def _serve(address):
+    gc.disable()  # collections take a third of the time that torch needs to load
     import horovod.torch as hvd
 
+    gc.freeze()
+    gc.enable()
     sys.path.append(str(Path(__file__).parents[1]))  # torch 2.8's compiler imports a function's module
     hvd.init()
     with Client(address) as link, contextlib.suppress(EOFError, ConnectionError):
@@ -182,3 +195,4 @@ def _serve(address):
 
 if __name__ == "__main__":
     _serve(sys.argv[1])
+    gc.freeze()  # and most of the time that it needs to end

@@ -25,6 +25,11 @@ _AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 APPENDED = 1  # as Log::kAppended
 
 
+def scaled(patience: float, members: int) -> float:
+    """How long to stay on the fast path. More members take longer to arrive, and leaving it costs CPU."""
+    return patience * min(members, 64) / 2
+
+
 class Log(Protocol):
     """Carries entries, and lets threads wait. See csrc/log.h."""
 
@@ -86,6 +91,7 @@ class MonitorClient:
 
     def attempt(self, entry: bytes, head: int, members: Sequence[int], patience: float) -> Notes | int:
         self.append(entry)
+        patience = scaled(patience, len(members))
         try:
             if not self.wait(self._position, patience) or self._decisions[0][:2] != (
                 RUN,

@@ -24,11 +24,6 @@ def _parties(members: Sequence[int]) -> Parties:
     return {rank: (rank,) for rank in members}
 
 
-def scaled(patience: float, members: int) -> float:
-    """How long to stay on the fast path. Leaving it costs a rank time in proportion to the members."""
-    return patience * min(members, 64) / 2
-
-
 class Replay:
     """An Agreement. Calls that take the fast path are never fed to it, and get no number."""
 
@@ -45,7 +40,7 @@ class Replay:
         return self._calls
 
     def attempt(self, entry: bytes, head: int, members: Sequence[int], patience: float) -> Notes | int:
-        found = self.log.agree(entry, head, len(members), scaled(patience, len(members)))
+        found = self.log.agree(entry, head, len(members), client.scaled(patience, len(members)))
         if isinstance(found, int):
             return found
         return {rank: events.decode_note(note) for rank, note in found.items()}

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rondel.agreement import events, replay
+from rondel.agreement import client, events
 from rondel.runtime import collectives
 from rondel.runtime.call import Call, keep_notes
 from rondel.runtime.group import Group
@@ -69,7 +69,7 @@ def prepare(
     entry, members = events.encode(events.POST, call.key, call.spec, note), host.transport(group.members)
     patience = group.engine.patience(call)
     native = _core.CachedCall(
-        host.log, members.native, entry, replay.scaled(patience, group.size), source.nbytes, target.nbytes
+        host.log, members.native, entry, client.scaled(patience, group.size), source.nbytes, target.nbytes
     )
     if op:
         native.reduce_with(shm.kernel(source.dtype, op.reduction(group.size)))
