@@ -34,6 +34,7 @@ sanitize:
 bench: venv
 	python benchmarks/run.py $(if $(HOROVOD),--horovod $(HOROVOD))
 	python benchmarks/scaling.py
+	python benchmarks/simulation.py
 	python benchmarks/cpu.py
 	rondel run -np 2 python benchmarks/health.py
 	python benchmarks/data.py
