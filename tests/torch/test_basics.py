@@ -108,14 +108,16 @@ def test_memory_does_not_grow_with_the_tensor_or_the_calls(ranks):
         hvd.allreduce_(large)
         hvd.allreduce_(large[:, 0])
         assert kilobytes("VmHWM") - before < 32_000
-        blocks = []
+        peaks = [0] * 6  # of each 1,000 steps, in which the bounded caches fill and empty
         for step in range(6000):
             optimizer.zero_grad()
             weight.sum().backward()
             optimizer.step()
             hvd.allreduce_(torch.ones(1), name=f"loss {step % 1500}")
-            blocks += [sys.getallocatedblocks()] * (step % 100 == 0)
-        assert max(blocks[40:]) < max(blocks[:30]) + 1000
+            if step % 4 == 0:  # off the fast path, as any call may be on a busy machine
+                hvd.synchronize(hvd.allreduce_async_(torch.ones(1), name=f"metric {step}"))
+            peaks[step // 1000] = max(peaks[step // 1000], sys.getallocatedblocks())
+        assert max(peaks[4:]) < max(peaks[:3]) + 1000, peaks
 
     ranks(2).run(body)
 
