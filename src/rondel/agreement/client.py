@@ -21,7 +21,6 @@ from rondel.net import wire
 PATIENCE = 0.003  # seconds after which a blocked rank says so, where that is cheap or is needed soon
 LONG_PATIENCE = 0.2  # otherwise. Ranks that arrive within this time of each other cost no extra message.
 _HURRY_SECONDS = 60
-_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 APPENDED = 1  # as Log::kAppended
 
 
@@ -91,12 +90,9 @@ class MonitorClient:
 
     def attempt(self, entry: bytes, head: int, members: Sequence[int], patience: float) -> Notes | int:
         self.append(entry)
-        patience = scaled(patience, len(members))
+        patience, agreed = scaled(patience, len(members)), (RUN, self._calls + 1)
         try:
-            if not self.wait(self._position, patience) or self._decisions[0][:2] != (
-                RUN,
-                self._calls + 1,
-            ):
+            if not self.wait(self._position, patience) or self._decisions[0][:2] != agreed:
                 return APPENDED
         except PeerError:  # `wait` will raise it again
             return APPENDED
@@ -132,7 +128,7 @@ class MonitorClient:
         data = wire.frame(entry)
         while data:
             try:
-                data = data[self.channel.socket.send(data, _AT_ONCE) :]
+                data = data[self.channel.socket.send(data, wire.AT_ONCE) :]
             except BlockingIOError:
                 self._tick()
                 wire.ready(self.channel.fileno(), select.POLLOUT, 0.1)

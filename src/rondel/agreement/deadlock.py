@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rondel.agreement.events import ANY_SOURCE, Key
-from rondel.agreement.matcher import DEADLOCK, DROPPED, Matcher
+from rondel.agreement.events import ANY_SOURCE, OFFER, Key
+from rondel.agreement.matcher import DEADLOCK, DROPPED, Matcher, Request
 
 
 class Wait(NamedTuple):
@@ -19,6 +19,10 @@ class Wait(NamedTuple):
     optional: bool
     alone: bool  # no other thread of the rank may make a call
     line: str
+
+    @classmethod
+    def of(cls, request: Request, turn: int, alone: bool, line: str) -> "Wait":
+        return cls(request.key, turn, request.spec[0], request.kind == OFFER, alone, line)
 
 
 Waits = dict[int, Wait]

@@ -249,8 +249,7 @@ class Relay:
         """The number of its record, or else 0; its serial; and a Wait whose turn counts on this host."""
         number = self._record_of.get(request, 0)
         turn = 0 if number else self._matcher.turn(request)
-        wait = Wait(request.key, turn, request.spec[0], request.kind == events.OFFER, alone, line)
-        return number, request.serial, tuple(wait)
+        return number, request.serial, tuple(Wait.of(request, turn, alone, line))
 
     def _send_snapshot(self) -> None:
         """Tell the sequencer of long waits, and of old calls that lack a member on this host."""

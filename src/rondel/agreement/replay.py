@@ -118,7 +118,7 @@ class Replay:
         if len(matcher.open) < 2:
             return []
         waits = {
-            rank: Wait(each.key, matcher.turn(each), each.spec[0], each.kind == events.OFFER, alone, line)
+            rank: Wait.of(each, matcher.turn(each), alone, line)
             for rank, (each, alone, line) in self._waiting.items()
         }
         self._stuck, outcome, ended = deadlock.search(waits, matcher, matcher.posted)

@@ -2,7 +2,6 @@
 
 import marshal
 import select
-import socket
 import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -13,7 +12,6 @@ from rondel.agreement.sequencer import Sequencer
 from rondel.net import wire
 
 TICK_SECONDS = 0.2
-_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _SEARCH_SHARE = 0.2  # of the sequencer's time, at most, goes to the deadlock search
 
 
@@ -143,6 +141,6 @@ class Server:
 
     def _write(self, peer: int, data: bytes | bytearray) -> int:
         try:
-            return self._channels[peer].socket.send(data, _AT_ONCE)
+            return self._channels[peer].socket.send(data, wire.AT_ONCE)
         except OSError:  # full; or closed, which reading will show
             return 0

@@ -21,6 +21,7 @@ from collections.abc import Callable, Sequence
 
 UNIX = "\0"  # starts the address of an abstract Unix socket, which needs no port
 MAX_MESSAGE = 1 << 30
+AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)  # the flags of a send that must not block
 MAX_DESCRIPTORS = 253  # with one message: Linux's SCM_MAX_FD
 _READ_BYTES = 1 << 16
 _FD_BYTES = socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)
