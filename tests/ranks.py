@@ -124,20 +124,29 @@ def on_hosts(cluster, size, engine):
     return pool
 
 
-def on_gpus(size, how):
-    """`how` is "shared gpu" or "nccl". With too few GPUs, NCCL is told that the ranks' hosts differ."""
+def on_gpus(size, how, **env):
+    """`how` is "shared gpu" or "nccl". With too few GPUs, NCCL is told that the ranks' hosts differ.
+
+    Where there is none, each rank gets a simulated one.
+    """
     import torch
 
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+    import simulated_gpu
+
+    if simulate := not torch.cuda.is_available():
+        if why := simulated_gpu.obstacle():
+            pytest.skip(f"there is no GPU, and {why}")
+        simulated_gpu.build()
 
     def prepare():
         rank = int(os.environ["HOROVOD_RANK"])
+        if simulate:
+            return simulated_gpu.install("shared" if how == "shared gpu" else None)
         if how == "nccl" and torch.cuda.device_count() < size:
             os.environ.update(NCCL_HOSTID=str(rank), NCCL_SOCKET_IFNAME="lo")
         torch.cuda.set_device(rank % torch.cuda.device_count() if how == "nccl" else 0)
 
-    pool = local(size)
+    pool = local(size, **env)
     pool.run(prepare)
     return pool
 
