@@ -33,6 +33,7 @@ transport = partial(_choice, "RONDEL_TRANSPORT", "auto", "shm", "gloo", "mpi")
 kernels = partial(_choice, "RONDEL_KERNELS", "avx512", "avx2", "portable")  # the widest that may be used
 heartbeat_timeout = partial(_seconds, "RONDEL_HEARTBEAT_SECONDS", 30)  # until a silent host counts as lost
 grace_time = partial(_seconds, "RONDEL_GRACE_SECONDS", 25)  # for ranks to save and end after a signal
+adopt = partial(_switch, "RONDEL_ADOPT")  # run groups that ask for Gloo or NCCL on rondel
 elastic = partial(_switch, "HOROVOD_ELASTIC")
 elastic_timeout = partial(_seconds, "HOROVOD_ELASTIC_TIMEOUT", 600)  # to wait for enough slots
 

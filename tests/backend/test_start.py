@@ -72,7 +72,7 @@ def test_the_entry_point_spares_the_import_and_leaves_other_backends_as_they_wer
     """
     lines = output(sys.executable, "-c", program).splitlines()
     assert [line for line in lines if not line.startswith("[Gloo]")] == [
-        "backend compat compat.registration errors text text.messages",
+        "backend compat compat.adoption compat.registration errors settings text text.messages",
         "True",
         "gloo",
         "rondel 1 4.0",

@@ -4,12 +4,25 @@
 and imports torch only after `_register` exists. The backend itself loads when a group is made.
 """
 
+import atexit
+import os
 from importlib import import_module
+from typing import Any
 
+from rondel import settings
+from rondel.compat import adoption
 from rondel.compat.registration import LazyBackend
 from rondel.text.messages import say_once
 
 __all__: list[str] = []
+
+
+def _create(options: Any) -> Any:
+    return import_module("rondel.backend.start").create(options)
+
+
+def _rendezvous(url: str) -> Any:
+    return import_module("rondel.backend.start").rendezvous(url)
 
 
 def _register() -> None:
@@ -17,11 +30,11 @@ def _register() -> None:
         import torch.distributed as dist
 
         if dist.is_available() and "rondel" not in dist.Backend.backend_list:
-            LazyBackend(
-                "rondel",
-                lambda options: import_module("rondel.backend.start").create(options),
-                lambda url: import_module("rondel.backend.start").rendezvous(url),
-            )
+            LazyBackend("rondel", _create, _rendezvous)
+            if settings.adopt():
+                adoption.adopt(_rendezvous)
+            elif "RONDEL_STORE" in os.environ and os.environ.get("HOROVOD_RANK") == "0":
+                atexit.register(adoption.suggest)
     except Exception as error:
         say_once(f"could not register the torch.distributed backend: {error!r}")
 
