@@ -48,7 +48,7 @@ def test_flags_become_the_ranks_variables():
     made = job(
         "-np 1 --timeline-filename t.json --no-stall-check --stall-check-warning-time-seconds 5 --tcp "
         "--stall-check-shutdown-time-seconds=0 --start-timeout 600 --network-interface a,b "
-        "--network-interfaces c --mpi-args='-x NCCL_DEBUG=INFO -x PATH' x"
+        "--network-interfaces c --adopt --mpi-args='-x NCCL_DEBUG=INFO -x PATH' x"
     )
     assert made.start_timeout == 600
     assert made.variables == {
@@ -59,6 +59,7 @@ def test_flags_become_the_ranks_variables():
         "HOROVOD_START_TIMEOUT": "600",
         "HOROVOD_GLOO_IFACE": "a,b,c",
         "NCCL_SOCKET_IFNAME": "a,b,c",
+        "RONDEL_ADOPT": "1",
         "NCCL_IB_DISABLE": "1",
         "NCCL_DEBUG": "INFO",
     }
@@ -72,10 +73,24 @@ def test_flags_become_the_ranks_variables():
         ("-Hlocalhost:1, localhost:2 python", ["localhost"] * 3, "python"),
         ("--slots 2 -H localhost python", ["localhost"] * 2, "python"),
         ("-np 1 A=b python", ["localhost"], "env A=b python"),
+        ("--standalone --nproc_per_node=2 -m a.b -m 1", ["localhost"] * 2, f"{sys.executable} -m a.b -m 1"),
+        ("--nproc-per-node cpu x", ["localhost"] * len(os.sched_getaffinity(0)), "x"),
+        ("--nproc-per-node 2 -H localhost:9,127.0.0.1 x", ["localhost"] * 2 + ["127.0.0.1"] * 2, "x"),
+        ("--nnodes=1 -H localhost:2,127.0.0.1 x", ["localhost"] * 2, "x"),
     ],
 )
 def test_the_command_begins_at_the_first_word_that_is_no_option(line, hosts, command):
     assert (job(line).hosts, job(line).command) == (hosts, command.split())
+
+
+@pytest.mark.parametrize(
+    ("mode", "text", "python"), [(0o644, "#!/bin/sh", True), (0o755, "", True), (0o755, "#!/bin/sh", False)]
+)
+def test_a_script_gets_python_unless_it_runs_by_itself(mode, text, python, tmp_path):
+    (tmp_path / "t.py").write_text(text)
+    (tmp_path / "t.py").chmod(mode)
+    assert job("-np 1 ./t.py a").command == [*[sys.executable] * python, "./t.py", "a"]
+    assert job("-np 1 t.py").command == [sys.executable, "t.py"]
 
 
 def test_flags_beat_the_config_file_wherever_they_stand(tmp_path, capsys):
@@ -120,6 +135,11 @@ def test_any_spelling_of_a_config_file_gives_the_same_settings(tmp_path):
         ("x", "", "say how many ranks"),
         ("-np 2", "", "no command"),
         ("-np 0 x", "", "'0' is not a whole number from 1"),
+        ("--nproc-per-node many x", "", "'many' is not a whole number"),
+        ("--nnodes 2 --nproc-per-node 2 x", "", "--nnodes 2 needs more hosts than 1"),
+        ("--nproc-per-node 2 --node_rank 1 x", "", "--node_rank is not needed: start the launcher once"),
+        ("--nproc-per-node 2 --rdzv-endpoint=a:1 x", "", "set RONDEL_ADOPT=1"),
+        ("--nproc-per-node 2 --host-discovery-script s x", "", "Drop --nproc-per-node"),
         ("-np 1 --bogus x", "", "--bogus"),
         ("-np 1 --cycle-time-ms=-1 x", "", "'-1' is not a number of 0 or more"),
         ("-np 1 --gloo --mpi x", "", "exclude each other"),
@@ -172,6 +192,7 @@ def test_an_allocation_supplies_what_the_line_leaves_out(monkeypatch, capsys):
     assert where("x") == ("n09 n09 n10 n10 n11 n11 gpu", True)
     assert where("-np 3 x") == ("n09 n09 n10", True)
     assert where("-np 2 x") == ("n09 n09", False)
+    assert where("--nproc-per-node 3 --nnodes 2 x") == ("n09 n09 n09 n10 n10 n10", True)
     assert capsys.readouterr().err == ""
     assert where("-np 8 x") == (" ".join(["localhost"] * 8), False)
     assert "fewer than 8 tasks, so all ranks run on this host" in capsys.readouterr().err
@@ -189,6 +210,10 @@ def test_an_lsf_job_supplies_its_hosts(monkeypatch):
     monkeypatch.setattr("rondel.launch.hosts.is_local", lambda name: False)
     monkeypatch.setenv("LSB_MCPU_HOSTS", "a 2 b 1 ")
     assert job("x").hosts == ["a", "a", "b"]
+    monkeypatch.setenv("LSB_MCPU_HOSTS", "a 32 b 32 c 64")
+    assert job("-np 4 x").hosts == ["a", "b", "c", "c"]
+    assert job("--nproc-per-node 2 x").hosts == list("aabbcc")
+    assert job("-np 2 -H a:2,b:2 x").hosts == ["a", "a"]
 
 
 @pytest.mark.parametrize(("flag", "said"), [("-v", "0.28.1\n"), ("-cb", "[X] PyTorch"), ("-h", "--hostfile")])

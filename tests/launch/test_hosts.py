@@ -122,5 +122,5 @@ def test_ranks_fill_the_hosts_in_order():
 
 
 def test_local_and_cross_ranks_count_uneven_hosts():
-    places = [slot[3:] for slot in hosts.place(["a", "b", "b", "c", "a"])]
+    places = [slot[3:7] for slot in hosts.place(["a", "b", "b", "c", "a"])]
     assert places == [(0, 2, 0, 3), (0, 2, 1, 3), (1, 2, 0, 2), (0, 1, 2, 3), (1, 2, 1, 2)]

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import signal
@@ -26,6 +27,37 @@ def test_each_rank_learns_its_place(launcher, script):
         assert (env["MASTER_ADDR"], env["MASTER_PORT"]) == ("127.0.0.1", got[0]["MASTER_PORT"])
         assert env["PYTHONUNBUFFERED"] == "1"
     assert len(got) == 3
+
+
+def test_a_script_gets_each_variable_that_torchrun_sets(cluster, tmp_path):
+    (path := tmp_path / "show.py").write_text(
+        "import json, os; os.write(1, json.dumps(dict(os.environ)).encode() + b'\\n')"
+    )
+
+    def seen(*words):
+        lines = cluster.run("node1", *words, path, check=True).stdout.splitlines()
+        return sorted(map(json.loads, lines), key=lambda env: env["RANK"])
+
+    flags = "--nproc-per-node=2", "--max-restarts=3"
+    ours = PYTHON, "-m", "rondel", "run", "--no-prefix", *flags
+    (plain,) = cluster.run("node1", PYTHON, path, check=True).stdout.splitlines()
+    optional = {"TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_SIGNALS_TO_HANDLE"}  # between torchrun's own parts
+    own = {
+        "MASTER_ADDR",
+        "MASTER_PORT",
+        "TORCHELASTIC_RUN_ID",
+        "TORCHELASTIC_USE_AGENT_STORE",
+        "OMP_NUM_THREADS",
+    }
+    torchrun = seen(PYTHON, "-m", "torch.distributed.run", "--standalone", *flags)
+    for want, got in zip(torchrun, seen(*ours), strict=True):
+        names = want.keys() - json.loads(plain).keys() - optional
+        assert len(names) > 12 and names <= got.keys()
+        assert {name: got[name] for name in names - own} == {name: want[name] for name in names - own}
+    spread = seen(*ours, "-H", "node1,node2")
+    places = [env["GROUP_RANK"] + env["NODE_RANK"] + env["GROUP_WORLD_SIZE"] for env in spread]
+    assert places == ["002", "002", "112", "112"]
+    assert len({env["TORCHELASTIC_RUN_ID"] for env in spread}) == 1
 
 
 def test_arguments_and_variables_arrive_intact(launcher, script):

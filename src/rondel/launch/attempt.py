@@ -15,7 +15,7 @@ from rondel.launch import blame
 from rondel.launch.agent_link import AgentLink
 from rondel.launch.agent_pool import AgentPool
 from rondel.launch.blame import Blame, Exit
-from rondel.launch.job_spec import JobSpec, cores, passed_on, portable
+from rondel.launch.job_spec import JobSpec, cores, for_attempt, passed_on, portable
 from rondel.launch.output import Output
 from rondel.system import machine
 
@@ -27,7 +27,7 @@ KILL_SECONDS = 3.0
 
 class Attempt:
     def __init__(self, job: JobSpec, output: Output, restarts: int) -> None:
-        self.job = replace(job, variables={**job.variables, "RONDEL_RESTART_COUNT": str(restarts)})
+        self.job = for_attempt(job, restarts)
         self.output, self._environment = output, passed_on(job, remote=False)
         self.pool = AgentPool(self.job, output, {"exit": self._on_exit, "hung": self.on_hung})
         self.store = self.pool.store

@@ -30,6 +30,10 @@ def _number(kind: type, least: float = 0, most: float = math.inf) -> Callable[[s
 _WHOLE, _REAL, _RANKS = _number(int), _number(float), _number(int, 1, hosts.MAX_RANKS)
 
 
+def _ranks_or_devices(text: str) -> int | str:
+    return text if text in ("gpu", "cpu", "auto") else int(_RANKS(text))
+
+
 class _Flag(NamedTuple):
     names: str  # the last is the one that messages use
     kind: Callable[[str], Any] | None  # None for a switch
@@ -62,6 +66,11 @@ _HONOURED = (
     _Flag("-H --hosts", str, "hosts and their slots: node1:4,node2:4 or node[1-2]:4", shown="LIST"),
     _Flag("-hostfile --hostfile", str, "the same from a file, `node1 slots=4` on each line", shown="FILE"),
     _Flag("--slots-per-host", _RANKS, "slots of a host that is listed without any (1)"),
+    _Flag("--nproc_per_node --nproc-per-node", _ranks_or_devices,
+          "ranks on every host, whatever its slots; or gpu, cpu or auto, which count this machine's"),
+    _Flag("--nnodes", _RANKS, "use only the first N hosts"),
+    _Flag("-m --module", None, "COMMAND is a Python module, as for python -m"),
+    _Flag("--adopt", None, "run the process groups of a script that asks for gloo or nccl on rondel"),
     _Flag("-p --ssh-port", _number(int, 1, 65535), "port of sshd on the other hosts", shown="PORT"),
     _Flag("-i --ssh-identity-file", str, "private key for ssh", shown="FILE"),
     _Flag("--network-interface --network-interfaces", str,
@@ -105,6 +114,7 @@ _ELASTIC = (
 )
 _NOT_NEEDED = (  # the help text is the reason
     _Flag("--gloo", None, "Gloo is the default between hosts, and shared memory inside one"),
+    _Flag("--standalone", None, "the ranks always meet through the launcher"),
     _Flag("--jsrun", None, "the hosts of an LSF job are reached with ssh"),
     _Flag("--disable-cache", None, "hosts are checked at every start"),
     _Flag("--fusion-threshold-mb", _REAL, _FUSION, "params.fusion_threshold_mb"),
@@ -135,7 +145,7 @@ _GROUPS = {
     "the job": _HONOURED,
     "recovery": _RECOVERY,
     "elastic jobs (the first two options make one)": _ELASTIC,
-    "accepted from Horovod, and not needed because": _NOT_NEEDED,
+    "accepted from horovodrun and torchrun, and not needed because": _NOT_NEEDED,
 }
 _DESCRIPTION = """\
 Run COMMAND once for each rank, and end all ranks when one fails.
@@ -143,6 +153,7 @@ Run COMMAND once for each rank, and end all ranks when one fails.
   %(prog)s -np 4 python train.py                # on this machine
   %(prog)s -H node1:4,node2:4 python train.py   # over ssh
   %(prog)s python train.py                      # in a Slurm allocation
+  %(prog)s --adopt --nproc-per-node 4 train.py  # in torchrun's place
 
 Other hosts need a login that asks no questions, and this Python and the
 working directory at the same paths."""
@@ -153,6 +164,11 @@ was lost; 2 for a wrong option; 128 + N after signal N."""
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if flag := re.search(r"--(node.rank|master.(addr|port)|rdzv.\w+)", message):
+            raise UsageError(
+                f"{flag[0]} is not needed: start the launcher once, with -H or in an allocation, and it "
+                "reaches all hosts. To keep one torchrun on each host instead, set RONDEL_ADOPT=1 for it."
+            )
         raise UsageError(f"{message}.")
 
 

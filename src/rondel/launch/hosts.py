@@ -27,7 +27,7 @@ class Host(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """A rank's place. Each field is also a variable: HOROVOD_ and its name in capitals."""
+    """A rank's place."""
 
     hostname: str
     rank: int
@@ -36,6 +36,8 @@ class Slot(NamedTuple):
     local_size: int
     cross_rank: int
     cross_size: int
+    node_rank: int
+    nodes: int
 
 
 def _is_ipv6(text: str) -> bool:
@@ -133,15 +135,23 @@ def fill(hosts: Sequence[Host], size: int | None) -> list[str]:
     return list(itertools.islice((host.name for host in hosts for _ in range(host.slots)), size))
 
 
+def spread(hosts: Sequence[Host], size: int) -> list[str]:
+    """The host of each of `size` ranks, in proportion to the hosts' slots."""
+    every = fill(merge(hosts), None)
+    return [every[(2 * rank + 1) * len(every) // (2 * size)] for rank in range(size)]
+
+
 def place(names: Sequence[str]) -> list[Slot]:
     """The place of each rank, given its host."""
     counters: defaultdict[str | int, Iterator[int]] = defaultdict(itertools.count)  # by host, by local rank
     local_ranks = [next(counters[name]) for name in names]
     local_sizes, cross_sizes = Counter(names), Counter(local_ranks)
-    return [
-        Slot(name, rank, len(names), local, local_sizes[name], next(counters[local]), cross_sizes[local])
-        for rank, (name, local) in enumerate(zip(names, local_ranks, strict=True))
-    ]
+    nodes = {name: (index, len(local_sizes)) for index, name in enumerate(local_sizes)}
+    slots = []
+    for rank, (name, local) in enumerate(zip(names, local_ranks, strict=True)):
+        cross = next(counters[local]), cross_sizes[local]
+        slots.append(Slot(name, rank, len(names), local, local_sizes[name], *cross, *nodes[name]))
+    return slots
 
 
 def is_local(name: str) -> bool:

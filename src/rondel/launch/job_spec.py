@@ -3,8 +3,9 @@
 import math
 import os
 import re
+import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rondel.launch.hosts import Host, Slot
 from rondel.system.machine import Share
@@ -55,6 +56,7 @@ class JobSpec:
     durable: bool = False  # whether the ranks have a directory for checkpoints
     grace_time: float = 25
     hang_time: float = math.inf
+    run_id: str = field(default_factory=lambda: str(uuid.uuid4()), compare=False)
 
     @property
     def size(self) -> int:
@@ -90,11 +92,28 @@ def passed_on(job: JobSpec, remote: bool) -> dict[str, str]:
 
 
 def identity(slot: Slot) -> dict[str, str]:
-    values = {f"HOROVOD_{name.upper()}": value for name, value in slot._asdict().items()}
+    """A rank's place, in the variables of horovodrun and of torchrun."""
+    fields = "hostname", "rank", "size", "local_rank", "local_size", "cross_rank", "cross_size"
+    values = {f"HOROVOD_{name.upper()}": getattr(slot, name) for name in fields}
     values |= {"HOROVOD_CONTROLLER": "gloo", "HOROVOD_CPU_OPERATIONS": "gloo"}
     values |= {"RANK": slot.rank, "WORLD_SIZE": slot.size}
     values |= {"LOCAL_RANK": slot.local_rank, "LOCAL_WORLD_SIZE": slot.local_size}
+    values |= {"GROUP_RANK": slot.node_rank, "NODE_RANK": slot.node_rank, "GROUP_WORLD_SIZE": slot.nodes}
+    values |= {"ROLE_NAME": "default", "ROLE_RANK": slot.rank, "ROLE_WORLD_SIZE": slot.size}
     return {name: str(value) for name, value in values.items()}
+
+
+def for_attempt(job: JobSpec, restarts: int) -> JobSpec:
+    values = {"RONDEL_RESTART_COUNT": str(restarts)}
+    if not job.mpi_ranks:  # mpirun's ranks have none of torchrun's variables
+        values |= {
+            "TORCHELASTIC_RUN_ID": job.run_id,
+            "TORCHELASTIC_RESTART_COUNT": str(restarts),
+            "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
+            "TORCHELASTIC_USE_AGENT_STORE": "False",  # rank 0 serves torch's store
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
+        }
+    return replace(job, variables={**values, **job.variables})
 
 
 def cores(

@@ -1,50 +1,20 @@
-"""Turns the flags, and the allocation that the launcher finds itself in, into a job."""
+"""Turns the flags into a job."""
 
 import math
 import os
 import re
 import shlex
+import shutil
+import sys
 from argparse import Namespace
 
 from rondel import settings
 from rondel.bootstrap import placement
-from rondel.launch import hosts, mpi
+from rondel.launch import allocation, hosts, mpi
 from rondel.launch.flags import UsageError
 from rondel.launch.hosts import Host
 from rondel.launch.job_spec import Elastic, JobSpec
 from rondel.text.messages import say
-
-
-def _hosts(options: Namespace, slurm: list[Host]) -> list[Host]:
-    if options.hosts is None and options.hostfile is None:
-        return _default_hosts(options.num_proc, slurm)
-    slots = options.slots_per_host or 1
-    try:
-        if options.hosts is not None:
-            listed = hosts.parse_list(options.hosts, slots)
-        else:
-            listed = hosts.parse_file(hosts.read_text(options.hostfile), slots)
-        if not listed:
-            raise ValueError("names no host.")
-    except ValueError as error:
-        raise UsageError(f"{options.hostfile or '-H'}: {error}") from None
-    return listed
-
-
-def _default_hosts(size: int | None, slurm: list[Host]) -> list[Host]:
-    lsf = re.sub(r"(\S+)\s+(\d+)", r"\1:\2", os.environ.get("LSB_MCPU_HOSTS", ""))
-    allocation = slurm or hosts.parse_list(lsf)
-    outer = placement.launched() if slurm else None
-    if outer and outer.launcher == "srun" and outer.size > 1:  # each task would take the whole allocation
-        if size is None:
-            raise UsageError("srun has started several tasks already. Use either srun or rondel run.")
-    elif allocation and sum(host.slots for host in allocation) >= (size or 0):
-        return allocation
-    elif len(allocation) > 1:
-        say(f"the allocation has fewer than {size} tasks, so all ranks run on this host. -H spreads them.")
-    if size is None:
-        raise UsageError("say how many ranks to start, as in -np 4, or where, with -H or --hostfile.")
-    return [Host("localhost", size)]
 
 
 def _elastic(options: Namespace, slurm: list[Host]) -> Elastic:
@@ -57,8 +27,10 @@ def _elastic(options: Namespace, slurm: list[Host]) -> Elastic:
         raise UsageError("--blacklist-cooldown-range takes the shorter time first.")
     script, listed = options.host_discovery_script, []
     if script is None:
-        listed = hosts.merge(_hosts(options, slurm))
+        listed = hosts.merge(allocation.slots(options, slurm))
         hosts.fill(listed, first)
+    elif options.nproc_per_node or options.nnodes:
+        raise UsageError("a discovery script gives the hosts and slots. Drop --nproc-per-node and --nnodes.")
     elif not script.strip():
         raise UsageError("--host-discovery-script is empty. Give a command that prints the hosts.")
     elif os.path.isfile(script) and "/" not in script:  # a shell would look for it on PATH only
@@ -86,6 +58,7 @@ def _variables(options: Namespace) -> dict[str, str]:
         "HOROVOD_STALL_CHECK_DISABLE": None if options.stall_check is None else int(not options.stall_check),
         "HOROVOD_STALL_CHECK_TIME_SECONDS": options.stall_check_warning_time_seconds,
         "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": options.stall_check_shutdown_time_seconds,
+        "RONDEL_ADOPT": options.adopt and 1,
         "NCCL_IB_DISABLE": options.tcp and 1,
         "HOROVOD_ELASTIC": 1 if options.elastic else None,
         "RONDEL_CHECKPOINT_DIR": checkpoints and os.path.abspath(os.path.expanduser(checkpoints)),
@@ -106,13 +79,28 @@ def _words(flag: str, text: str | None) -> list[str]:
         raise UsageError(f"{flag}={text!r}: {error}.") from None
 
 
+def _runs_by_itself(script: str) -> bool:
+    if not (path := shutil.which(script)):
+        return False
+    with open(path, "rb") as file:
+        return file.read(2) == b"#!"
+
+
+def _command(options: Namespace) -> list[str]:
+    if not (words := options.command):
+        raise UsageError("there is no command to run. Try: -np 2 python train.py")
+    if options.module:
+        return [sys.executable, "-m", *words]
+    if re.match(r"[A-Za-z_]\w*=", words[0]):  # as a shell would read it
+        return ["env", *words]
+    if words[0].endswith(".py") and os.path.isfile(words[0]) and not _runs_by_itself(words[0]):
+        return [sys.executable, *words]
+    return list(words)
+
+
 def plan(options: Namespace) -> JobSpec:
     """Raises UsageError, and says which flags will have no effect."""
-    if not options.command:
-        raise UsageError("there is no command to run. Try: -np 2 python train.py")
-    command = options.command
-    if re.match(r"[A-Za-z_]\w*=", command[0]):  # as a shell would read it
-        command = ["env", *command]
+    command = _command(options)
     if options.ssh_identity_file and not os.path.exists(os.path.expanduser(options.ssh_identity_file)):
         raise UsageError(f"the ssh key {options.ssh_identity_file} does not exist.")
     try:
@@ -121,7 +109,7 @@ def plan(options: Namespace) -> JobSpec:
         if elastic:  # in an allocation, a discovery script can list only that allocation's hosts
             names = [host.name for host in elastic.hosts or slurm] or ["localhost"]
         else:
-            names = hosts.fill(_hosts(options, slurm), options.num_proc)
+            names = allocation.rank_hosts(options, slurm)
         grace_time = settings.grace_time() if options.grace_time is None else options.grace_time
         hang_time = _hang_time(options)
         start_timeout = options.start_timeout or settings.launch_timeout()
