@@ -7,7 +7,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format installable sanitize bench soak faults check venv
+.PHONY: openmpi4 demo test lint format installable sanitize bench soak faults check venv
 
 demo: venv
 	horovodrun -np 2 python examples/fashion_mnist.py
@@ -46,6 +46,10 @@ faults: venv
 	pytest tests/health/faults.py
 
 check: lint sanitize installable test
+
+# An Open MPI 4 that bundles its PMIx, for one test.
+openmpi4: venv
+	micromamba create --quiet --yes --prefix $(abspath $(VENV))/openmpi4 --channel conda-forge openmpi=4.1
 
 venv: $(READY)
 

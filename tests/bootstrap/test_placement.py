@@ -31,16 +31,35 @@ def given(monkeypatch):
         (f"{STEP} {TORCHRUN}", ("torchrun", 1, 4, 2)),
         (f"{STEP} {OPEN_MPI}", ("Open MPI", 2, 3, 1)),
         (f"{OPEN_MPI} {TORCHRUN}", ("torchrun", 1, 4, 2)),
-        (f"{STEP} PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", ("MPICH", 1, 2, 2)),
+        (f"{STEP} PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", ("MPICH", 1, 2, 2, 1)),
         ("MV2_COMM_WORLD_RANK=1 MV2_COMM_WORLD_SIZE=2", ("MVAPICH", 1, 2, None)),
         ("PALS_RANKID=3 PMI_SIZE=4 PALS_LOCAL_SIZE=2", ("PALS", 3, 4, 2)),
         (f"{TORCHRUN} {STEP} RONDEL_STORE=x HOROVOD_RANK=5 HOROVOD_SIZE=6", ("rondel", 5, 6, None)),
         ("RANK=1 WORLD_SIZE=2", ("env", 1, 2, None)),
+        ("RANK=1 WORLD_SIZE=2 LOCAL_RANK=-1", ("env", 1, 2, None)),
+        (f"{STEP} FLUX_TASK_RANK=3 FLUX_JOB_SIZE=4 FLUX_TASK_LOCAL_ID=1 PMI_RANK=3", ("Flux", 3, 4, None, 1)),
     ],
 )
 def test_the_innermost_launcher_gives_all_values(given, variables, want):
     given(variables)
     assert placement.launched() == Placement(*want)
+
+
+@pytest.mark.parametrize(
+    "mark",
+    ["PMIX_RANK=0", "JSM_NAMESPACE_RANK=2", "ALPS_APP_PE=1", "_CONDOR_PROCNO=1", "JOB_COMPLETION_INDEX=1"],
+)
+def test_a_task_of_an_unknown_launcher_says_that_it_runs_alone(given, mark, capsys):
+    given(f"{mark} RANK=0 WORLD_SIZE=1")
+    assert placement.launched().size == 1 and not capsys.readouterr().err
+    given(mark)
+    assert placement.launched().size == 1
+    assert f"runs alone, though {mark} suggests a launcher" in capsys.readouterr().err
+
+
+def test_variables_that_only_look_like_a_launchers_are_passed_over(given, capsys):
+    given("LORA_RANK=8 LOCAL_RANK=0 SLURM_PROCID=0 SLURM_ARRAY_TASK_ID=3 MY_RANK=first")
+    assert placement.launched().size == 1 and not capsys.readouterr().err
 
 
 def test_an_incomplete_launcher_is_passed_over_aloud(given, capsys):
@@ -55,6 +74,7 @@ def test_an_incomplete_launcher_is_passed_over_aloud(given, capsys):
         ("RANK=x WORLD_SIZE=2", "RANK='x'"),
         ("RANK=-1 WORLD_SIZE=2", "RANK='-1'"),
         ("RANK=2 WORLD_SIZE=2", "RANK=2"),
+        ("PALS_RANKID=1 PALS_LOCAL_SIZE=2", "--env PMI_SIZE="),
     ],
 )
 def test_a_bad_variable_is_named(given, variables, words):

@@ -227,6 +227,63 @@ def test_open_mpi_needs_no_shared_disk_and_mpi_still_works(cluster, steps):
     ]
 
 
+def test_open_mpi_with_a_bundled_pmix_needs_no_shared_disk(cluster):
+    prefix = Path(sys.prefix, "openmpi4")
+    if not (prefix / "bin/mpirun").exists():
+        pytest.skip("needs conda-forge's Open MPI 4: make openmpi4")
+    assert not list(prefix.glob("lib/libpmix*"))
+    line = [
+        prefix / "bin/mpirun",
+        "-np",
+        "3",
+        "-H",
+        "node2:2,node3:1",
+        *NO_SHARED_DISK,
+        *MEET,
+        "meet",
+        "meet",
+    ]
+    assert [each["hosts"] for each in shown(cluster, *line)] == [[[0, 1], [2]]] * 2
+
+
+def test_the_tasks_of_a_flux_job_meet(cluster, tmp_path):
+    """With the variables of flux-environment(7), set by hand."""
+    job = ["env", "-C", tmp_path, "FLUX_JOB_SIZE=2", "FLUX_TASK_LOCAL_ID=0"]
+    other = cluster.start("node2", *job, "FLUX_JOB_ID=ƒ3ET", "FLUX_TASK_RANK=1", *MEET, "meet")
+    (got,) = shown(cluster, *job, "FLUX_JOB_ID=ƒ3ET", "FLUX_TASK_RANK=0", *MEET, "meet")
+    other.communicate(timeout=60)
+    assert (got["launcher"], got["hosts"]) == ("Flux", [[0], [1]])
+    (unnamed,) = shown(cluster, *job, "FLUX_TASK_RANK=1", *MEET, "meet")
+    assert "gives its job no name" in unnamed["error"]
+
+
+def test_pods_on_one_hosts_network_keep_their_launchers_local_ranks(cluster, tmp_path):
+    (script := tmp_path / "pod.py").write_text(
+        "import torch, horovod.torch as hvd; hvd.init()\n"
+        "total = hvd.allreduce(torch.ones(1000), op=hvd.Sum).mean().item()\n"
+        "print(hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size(), total)"
+    )
+    pod = ["unshare", "--pid", "--ipc", "--fork", "--mount-proc", "env", "LOCAL_RANK=0", "WORLD_SIZE=2"]
+    pod += ["MASTER_ADDR=10.77.0.1", "MASTER_PORT=29502"]
+    pods = [cluster.start("node1", *pod, f"RANK={rank}", sys.executable, script) for rank in (0, 1)]
+    assert [each.communicate(timeout=120)[0] for each in pods] == ["0 1 0 2 2.0\n", "0 1 1 2 2.0\n"]
+    assert [each.returncode for each in pods] == [0, 0]
+
+
+def test_a_spawned_worker_that_imports_a_call_of_init_fails_at_once(cluster, tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import multiprocessing, sys\n"
+        "from rondel.bootstrap import rendezvous\n"
+        "info = rendezvous.meet()\n"
+        "if __name__ == '__main__' and info.rank == 0:\n"
+        "    (worker := multiprocessing.get_context('spawn').Process()).start()\n"
+        "    worker.join()\n"
+        "    sys.exit(worker.exitcode)"
+    )
+    done = cluster.run("node1", sys.executable, "-m", "rondel", "run", "-np", "2", script)
+    assert done.returncode == 1 and "has called init() while importing the script again" in done.stderr
+
+
 @pytest.mark.parametrize("steps", [["meet", "meet"], ["meet", "mpi"], ["mpi", "meet"]], ids=" ".join)
 def test_mpich_needs_no_shared_disk_and_mpi_still_works(cluster, tmp_path, steps):
     pytest.importorskip("mpi4py")

@@ -17,6 +17,7 @@ class Placement:
     rank: int
     size: int
     local_size: int | None = None  # None where the launcher does not tell
+    local_rank: int | None = None
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class _Launcher:
     marker: str  # set by this launcher and no other
     rank: str
     size: str
+    local_rank: str = ""
     local_size: str = ""
     job: tuple[str, ...] = ()  # equal on all ranks, and together different for any job beside this one
 
@@ -32,23 +34,34 @@ class _Launcher:
 # A rank inherits the variables of every launcher around it, so the usual inner ones come first.
 # fmt: off
 _LAUNCHERS = (
-    _Launcher("rondel", "RONDEL_STORE", "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE"),
-    _Launcher("torchrun", "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE",
+    _Launcher("rondel", "RONDEL_STORE", "HOROVOD_RANK", "HOROVOD_SIZE", "", "HOROVOD_LOCAL_SIZE"),
+    _Launcher("torchrun", "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE",
               ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")),
     _Launcher("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-              "OMPI_COMM_WORLD_LOCAL_SIZE", ("PMIX_NAMESPACE", "OMPI_MCA_orte_hnp_uri")),
+              "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE",
+              ("PMIX_NAMESPACE", "OMPI_MCA_orte_hnp_uri")),
     _Launcher("MVAPICH", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE",
-              "MV2_COMM_WORLD_LOCAL_SIZE", ("MPIRUN_HOST", "MPIRUN_ID")),
-    _Launcher("MPICH", "MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", ("I_MPI_HYDRA_UUID",)),
-    _Launcher("PALS", "PALS_RANKID", "PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_SIZE", ("PALS_APID",)),
+              "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE", ("MPIRUN_HOST", "MPIRUN_ID")),
+    _Launcher("MPICH", "MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS",
+              ("I_MPI_HYDRA_UUID",)),
+    _Launcher("PALS", "PALS_RANKID", "PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE",
+              ("PALS_APID",)),
+    _Launcher("Flux", "FLUX_TASK_RANK", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID", "",
+              ("FLUX_JOB_ID",)),
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, and is one process.
-    _Launcher("srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "",
+    _Launcher("srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "",
               ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST")),
     # Set by hand, or by Kubernetes operators, for torch's env://.
-    _Launcher("env", "RANK", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", ("MASTER_ADDR", "MASTER_PORT")),
+    _Launcher("env", "RANK", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE",
+              ("MASTER_ADDR", "MASTER_PORT")),
 )
 # fmt: on
 MPI_LAUNCHERS = ("Open MPI", "MVAPICH", "MPICH", "PALS")
+# How launchers that have no row number their tasks: PMIX_RANK, JSM_NAMESPACE_RANK, _CONDOR_PROCNO and so on.
+_TASK_NUMBER = re.compile(
+    r"(?!LOCAL_RANK|SLURM_|.*LORA)\w+_(RANK|RANKID|PROCID|PROCNO|NODE_INDEX|TASK_INDEX)"
+    r"|JOB_COMPLETION_INDEX|ALPS_APP_PE|MP_CHILD|PMI_ID"
+)
 
 # Set from `init` to `shutdown`. It overrides the variables, which go stale after an elastic reset.
 joined: Placement | None = None
@@ -63,7 +76,9 @@ def find() -> Placement:
 def launched() -> Placement:
     """What the launcher says, whatever has been joined since."""
     found = _candidates()
-    place = next(found, Placement("alone", 0, 1, 1))
+    if not (place := next(found, None)):
+        _check_alone()
+        return Placement("alone", 0, 1, 1)
     if place.launcher == "rondel" or "RANK" not in os.environ:
         return place
     # A task that starts several ranks itself, as with mp.spawn, numbers them in torch's variables.
@@ -80,8 +95,26 @@ def _candidates() -> Iterator[Placement]:
         rank, size = _number(row.rank), _number(row.size)
         if rank >= size:
             raise StartError(f"{row.rank}={rank} does not fit {row.size}={size}. Ranks count from 0.")
-        local_size = _number(row.local_size) if os.environ.get(row.local_size) else None
-        yield Placement(row.name, rank, size, _srun_local_size() if row.name == "srun" else local_size)
+        local_size = _srun_local_size() if row.name == "srun" else _optional_number(row.local_size)
+        yield Placement(row.name, rank, size, local_size, _optional_number(row.local_rank))
+
+
+def _check_alone() -> None:
+    """No launcher has given a rank and a size. Look for signs that one has started this process even so."""
+    if os.environ.get("PALS_RANKID"):
+        raise StartError(
+            "PALS has started this process, but does not tell how many others. "
+            "Pass the number of ranks, as in `mpiexec -n 8 --env PMI_SIZE=8`."
+        )
+    numbers = [
+        name for name, value in os.environ.items() if value.isdecimal() and _TASK_NUMBER.fullmatch(name)
+    ]
+    if numbers and not _typed_in_srun_shell():
+        say_once(
+            f"this process runs alone, though {min(numbers)}={os.environ[min(numbers)]} suggests a launcher "
+            "that rondel does not know. For one job of all its tasks, give each RANK, WORLD_SIZE, "
+            "MASTER_ADDR and MASTER_PORT. To run alone without this message, set RANK=0 and WORLD_SIZE=1."
+        )
 
 
 def job_name(launcher: str) -> str:
@@ -122,6 +155,11 @@ def _typed_in_srun_shell() -> bool:
         return False
     command = "\0".join(lineage.command_line(_number("SLURM_TASK_PID")))
     return bool(re.fullmatch(r"([^\0]*/)?(ba|da|z|k|t?c|fi)?sh(\0-[^\0]*)*", command))
+
+
+def _optional_number(name: str) -> int | None:
+    """LOCAL_RANK=-1 is how many scripts say that there is none."""
+    return _number(name) if os.environ.get(name, "").strip() not in ("", "-1") else None
 
 
 def _number(name: str) -> int:

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from ctypes import c_char, c_char_p, c_size_t, c_uint16, c_uint32
+from types import SimpleNamespace
 
 _STRING = 3
 _NO_INFO = (None, c_size_t(0))  # an empty list of directives
@@ -44,7 +45,15 @@ def _connections() -> list[socket.socket]:
     return [sock for sock in found if sock.family != socket.AF_UNIX]
 
 
-def _finalize(pmix: ctypes.CDLL) -> None:
+def _load(library: str) -> SimpleNamespace:
+    """PMIx's functions, which have a prefix in the copies that some releases of Open MPI bundle."""
+    loaded = ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+    prefix = "" if hasattr(loaded, "PMIx_Init") else "OPAL_MCA_PMIX3X_"
+    names = [f"PMIx_{verb}" for verb in ("Init", "Lookup", "Publish", "Unpublish", "Finalize")]
+    return SimpleNamespace(**{name: getattr(loaded, prefix + name) for name in names})
+
+
+def _finalize(pmix: SimpleNamespace) -> None:
     """Call PMIx_Finalize, without which mpirun fails the job, but keep the connection open.
 
     This avoids a race in mpirun's PMIx server, which acknowledges a finalize before it records it. If the
@@ -68,8 +77,8 @@ def _finalize(pmix: ctypes.CDLL) -> None:
 
 def _main(library: str, verb: str, key: bytes) -> str | None:
     try:
-        pmix = ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
-    except OSError as error:
+        pmix = _load(library)
+    except (OSError, AttributeError) as error:
         return str(error)
     one = c_size_t(1)
     if status := pmix.PMIx_Init(ctypes.byref(_Process()), *_NO_INFO):

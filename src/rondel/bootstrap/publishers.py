@@ -24,6 +24,8 @@ from rondel.system import lineage
 
 _Unpublish = Callable[[], object]
 _TORCH_KEY = "rondel/root_address"
+# Open MPI 4 may bundle PMIx: in a plug-in, or in its own library if it was built without plug-ins.
+_PMIX_LIBRARIES = "/libpmix.so", "/mca_pmix_pmix", "/libopen-pal.so"
 # The socket to which pmix.py has passed its connection to mpirun (see `_finalize` there). It stays open
 # until the next request. A bare descriptor, or Python would close it before mpi4py's MPI_Finalize.
 _pmix_socket: list[int] = []
@@ -154,10 +156,13 @@ def _pmix(key: str) -> Publisher:
     """Open MPI's name service, which pmix.py asks."""
     # In Open MPI 4, PMIx's shared-memory store serves only a rank's first connection, so MPI_Init would
     # fail after ours. The hash store has no such limit. If libpmix is loaded, MPI has chosen already.
-    if not lineage.mapped_files("/libpmix.so"):
+    if not any(map(lineage.mapped_files, _PMIX_LIBRARIES[:2])):
         os.environ.setdefault("PMIX_MCA_gds", "hash")
     # The library must match the launcher's, which is often installed outside the loader's path.
-    paths = (path for pid in lineage.ancestors() for path in lineage.mapped_files("/libpmix.so", pid))
+    ancestors = list(lineage.ancestors())
+    paths = (
+        path for name in _PMIX_LIBRARIES for pid in ancestors for path in lineage.mapped_files(name, pid)
+    )
     library = next(filter(os.path.exists, paths), "libpmix.so.2")
 
     def ask(verb: str, line: str = "") -> str:

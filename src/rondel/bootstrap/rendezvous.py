@@ -34,6 +34,8 @@ class JobInfo:
     server: StoreServer | None = None
     hosts: list[list[int]] = field(default_factory=list)  # the ranks of each host, by lowest rank
     host_names: list[str] = field(default_factory=list)  # by rank
+    # By rank, the local rank and size of those that the launcher numbers otherwise than `hosts` does.
+    renumbered: dict[int, tuple[int, int]] = field(default_factory=dict)
     address: str = "127.0.0.1"  # where every other rank can reach this one
     interface: str = "lo"
     failed_probes: list[str] = field(default_factory=list)  # why better interfaces were passed over
@@ -47,6 +49,12 @@ class JobInfo:
     def host(self) -> list[int]:
         """The ranks of this rank's host."""
         return next(ranks for ranks in self.hosts if self.rank in ranks)
+
+    @functools.cached_property
+    def local_places(self) -> list[tuple[int, int]]:
+        """Each rank's local rank and local size, as scripts see them."""
+        places = {rank: (local, len(host)) for host in self.hosts for local, rank in enumerate(host)}
+        return [self.renumbered.get(rank, places[rank]) for rank in range(self.size)]
 
     def exchange(self, topic: str, value: Any, wanted: list[int] | None = None) -> list[Any]:
         """Every rank's `value`, in rank order. It waits for all ranks. Use each topic only once.
@@ -125,6 +133,8 @@ def meet(torch_store: Any = None, rank: int | None = None, size: int | None = No
         info = JobInfo(place.launcher, place.rank, place.size, store, secret, server)
         on_failure.callback(store.close)
         _gather_hosts(info, tried)
+        if place.launcher != "rondel":
+            _gather_local_places(info, place)
         listening.close()
         _choose_address(info)
         on_failure.pop_all()
@@ -136,6 +146,12 @@ def _place(torch_store: Any, rank: int | None, size: int | None) -> Placement:
     rank, size = place.rank if rank is None else rank, place.size if size is None else size
     if not 0 <= rank < size:
         raise StartError(f"there is no rank {rank} in a job of {size}. Ranks count from 0.")
+    # Set by multiprocessing while a spawned child imports its parent's modules. It has no public name.
+    if size > 1 and getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise StartError(
+            f"a child of rank {rank}, such as a loader worker, has called init() while importing the script "
+            'again, and would wait for ranks that never come. Call it under `if __name__ == "__main__":`.'
+        )
     # The children of mp.spawn inherit variables that describe their parent.
     if size != place.size or (torch_store is not None and multiprocessing.parent_process()):
         if torch_store is None and size > 1:
@@ -150,7 +166,7 @@ def _place(torch_store: Any, rank: int | None, size: int | None) -> Placement:
             f"this Slurm job has {tasks} tasks, but the script was started directly and runs as one process. "
             "To use them all, start it with `srun python ...` or `rondel run python ...`."
         )
-    return replace(place, rank=rank)
+    return place if rank == place.rank else replace(place, rank=rank, local_rank=None)
 
 
 def _launcher_store(place: Placement) -> tuple[Store, bytes]:
@@ -182,6 +198,21 @@ def _gather_hosts(info: JobInfo, tried: str) -> None:
         hosts.setdefault(machine, []).append(rank)
         info.host_names.append(name)
     info.hosts = list(hosts.values())
+
+
+def _gather_local_places(info: JobInfo, place: Placement) -> None:
+    """Pods on the host's network are one host here, but each has GPUs of its own, which count from 0."""
+    usual = place.local_rank in (None, info.host.index(info.rank)) and place.local_size in (
+        None,
+        len(info.host),
+    )
+    told = info.exchange("start/local", None if usual else [place.local_rank, place.local_size])
+    for host in info.hosts:
+        if any(told[rank] for rank in host):
+            given = [told[rank] or [None, None] for rank in host]
+            local_ranks = [index if local is None else local for index, (local, _) in enumerate(given)]
+            for rank, local, (_, size) in zip(host, local_ranks, given, strict=True):
+                info.renumbered[rank] = local, size or max(local_ranks) + 1
 
 
 def _choose_address(info: JobInfo) -> None:

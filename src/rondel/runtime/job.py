@@ -111,7 +111,7 @@ def _narrow(info: rendezvous.JobInfo, only: list[int]) -> None:
     elif others := [rank for rank in only if requested[rank] != only]:
         raise StartError(f"rank {info.rank} passed comm={only}, but {name_ranks(others)} did not.")
     hosts = [sorted(only.index(rank) for rank in host if rank in only) for host in info.hosts]
-    info.hosts = sorted(filter(None, hosts))
+    info.hosts, info.renumbered = sorted(filter(None, hosts)), {}
     info.host_names = [info.host_names[rank] for rank in only]
     info.rank, info.size = only.index(info.rank), len(only)
     info.store.prefix += f"comm {only[0]}/"

@@ -61,12 +61,9 @@ def _job() -> job.Job:
     return job.current
 
 
-def _local_ranks() -> list[int]:
-    return _job().info.hosts[_job().host_index]
-
-
 def _cross_ranks() -> list[int]:
-    return [ranks[local_rank()] for ranks in _job().info.hosts if len(ranks) > local_rank()]
+    mine = local_rank()
+    return [rank for rank, (local, _) in enumerate(_job().info.local_places) if local == mine]
 
 
 def rank() -> int:
@@ -78,11 +75,11 @@ def size() -> int:
 
 
 def local_rank() -> int:
-    return _local_ranks().index(rank())
+    return _job().info.local_places[rank()][0]
 
 
 def local_size() -> int:
-    return len(_local_ranks())
+    return _job().info.local_places[rank()][1]
 
 
 def cross_rank() -> int:
@@ -96,7 +93,7 @@ def cross_size() -> int:
 
 def is_homogeneous() -> bool:
     """Whether all hosts run equally many ranks."""
-    return len(set(map(len, _job().info.hosts))) == 1
+    return len({size for _, size in _job().info.local_places}) == 1
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
