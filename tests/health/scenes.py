@@ -142,13 +142,17 @@ def raises_and_cleans_up():
 
 
 def slow():
-    """The culprit is late for each kind of wait, until it has read the warning."""
+    """The culprit is late for each kind of wait, until it has read that wait's warning.
+
+    On a busy machine the calls in between may get warnings too.
+    """
 
     def late(stage):
+        line = (door.total if stage == "blocking" else door.post).__code__.co_firstlineno + 1
         check_sum()
         if rank == culprit:
             tell(f"stage {stage}")
-            until(f"(?s)stage {stage}.*goes on waiting")
+            until(f"(?s)stage {stage}.*scenes.py:{line}  for rank {rank}.*in until.*goes on waiting")
 
     late("blocking")
     check_sum()
@@ -163,7 +167,7 @@ def slow():
     def move(_):
         if rank == culprit:
             tell("stage moving")
-            until("(?s)stage moving.*goes on waiting")
+            until("(?s)stage moving.*broadcast.*goes on waiting")
         group.transport(ones.device).broadcast([ones], culprit)
 
     group, ones = job.current.group(), torch.tensor([rank])

@@ -41,6 +41,11 @@ def test_a_stall_that_has_just_ended_is_not_reported():
     assert not stalls.examine([rank_in("waiting", call(seconds=0.1)), rank_in("running")], HOSTS[:2], 60, 60)
 
 
+def test_the_network_is_not_blamed_for_a_rank_that_has_just_arrived():
+    ranks = [rank_in("waiting", call()), rank_in("waiting", call(seconds=0.1))]
+    assert not stalls.examine(ranks, HOSTS[:2], 60, 60)
+
+
 def test_the_end_of_a_chain_of_waits_is_blamed():
     ranks = [
         rank_in("waiting", call(members=(0, 1))),

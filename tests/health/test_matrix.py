@@ -142,7 +142,7 @@ def test_a_job_in_which_a_rank_computes_prints_or_makes_calls_is_left_alone(matr
 def test_a_slow_rank_gets_a_warning_in_each_kind_of_wait_and_the_job_finishes(matrix, scene):
     for job in matrix[scene]:
         assert not any(job.finish()), job.output()
-        stages = dict(re.findall(r"(?s)stage (\w+)(.*?goes on waiting)", job.output()))
+        stages = dict(re.findall(r"(?s)stage (\w+)(.*?)(?=stage |$)", job.output()))
         for stage, call in {"blocking": "blocking", "asynchronous": "posted", "polled": "posted"}.items():
             assert f"scenes.py:{line_of(f'{job.door} {call}')}  for rank {job.culprit}" in stages[stage], (
                 stages

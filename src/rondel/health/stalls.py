@@ -31,6 +31,9 @@ def examine(
 ) -> StallReport | None:
     """None if the stall has ended meanwhile."""
     waits = rank_status.awaited(statuses, hosts, warning / 2)
+    # If the last member has only just made a call, the others' wait was for that rank, and is over.
+    new = {call["key"] for status in statuses for call in status["calls"] if call["seconds"] < warning / 2}
+    waits = {rank: (call, late) for rank, (call, late) in waits.items() if late or call["key"] not in new}
     longest = max((call["seconds"] for call, _ in waits.values()), default=0)
     if not waits or longest < warning:
         return None
