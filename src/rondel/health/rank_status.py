@@ -6,10 +6,12 @@ import os
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any, TypedDict
 
 from rondel.net import wire
+from rondel.system.packages import is_installed
 from rondel.text import tables
 
 PROTOCOL = 2  # of a monitor's answer; the request is the same in every release
@@ -124,6 +126,16 @@ def stragglers(statuses: Sequence[RankStatus], hosts: Sequence[str]) -> list[int
     return [rank for rank, share in shares.items() if share < usual - _STRAGGLER_GAP]
 
 
+def _abridged(frames: list[str], files: list[str]) -> list[str]:
+    """Both ends of a stack, and the user's innermost frame, which a framework's may surround."""
+    own = [index for index, file in enumerate(files) if not is_installed(file)][-1:]
+    middle, lines = range(_MAX_FRAMES // 2, len(frames) - _MAX_FRAMES // 2), []
+    for hidden, run in groupby(range(len(frames)), lambda index: index in middle and index not in own):
+        part = [frames[index] for index in run]
+        lines += [f"  ... {len(part)} more frames"] if hidden and len(part) > 1 else part
+    return lines
+
+
 def describe_stacks(statuses: dict[int, RankStatus], hosts: Sequence[str], brief: bool) -> list[str]:
     """A paragraph for each set of ranks with one state and stack."""
     said = {
@@ -135,7 +147,5 @@ def describe_stacks(statuses: dict[int, RankStatus], hosts: Sequence[str], brief
         verb = "is" if len(ranks) == 1 else "are"
         lines.append(f"{tables.who(ranks, hosts, always=True)} {verb} {words}{':' if stack else '.'}")
         frames = [f'  File "{file}", line {line}, in {function}' for file, line, function in stack]
-        if brief and (hidden := len(frames) - _MAX_FRAMES) > 1:
-            frames[_MAX_FRAMES // 2 : -_MAX_FRAMES // 2] = [f"  ... {hidden} more frames"]
-        lines += frames
+        lines += _abridged(frames, [file for file, _, _ in stack]) if brief else frames
     return lines + [f"{more} more stacks differ from these; `rondel status --stacks` shows all."] * bool(more)

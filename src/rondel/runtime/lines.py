@@ -3,12 +3,16 @@
 import inspect
 import os
 import sys
+from collections.abc import Callable
+from functools import cache
 from types import FrameType
 
 import torch
 import typing_extensions
 
-_LIBRARIES = (
+from rondel.system.packages import is_installed
+
+_PLUMBING = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(torch.__file__) + os.sep,
     inspect.getfile(typing_extensions.deprecated),  # it wraps some of torch's collectives
@@ -17,8 +21,22 @@ _LIBRARIES = (
 
 
 def user_line(frame: FrameType | None = None) -> str:
-    """The innermost line of the stack that belongs to neither rondel nor torch."""
-    frame = frame or sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back:
+    """The innermost line outside installed packages. If all are installed, outside rondel and torch."""
+    start = frame or sys._getframe(1)
+    found = _innermost(start, _is_library) or _innermost(start, _is_plumbing) or start
+    return f"{found.f_code.co_filename.rpartition(os.sep)[2]}:{found.f_lineno}"
+
+
+def _innermost(frame: FrameType | None, skip: Callable[[str], bool]) -> FrameType | None:
+    while frame and skip(frame.f_code.co_filename):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
+    return frame
+
+
+def _is_plumbing(file: str) -> bool:
+    return file.startswith(_PLUMBING)
+
+
+@cache
+def _is_library(file: str) -> bool:
+    return _is_plumbing(file) or is_installed(file)
