@@ -237,7 +237,7 @@ def test_bad_arguments_are_refused_before_anything_is_sent(in_group):
             "no rank 5": lambda: dist.broadcast(one, group_src=5),
             "expanded": lambda: dist.all_gather([torch.ones(1).expand(2), one], one),
             "not defined for torch.float32": lambda: dist.all_reduce(one, ReduceOp.BAND),
-            "cannot send to": lambda: dist.isend(one, dist.get_rank()),
+            "cannot send to": lambda: dist.isend(one, group_dst=5),
         }.items():
             with pytest.raises(ValueError, match=words):
                 call()

@@ -111,3 +111,20 @@ def test_a_recv_from_any_rank_is_checked_and_ends_with_its_group(in_group, trans
             work.wait()
 
     in_group(3, transport, run)
+
+
+def test_a_rank_can_send_to_itself(in_group):
+    def run():
+        me, sent, got = dist.get_rank(), torch.arange(12.0).view(3, 4), torch.zeros(4, 3).T
+        batch = [dist.P2POp(dist.irecv, got[0], me, tag=1), dist.P2POp(dist.irecv, got[1], 1 - me)]
+        batch += [dist.P2POp(dist.isend, sent[2], me), dist.P2POp(dist.isend, sent[0], me, tag=1)]
+        batch += [dist.P2POp(dist.isend, sent[1], 1 - me), dist.P2POp(dist.irecv, got[2], me)]
+        for work in dist.batch_isend_irecv(batch):
+            work.wait()
+        with pytest.raises(DeadlockError, match="from itself"):
+            dist.irecv(got[0], me).wait()
+        with pytest.raises(MismatchError, match=r"sends itself torch.float32 \[3, 4\]"):
+            dist.isend(sent, me)
+        return torch.equal(got, sent)
+
+    assert in_group(2, "shm", run) == [True, True]

@@ -5,12 +5,14 @@ from datetime import timedelta
 from functools import lru_cache, partial
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from rondel.agreement import events
 from rondel.agreement.events import Key, Spec
 from rondel.agreement.notes import Notes
 from rondel.backend import calls
+from rondel.backend.loopback import Loopback
 from rondel.backend.work import Work
 from rondel.compat.distributed import SourceRank
 from rondel.errors import HorovodInternalError
@@ -47,8 +49,17 @@ class PointToPoint:
         self._group, self._name = group, name
         self._pair = lru_cache(maxsize=1024)(self._make_pair)
         self._cached: dict[Any, tuple[Key, Spec, Any]] = {}  # by the pair and the tensor's traits
+        self._loopback = Loopback(group.index)
 
-    def start(self, tensor: Tensor, source: int, target: int, tag: int) -> Work:
+    def send(self, tensor: Tensor, target: int, tag: int) -> dist.Work:
+        me = self._group.index
+        return self._loopback.send(tensor, tag) if target == me else self._start(tensor, me, target, tag)
+
+    def recv(self, tensor: Tensor, source: int, tag: int) -> dist.Work:
+        me = self._group.index
+        return self._loopback.recv(tensor, tag) if source == me else self._start(tensor, source, me, tag)
+
+    def _start(self, tensor: Tensor, source: int, target: int, tag: int) -> Work:
         """This rank is the source or the target."""
         group, engine, pair = self._group, self._group.engine, self._pair(source, target, tag)
         sender, traits = group.members[source], (pair, layouts.traits(tensor))
@@ -111,9 +122,9 @@ class PointToPoint:
 
     def _make_pair(self, source: int, target: int, tag: int) -> Group:
         group = self._group
-        if source == target or not (0 <= source < group.size and 0 <= target < group.size):
+        if not (0 <= source < group.size and 0 <= target < group.size):
             raise ValueError(
-                f"rank {source} cannot send to rank {target}. Name another of the group's {group.size} ranks."
+                f"rank {source} cannot send to rank {target}. Name one of the group's {group.size} ranks."
             )
         members = tuple(sorted([group.members[source], group.members[target]]))
         return Group(group.engine, group.routes, members, self._space(target, tag), group.owner)

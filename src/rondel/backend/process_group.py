@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from rondel.backend import calls, p2p
+from rondel.backend import calls, monitored_barrier, p2p
 from rondel.backend.work import FINISHED, Work
 from rondel.compat.distributed import OwnBackend
 from rondel.runtime import cached_calls
@@ -37,6 +37,7 @@ class ProcessGroupRondel(OwnBackend):
         self._group, self._engine, self._space, self._close = group, group.engine, name, close
         self._p2p = p2p.PointToPoint(group, name)
         self._name = self._description = ""
+        monitored_barrier.allow(ProcessGroupRondel)
 
     def _start(self, call: Call, outputs: Tensors, opts: Any) -> dist.Work:
         if opts is None or opts.asyncOp:
@@ -148,13 +149,16 @@ class ProcessGroupRondel(OwnBackend):
         call.timeout = max(0, opts.timeout.total_seconds()) if opts else 0
         return self._start(call, [], opts)
 
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        monitored_barrier.run(self._group, self._space, timeout)
+
     def send(self, tensors: Tensors, target: int, tag: int) -> dist.Work:
         (tensor,) = tensors
-        return self._p2p.start(tensor, self._group.index, target, tag)
+        return self._p2p.send(tensor, target, tag)
 
     def recv(self, tensors: Tensors, source: int, tag: int) -> dist.Work:
         (tensor,) = tensors
-        return self._p2p.start(tensor, source, self._group.index, tag)
+        return self._p2p.recv(tensor, source, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
         (tensor,) = tensors
