@@ -14,7 +14,8 @@ class FastPath {
  public:
   // `engine` is the Engine of engine.py, which must drop this object when it closes.
   explicit FastPath(nb::object engine)
-      : engine_(engine), acquire_(engine.attr("lock").attr("acquire")), release_(engine.attr("lock").attr("release")) {}
+      : engine_(engine), acquire_(engine.attr("lock").attr("acquire")), release_(engine.attr("lock").attr("release")),
+        profiler_(engine.attr("profiler_flag")[0]), profiling_(engine.attr("profiler_flag")[1]) {}
 
   // By (group, name, operation, the source's dtype, its shape): a CachedCall, the Call that stands for it in
   // reports, and the function of source and target that makes an ordinary Call.
@@ -29,6 +30,7 @@ class FastPath {
 
   // Returns false, having done nothing, unless the call is cached and can take this path now.
   bool run_cached(nb::handle group, nb::handle name, nb::handle op, nb::handle source, nb::handle target) {
+    if (PyDict_GetItem(profiler_.ptr(), profiling_.ptr()) == Py_True) return false;
     const nb::object found = cached.size() ? find(group, name, op, source) : nb::object();
     if (!found.is_valid()) return false;
     const auto rebuild = [&] { return item(found, 2)(source, target); };
@@ -85,7 +87,7 @@ class FastPath {
     return last_ = nb::borrow(PyDict_GetItem(cached.ptr(), last_key_.ptr()));
   }
 
-  const nb::object engine_, acquire_, release_, zero_ = nb::int_(0);
+  const nb::object engine_, acquire_, release_, profiler_, profiling_, zero_ = nb::int_(0);
   const nb::object idle_ = intern("idle"), admits_ = intern("admits"), age_ = intern("age"),
                    attempt_ = intern("attempt"), dtype_ = intern("dtype"), shape_ = intern("shape");
   nb::object last_key_, last_;

@@ -17,7 +17,9 @@ from rondel.agreement.client import PATIENCE, Agreement, MonitorClient
 from rondel.agreement.decisions import Decision
 from rondel.agreement.events import Key, Spec
 from rondel.agreement.notes import Notes
+from rondel.compat import profiler
 from rondel.errors import DeadlockError, HorovodInternalError, MismatchError, PeerError
+from rondel.runtime import profile
 from rondel.runtime.call import Call, keep_notes
 from rondel.runtime.lines import user_line
 from rondel.runtime.timeline import Timeline
@@ -58,6 +60,7 @@ class Engine:
         # call may take the fast path.
         self.lock = threading.RLock()
         self.idle = True
+        self.profiler_flag = profiler.FLAG  # while it is set, cached calls go through `run`
         self.fast_path = _core.FastPath(self) if NATIVE else None  # see csrc/fast_path.h
         self.run_cached: Callable[..., bool] = self.fast_path.run_cached if self.fast_path else _not_cached
         self._running = threading.RLock()  # held while running matched calls, which must happen in order
@@ -83,6 +86,12 @@ class Engine:
 
     def run(self, call: Call) -> Any:
         """Make a call and wait for its result."""
+        if not profiler.enabled():
+            return self._run(call)
+        with profile.call_event(call):
+            return self._run(call)
+
+    def _run(self, call: Call) -> Any:
         head, entry = self._encode(call)
         agreement = self.fast_path.run(call, head, entry) if self.fast_path else 0
         if agreement == _AGREED:
@@ -90,10 +99,16 @@ class Engine:
         if not agreement:
             with self.lock:
                 self._post(call, entry)
-        return self.wait(call)
+        return self._wait(call)
 
     def submit(self, call: Call) -> Call:
         """Make a call and return at once."""
+        if not profiler.enabled():
+            return self._submit(call)
+        with profile.call_event(call):
+            return self._submit(call)
+
+    def _submit(self, call: Call) -> Call:
         with self.lock:
             self._post(call, self._encode(call)[1])
         if not call.passive:
@@ -107,7 +122,7 @@ class Engine:
         for that would cost as much as moving 256 KiB. Any other call starts it, and so does its peer.
         """
         with self.lock:
-            if self.idle or self.admits(call):
+            if (self.idle or self.admits(call)) and not profiler.enabled():
                 call.line, call.deferred, self._deferred, self.idle = user_line(), True, call, False
                 return call
         return self.submit(call)
@@ -190,9 +205,15 @@ class Engine:
             return True
 
     def wait(self, call: Call) -> Any:
+        if not profiler.enabled():
+            return self._wait(call)
+        with profile.wait_event():
+            return self._wait(call)
+
+    def _wait(self, call: Call) -> Any:
         if call.deferred and self._claim(call):
             if not (call.cached and self.fast_path and self.fast_path.run_deferred(call, *call.cached)):
-                call.result = self.run(call)
+                call.result = self._run(call)
             call.done = True
             return call.result
         call.thread = thread = threading.get_ident()

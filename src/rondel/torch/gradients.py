@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from rondel.agreement.events import MOST_TENSORS
 from rondel.agreement.notes import distinct, listed
 from rondel.errors import MismatchError
-from rondel.runtime import collectives, layouts, reductions
+from rondel.runtime import collectives, layouts, profile, reductions
 from rondel.runtime.group import Group
 from rondel.runtime.lines import user_line
 from rondel.runtime.reductions import Op
@@ -264,7 +264,8 @@ class Gradients:
         rest = [grad for state, grad in zip(states, grads, strict=True) if state not in ready]
         if agreed:
             for batch in _batches(rest):
-                reductions.allreduce(group, self.options.op, batch, batch)
+                with profile.allreduce_event(batch):
+                    reductions.allreduce(group, self.options.op, batch, batch)
         else:
             self.reduce_dense(group, rest, self.options.op)
         for (param, state, kind), own in zip(present, backups, strict=True):
