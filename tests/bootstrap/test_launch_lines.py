@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from bootstrap import train
 
@@ -44,11 +45,15 @@ LINES = {
 }
 
 
+def write_script(warm, folder):
+    script = [*warm, train.__file__]
+    (folder / "train.py").write_text(f"import os, sys; os.execv({script[0]!r}, {script} + sys.argv[1:])")
+
+
 def train_with(cluster, warm, name, folder):
     line = LINES[name][1]
     apis = APIS[:: (-1) ** list(LINES).index(name)]  # each API is sometimes the first
-    script = [*warm, train.__file__]
-    (folder / "train.py").write_text(f"import os, sys; os.execv({script[0]!r}, {script} + sys.argv[1:])")
+    write_script(warm, folder)
     env = {"ARGUMENTS": f". {' '.join(apis)}", "EXAMPLE": str(EXAMPLE), "WARM": " ".join(warm)}
     done = cluster.run("node1", "sh", "-c", line, cwd=folder, env=env)
     logs = "".join(path.read_text() for path in folder.glob("*.out"))
@@ -81,6 +86,24 @@ def test_the_line_gives_the_weights_of_one_process(jobs, name):
     assert f"rondel: {size} ranks on {3 if name == 'addresses' else 2} hosts" in output
     check(folder, APIS, size)
     assert leftovers == []
+
+
+def test_the_command_of_the_kubernetes_job_gives_the_weights_of_one_process(cluster, warm, tmp_path):
+    page = (EXAMPLE.parents[1] / "docs/kubernetes.md").read_text()
+    _, job = yaml.safe_load_all(page.split("```")[1].removeprefix("yaml"))
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    line = container["args"][0].replace("train-0.train", "node1").replace("auto", "1")
+    line = line.replace("torchrun", f"{' '.join(warm)} $(command -v torchrun)") + f" . {' '.join(APIS)}"
+    write_script(warm, tmp_path)
+    pods = [
+        cluster.start(
+            host, *container["command"], line, cwd=tmp_path, env={"JOB_COMPLETION_INDEX": str(index)}
+        )
+        for index, host in enumerate(["node1", "node2"])
+    ]
+    output = [pod.communicate(timeout=120) for pod in pods]
+    assert [pod.returncode for pod in pods] == [0, 0], output
+    check(tmp_path, APIS, 2)
 
 
 def test_the_docs_show_the_example_batch_file():
