@@ -67,6 +67,8 @@ _TASK_NUMBER = re.compile(
 joined: Placement | None = None
 # While `joined`: an allgather of small values, for packages that may not import the runtime.
 gather: Callable[[object], list[object]]
+# The same for any object that can be pickled, under the name by which reports know the call.
+gather_objects: Callable[[object, str], list[object]]
 
 
 def find() -> Placement:

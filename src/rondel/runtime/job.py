@@ -13,7 +13,7 @@ from rondel.agreement.client import Agreement, MonitorClient
 from rondel.agreement.replay import Replay
 from rondel.bootstrap import banner, placement, rendezvous
 from rondel.errors import StartError, brief, name_ranks
-from rondel.runtime import collectives, monitor_client, threads
+from rondel.runtime import collectives, monitor_client, objects, threads
 from rondel.runtime.engine import Engine
 from rondel.runtime.group import Group
 from rondel.runtime.timeline import Timeline
@@ -141,7 +141,7 @@ def enter(
     if not current:
         current = start(rendezvous.meet(torch_store, rank, size), only)
         placement.joined = placement.Placement(current.info.launcher, current.rank, current.size)
-        placement.gather = _gather
+        placement.gather, placement.gather_objects = _gather, _gather_objects
         atexit.register(_close)
     current.doors.add(door)
     return current
@@ -151,6 +151,11 @@ def _gather(value: object) -> list[object]:
     assert current
     notes = current.engine.run(current.group().call("rondel.cpu.optimize", None, note=value))
     return [notes[rank] for rank in sorted(notes)]
+
+
+def _gather_objects(value: object, name: str) -> list[object]:
+    assert current
+    return objects.allgather(current.group(), value, name)
 
 
 def leave(door: str) -> None:
