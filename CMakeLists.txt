@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 # NOMINSIZE leaves a release build at -O3, which vectorises the kernels.
 nanobind_add_module(_core NOMINSIZE
-  csrc/bindings.cpp csrc/collectives.cpp csrc/kernels.cpp csrc/log.cpp csrc/segment.cpp)
+  csrc/bindings.cpp csrc/collectives.cpp csrc/int8.cpp csrc/kernels.cpp csrc/log.cpp csrc/segment.cpp)
 target_compile_features(_core PRIVATE cxx_std_17)
 # No fused multiply-add: every vector width must round alike.
 target_compile_options(_core PRIVATE -Wall -Wextra -ffp-contract=off -fno-trapping-math)

@@ -7,6 +7,7 @@
 
 #include "collectives.h"
 #include "fast_path.h"
+#include "int8.h"
 #include "log.h"
 
 using namespace rondel;
@@ -62,6 +63,14 @@ NB_MODULE(_core, module) {
     uint64_t result = 0;
     for (const Span& span : spans(given)) result = fingerprint(span.data, span.bytes, result);
     return result;
+  }, Released());
+  module.def("int8_encode", [](Address values, Address blocks, size_t count, std::string_view widest) {
+    int8::encode(reinterpret_cast<float*>(values), reinterpret_cast<int8::Block*>(blocks), count, widest);
+  }, Released());
+  module.def("int8_decode", [](Address blocks, size_t rows, size_t stride, float factor, Address target, size_t count,
+                               std::string_view widest) {
+    int8::decode(reinterpret_cast<int8::Block*>(blocks), rows, stride, factor, reinterpret_cast<float*>(target), count,
+                 widest);
   }, Released());
 
   nb::class_<Segment>(module, "Segment").def(nb::init<int, int, int, double>());

@@ -1,6 +1,6 @@
 #!/bin/sh
-# Runs the native code under sanitizers: the core with stress.cpp, and the CPU layers with layers_test.cpp.
-# CXX picks the compiler.
+# Runs the native code under sanitizers: the core with stress.cpp and int8_test.cpp, and the CPU layers with
+# layers_test.cpp. CXX picks the compiler.
 set -eu
 cd "$(dirname "$0")"
 build=$(mktemp -d)
@@ -25,6 +25,8 @@ for sanitizer in thread address; do
     stress.cpp collectives.cpp kernels.cpp log.cpp segment.cpp &
   jobs="$jobs $!"
 done
+check int8 address,undefined,float-cast-overflow -O0 -ffp-contract=off int8_test.cpp int8.cpp kernels.cpp &
+jobs="$jobs $!"
 check layers address,undefined -O0 layers_test.cpp layers.cpp &
 status=0
 for job in $jobs $!; do wait "$job" || status=1; done

@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
+
+_Class = TypeVar("_Class", bound=type)
 
 
 def skip_step_hooks(step: Any) -> None:
@@ -29,3 +31,23 @@ def before_unscale(hook: Callable[[Optimizer], None]) -> None:
         return unscale(self, optimizer, *args, **kwargs)
 
     scaler._unscale_grads_ = hooked
+
+
+def steps_despite_overflow(optimizer_class: _Class) -> _Class:
+    """Have GradScaler always call `step`, which must then ask `overflowed`."""
+    optimizer_class._step_supports_amp_scaling = True  # type: ignore[attr-defined]
+    return optimizer_class
+
+
+@torch.no_grad()
+def overflowed(optimizer: Optimizer) -> bool:
+    """Whether GradScaler has found an overflow. If it has not, the gradients are unscaled on return."""
+    found, scale = vars(optimizer).get("found_inf"), vars(optimizer).get("grad_scale")
+    if found is not None and found.item():
+        return True
+    if scale is not None:
+        inverse = 1 / scale.item()
+        for group in optimizer.param_groups:
+            for grad in [param.grad for param in group["params"] if param.grad is not None]:
+                grad.mul_(inverse)
+    return False

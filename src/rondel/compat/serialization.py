@@ -8,6 +8,8 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 EXTRA_STATE = "_extra_state"  # ends the state_dict key of a module's get_extra_state()
 MODULE_VERSIONS = "_metadata"  # an attribute of a state_dict, which load_state_dict reads
 copy_all = torch._foreach_copy_  # (targets, sources)
+add_all = torch._foreach_add_  # (targets, sources)
+multiply_all = torch._foreach_mul_  # (targets, factor)
 ignore_default_device = torch._C.DisableTorchFunction  # a context; the default device is a function mode
 
 

@@ -11,7 +11,7 @@ from rondel.agreement.events import Spec
 from rondel.agreement.notes import Notes, distinct
 from rondel.compat.serialization import sparse_parts
 from rondel.errors import HorovodInternalError, MismatchError
-from rondel.runtime import layouts, reductions, scalars
+from rondel.runtime import int8, layouts, reductions, scalars
 from rondel.runtime.call import Call
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
@@ -194,7 +194,9 @@ def stand_in(group: Group, spec: Spec, notes: Notes) -> None:
         )
         for dtype, device, shape, *_ in described
     ]
-    if kind == "allreduce":
+    if kind == "allreduce" and "compression" in options:
+        int8.allreduce(group, None, zeros, zeros, Op("Sum")).perform(notes)
+    elif kind == "allreduce":
         allreduce(group, None, zeros, zeros, Op.of(options)).perform(notes)
     elif kind == "broadcast":
         broadcast(group, None, zeros, options["root"]).perform(notes)

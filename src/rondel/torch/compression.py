@@ -47,7 +47,19 @@ class BF16Compressor(FP16Compressor):
         return tensor.to(torch.bfloat16) if tensor.is_floating_point() else tensor, tensor.dtype
 
 
+class Int8Compressor(Compressor):
+    """Floats cross hosts in 8 bits; see runtime/int8.py. An optimizer feeds the rounding errors back."""
+
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, Any]:
+        raise ValueError(
+            "Compression.int8 works in the optimizers, allreduce and grouped_allreduce, since 8-bit values "
+            "cannot be summed as they are. Use Compression.fp16 here."
+        )
+
+
 class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor
+    int8 = Int8Compressor

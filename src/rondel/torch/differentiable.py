@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rondel.agreement.notes import Notes
-from rondel.runtime import cached_calls, collectives
+from rondel.runtime import cached_calls, collectives, int8
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
 from rondel.torch import arguments, no_compile
@@ -46,6 +46,19 @@ def allreduce(group: Group, name: str | None, tensors: Sequence[Tensor], op: Op)
         return group.engine.run(collectives.allreduce(group, name, sources, targets, op))
 
     return _run(forward, lambda gradients: allreduce(group, _backward(name), gradients, op), tensors)
+
+
+def allreduce_int8(group: Group, name: str | None, tensors: Sequence[Tensor], op: Op) -> Sequence[Tensor]:
+    def forward(sources: Sequence[Tensor]) -> Sequence[Tensor]:
+        targets = [*map(arguments.like, sources)]
+        floats = all([each.is_floating_point() or each.is_complex() for each in targets])
+        if not (floats and len({each.device for each in targets}) == 1 and int8.crosses_hosts(group)):
+            return allreduce(group, name, sources, op)
+        group.engine.run(int8.allreduce(group, name, sources, targets, op))
+        return targets
+
+    int8.check(op)
+    return _run(forward, lambda gradients: allreduce_int8(group, _backward(name), gradients, op), tensors)
 
 
 def allgather(group: Group, name: str | None, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from rondel.agreement.events import MOST_TENSORS
 from rondel.agreement.notes import distinct, listed
 from rondel.errors import MismatchError
-from rondel.runtime import collectives, layouts, profile, reductions
+from rondel.runtime import collectives, int8, layouts, profile, reductions
 from rondel.runtime.group import Group
 from rondel.runtime.lines import user_line
 from rondel.runtime.reductions import Op
@@ -65,6 +65,7 @@ class Gradients:
         self.params: list[Tensor] = []
         self.states: list[GradState] = []
         self.passes = 0  # since the last zero_grad or synchronize
+        self.feedback = int8.Feedback() if options.compression is Compression.int8 else None
         self._ids: list[int] = []
         self._listeners: list[weakref.ref[Any]] = []
         self._outlined: tuple[list[Any], int | None] = [], None
@@ -159,7 +160,7 @@ class Gradients:
         """A digest of types, shapes and strides. If all ranks have it, `reduce` needs no call of its own."""
         group = self.options.process_set._group
         # A timeline shows gradients in a row of their own, so there they move in a call of their own.
-        if self.options.compression is not Compression.none or (group and group.engine.timeline):
+        if group and (self.compression(group) is not Compression.none or group.engine.timeline):
             return None
         traits = [None if (grad := param.grad) is None else layouts.traits(grad) for param in self.params]
         if traits != self._outlined[0]:
@@ -267,7 +268,8 @@ class Gradients:
                 with profile.allreduce_event(batch):
                     reductions.allreduce(group, self.options.op, batch, batch)
         else:
-            self.reduce_dense(group, rest, self.options.op)
+            owners = [param for param, state, kind in present if kind == _DENSE and state not in ready]
+            self.reduce_dense(group, rest, self.options.op, owners)
         for (param, state, kind), own in zip(present, backups, strict=True):
             if kind != _DENSE:
                 param.grad = self._reduce_sparse(group, param, kind - _DENSE)
@@ -275,10 +277,24 @@ class Gradients:
             if state in ready:
                 grad.data.copy_(state.spare)
             state.mark_reduced(grad, share, own, adding)
+        if self.feedback:
+            self.feedback.keep([param for param, _, _ in present])
 
-    def reduce_dense(self, group: Group, tensors: list[Tensor], op: Op) -> None:
-        """In place, through the compressor."""
-        compression = self.options.compression
+    def compression(self, group: Group) -> Any:
+        """int8 leaves alone what stays on one host."""
+        return (
+            Compression.none if self.feedback and not int8.crosses_hosts(group) else self.options.compression
+        )
+
+    def reduce_dense(
+        self, group: Group, tensors: list[Tensor], op: Op, params: Sequence[Tensor] = ()
+    ) -> None:
+        """In place, through the compressor. int8 needs the `params` whose gradients they are."""
+        compression = self.compression(group)
+        if self.feedback and compression is Compression.int8:
+            for batch, owners in zip(_batches(tensors), _batches(list(params)), strict=True):
+                group.engine.run(self.feedback.allreduce(group, "gradients", owners, batch, batch, op))
+            return
         for batch in _batches(tensors):
             if compression is Compression.none:
                 group.engine.run(collectives.allreduce(group, "gradients", batch, batch, op))
@@ -296,7 +312,7 @@ class Gradients:
             values = param.new_empty((0, *param.shape[dimensions:]))
             grad = torch.sparse_coo_tensor(indices, values, param.shape, check_invariants=False)
         if self.options.sparse_as_dense or op.name not in ("Average", "Sum"):
-            self.reduce_dense(group, [dense := grad.detach().to_dense()], op)
+            self.reduce_dense(group, [dense := grad.detach().to_dense()], op, [param])
             return dense.to_sparse(dimensions)
         call = collectives.sparse_allreduce(group, "gradients", grad.detach(), op)
         return group.engine.run(call).coalesce()

@@ -48,6 +48,8 @@ def _compressed(
     compression: Any,
     op: Op,
 ) -> list[Tensor]:
+    if compression is Compression.int8 and collective is differentiable.allreduce:
+        return list(differentiable.allreduce_int8(_group(process_set), name, tensors, op))
     packed = [compression.compress(tensor) for tensor in tensors]
     results = collective(_group(process_set), name, [tensor for tensor, _ in packed], op)
     return [compression.decompress(result, ctx) for result, (_, ctx) in zip(results, packed, strict=True)]

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from rondel import settings
 from rondel.compat import dynamo, optim
+from rondel.runtime import int8
 from rondel.torch import basics, no_compile
 from rondel.torch.arguments import Adasum, Average, Sum, reduce_op
 from rondel.torch.backward_hook import BackwardHook
@@ -144,9 +145,18 @@ class _Distributed:
             self._stepper.hook.on_zero_grad()
         return cast(Any, super()).zero_grad(*args, **kwargs)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = cast(Any, super()).state_dict(*args, **kwargs)
+        if (gradients := self._stepper.gradients) and gradients.feedback:
+            state["int8"] = gradients.feedback.state_dict(_params(self._stepper.plain))
+        return state
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         self.set_backward_passes_per_step(self._stepper.options.passes)
-        return cast(Any, super()).load_state_dict(*args, **kwargs)
+        result = cast(Any, super()).load_state_dict(state_dict, *args, **kwargs)
+        if (gradients := self._stepper.gradients) and gradients.feedback:
+            gradients.feedback.load_state_dict(_params(self._stepper.plain), state_dict.get("int8"))
+        return result
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         cast(Any, super()).add_param_group(param_group)
@@ -191,14 +201,28 @@ def _wrap(stepper: _Stepper) -> Any:
     return wrapped
 
 
+def is_distributed(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, _Distributed)
+
+
+def averaged_over(process_set: ProcessSet, plain: Optimizer) -> Any:
+    """A DistributedOptimizer with the default options, which needs no `hvd.init()`."""
+    options = Options(Compression.none, 1, reduce_op(None, Average), Average, 1.0, False, process_set)
+    return _wrap(_Stepper(plain, _names(plain, None), options))
+
+
 def _positive(passes: int) -> int:
     if passes <= 0:
         raise ValueError(f"backward_passes_per_step must be 1 or more, not {passes}.")
     return passes
 
 
+def _params(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 def _names(optimizer: Optimizer, named_parameters: Iterable[tuple[str, Tensor]] | None) -> dict[int, str]:
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = _params(optimizer)
     if named_parameters is None:
         return {id(param): f"{index:09}" for index, param in enumerate(params)}
     named = list(named_parameters)
@@ -257,6 +281,8 @@ def DistributedOptimizer(
     _check_groups(groups if groups is not None else num_groups or None)
     plain = optimizer._stepper.plain if isinstance(optimizer, _Distributed) else optimizer
     how = reduce_op(None, op, 1 / gradient_predivide_factor, gradient_predivide_factor)
+    if compression is Compression.int8:
+        int8.check(how)
     passes = _positive(backward_passes_per_step)
     options = Options(compression, passes, how, op, gradient_predivide_factor, sparse_as_dense, process_set)
     return _wrap(_Stepper(plain, _names(plain, named_parameters), options))

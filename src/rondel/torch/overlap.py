@@ -19,7 +19,7 @@ from rondel.agreement.events import MOST_TENSORS
 from rondel.agreement.notes import Notes, distinct, mapped
 from rondel.compat import autograd
 from rondel.compat.serialization import copy_all
-from rondel.runtime import collectives
+from rondel.runtime import collectives, int8
 from rondel.runtime.call import Call
 from rondel.runtime.group import Group
 from rondel.torch.compression import Compression
@@ -31,6 +31,7 @@ _BUCKETS = 12  # each costs a round of control messages, and the last cannot ove
 _LEAST_BYTES = 1 << 20
 # Other compressors may keep state, so they must see each gradient just once.
 _SENT_AS = {Compression.none: None, Compression.fp16: torch.float16, Compression.bf16: torch.bfloat16}
+_SENT_AS[Compression.int8] = None  # its state changes only once a result is used
 
 Claim = tuple[int, list[str]]  # the number of a rank's pass, and the names of its buckets that are intact
 _pass_numbers = itertools.count()
@@ -81,11 +82,15 @@ class Buckets:
     def _offer(self, bucket: _Bucket) -> None:
         options, grads = self._gradients.options, [grad for _, _, grad, _ in bucket.held]
         spares = [_spare(state, grad, options.compression) for _, state, grad, _ in bucket.held]
-        if options.compression is not Compression.none:
+        if _SENT_AS[options.compression]:
             copy_all(spares, grads)
             grads = spares
         bucket.name = f"gradients {self._gradients.name} {zlib.crc32(repr(bucket.indices).encode()):08x}"
-        call = collectives.allreduce(self._group, bucket.name, grads, spares, options.op)
+        if (feedback := self._gradients.feedback) and int8.crosses_hosts(self._group):
+            params = [param for param, _, _, _ in bucket.held]
+            call = feedback.allreduce(self._group, bucket.name, params, grads, spares, options.op)
+        else:
+            call = collectives.allreduce(self._group, bucket.name, grads, spares, options.op)
         move = call.perform
 
         def perform(notes: Notes) -> Notes:
