@@ -7,7 +7,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: openmpi4 demo test lint format installable sanitize bench soak faults check venv
+.PHONY: openmpi4 demo test lint format installable sanitize bench soak faults frameworks torch-suite check venv
 
 demo: venv
 	horovodrun -np 2 python examples/fashion_mnist.py
@@ -44,6 +44,13 @@ soak: venv
 
 faults: venv
 	pytest tests/health/faults.py
+
+frameworks: venv
+	$(INSTALL) torch==2.13.0 --editable '.[frameworks]'
+	pytest tests/frameworks/frameworks.py
+
+torch-suite: venv
+	python tests/backend/torch_suite.py
 
 check: lint sanitize installable test
 

@@ -8,15 +8,20 @@ import torch
 import torch.distributed as dist
 
 for name in sys.argv[1:]:
-    dist.init_process_group(None if name == "default" else name)
-    model = torch.nn.Linear(1, 1, bias=False)
-    (parallel := torch.nn.parallel.DistributedDataParallel(model))(
-        torch.tensor([dist.get_rank() + 1.0])
-    ).backward()
-    groups = dist.group.WORLD, dist.new_group(), dist.new_group([0], backend="gloo")
+    if name == "fake":
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group(name, store=FakeStore(), rank=int(os.environ["RANK"]), world_size=2)
+        groups, result = [dist.group.WORLD], ""
+    else:
+        dist.init_process_group(None if name == "undefined" else name)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        model(torch.tensor([dist.get_rank() + 1.0])).backward()
+        groups = [dist.group.WORLD, dist.new_group(), dist.new_group([0], backend="gloo")]
+        result = f": {model.module.weight.grad.item()}"
+        dist.monitored_barrier()
     if dist.get_rank() == 0:
-        names = [f"{dist.get_backend(group)} on {group.name()}" for group in groups]
-        os.write(1, f"{', '.join(names)}: {model.weight.grad.item()}\n".encode())
+        print(", ".join(f"{dist.get_backend(group)} on {group.name()}" for group in groups) + result)
     dist.barrier()
     dist.destroy_process_group()
 gc.freeze()  # spares the exit a search through all of torch

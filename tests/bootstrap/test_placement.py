@@ -60,6 +60,8 @@ def test_a_task_of_an_unknown_launcher_says_that_it_runs_alone(given, mark, caps
 def test_variables_that_only_look_like_a_launchers_are_passed_over(given, capsys):
     given("LORA_RANK=8 LOCAL_RANK=0 SLURM_PROCID=0 SLURM_ARRAY_TASK_ID=3 MY_RANK=first")
     assert placement.launched().size == 1 and not capsys.readouterr().err
+    given("NODE_RANK=0 LOCAL_RANK=1 WORLD_SIZE=2")  # from Lightning's own start
+    assert placement.launched().size == 1 and not capsys.readouterr().err
 
 
 def test_an_incomplete_launcher_is_passed_over_aloud(given, capsys):

@@ -32,6 +32,7 @@ def _register() -> None:
         if dist.is_available() and "rondel" not in dist.Backend.backend_list:
             LazyBackend("rondel", _create, _rendezvous)
             if settings.adopt():
+                import_module("rondel.bootstrap.torch_variables").export()
                 adoption.adopt(_rendezvous)
             elif "RONDEL_STORE" in os.environ and os.environ.get("HOROVOD_RANK") == "0":
                 atexit.register(adoption.suggest)

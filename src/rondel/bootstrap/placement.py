@@ -87,6 +87,11 @@ def launched() -> Placement:
     return next((inner for inner in found if inner.launcher == "env" and inner.size > place.size), place)
 
 
+def by_launcher() -> bool:
+    """Whether a launcher that has a row here has started this process. It says nothing of the others."""
+    return any(os.environ.get(row.marker) for row in _LAUNCHERS)
+
+
 def _candidates() -> Iterator[Placement]:
     for row in _LAUNCHERS:
         if not os.environ.get(row.marker) or (row.name == "srun" and _typed_in_srun_shell()):
@@ -111,7 +116,9 @@ def _check_alone() -> None:
     numbers = [
         name for name, value in os.environ.items() if value.isdecimal() and _TASK_NUMBER.fullmatch(name)
     ]
-    if numbers and not _typed_in_srun_shell():
+    # Lightning numbers the processes that it starts in this way, and passes their ranks to torch itself.
+    by_lightning = numbers == ["NODE_RANK"] and {"LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys()
+    if numbers and not by_lightning and not _typed_in_srun_shell():
         say_once(
             f"this process runs alone, though {min(numbers)}={os.environ[min(numbers)]} suggests a launcher "
             "that rondel does not know. For one job of all its tasks, give each RANK, WORLD_SIZE, "

@@ -1,0 +1,59 @@
+"""RONDEL_ADOPT=1 runs scripts that name Gloo or NCCL on rondel. `make frameworks` has real frameworks."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rondel.bootstrap import torch_variables
+
+SCRIPT = Path(__file__).with_name("unedited.py")
+HINT = "`rondel run --adopt` runs it on rondel"
+
+
+def run(*arguments):
+    command = [sys.executable, "-m", "rondel", "run", "-np", "2", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stdout + done.stderr
+    lines = [line.partition("<stdout>:")[2] for line in done.stdout.splitlines() if "[Gloo]" not in line]
+    return lines, done.stderr
+
+
+def test_groups_run_on_rondel_under_the_names_that_they_asked_for():
+    names = ["gloo", "nccl", "cpu:gloo,cuda:nccl", "undefined", "rondel"]
+    lines, errors = run("--adopt", SCRIPT, *names, "fake")
+    assert lines[:-1] == [f"{name} on rondel, {name} on rondel, gloo on rondel: 1.5" for name in names]
+    assert "rondel" not in lines[-1] and 'a "fake" group stays with torch' in errors
+    assert "Warning" not in errors and HINT not in errors
+
+
+def test_without_the_flag_a_job_stays_on_gloo_and_is_told_once():
+    lines, errors = run(SCRIPT, "gloo")
+    assert lines == ["gloo on gloo, gloo on gloo, gloo on gloo: 1.5"] and errors.count(HINT) == 1
+
+
+def added(monkeypatch, variables):
+    given = dict(each.split("=") for each in variables.split())
+    monkeypatch.setattr(os, "environ", dict(given))
+    torch_variables.export()
+    return dict(os.environ.items() - given.items())
+
+
+STEP = (
+    "SLURM_JOB_ID=7 SLURM_STEP_NUM_TASKS=3 SLURM_PROCID=1 SLURM_LOCALID=1 SLURM_NODEID=0 "
+    "SLURM_STEP_NODELIST=n[08-09] SLURM_STEP_TASKS_PER_NODE=2,1"
+)
+
+
+def test_tasks_of_srun_get_torchruns_variables(monkeypatch):
+    got = added(monkeypatch, STEP)
+    assert got.pop("MASTER_PORT") != added(monkeypatch, f"{STEP} SLURM_STEP_ID=1")["MASTER_PORT"]
+    want = {"RANK": "1", "WORLD_SIZE": "3", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "n08"}
+    assert got == want and "MASTER_ADDR" not in added(monkeypatch, f"{STEP} MASTER_ADDR=n09")
+
+
+@pytest.mark.parametrize("variables", ["NODE_RANK=1", "SLURM_NTASKS=4 SLURM_PROCID=0", f"{STEP} RANK=5"])
+def test_other_processes_get_none(monkeypatch, capsys, variables):
+    assert added(monkeypatch, variables) == {} and not capsys.readouterr().err
