@@ -38,6 +38,16 @@ elastic = partial(_switch, "HOROVOD_ELASTIC")
 elastic_timeout = partial(_seconds, "HOROVOD_ELASTIC_TIMEOUT", 600)  # to wait for enough slots
 
 
+def checked_cuda_calls() -> bool:
+    """Whether every call on CUDA tensors is agreed first, and is done only when the GPU has finished it."""
+    return _choice("RONDEL_CUDA_CALLS", "async", "checked") == "checked"
+
+
+def nccl_timeout() -> float:
+    """How long a call of the Horovod API may stay unfinished on a GPU. Capped as `start_timeout` is."""
+    return min(_seconds("RONDEL_NCCL_TIMEOUT_SECONDS", 1800) or math.inf, 2e6)
+
+
 def interfaces() -> list[str]:
     """Network interfaces that the user has named; empty to choose by probing."""
     gloo = os.environ.get("GLOO_SOCKET_IFNAME", "")

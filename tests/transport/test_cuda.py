@@ -28,7 +28,7 @@ def gpus(request):
 def test_the_route_is_chosen_and_told(ranks, gpus):
     def body():
         total = hvd.allreduce(torch.ones(2, device="cuda"), op=hvd.Sum)
-        return total.tolist(), any(engine == "NCCL" for engine, _ in job.current.routes._links)
+        return total.tolist(), bool(job.current.routes.nccl)
 
     assert ranks(3, gpus).run(body) == [([3, 3], gpus == "nccl")] * 3
     assert ("go over NCCL" if gpus == "nccl" else "ranks 0 and 1 share a GPU") in ranks(3, gpus).output()
@@ -123,7 +123,7 @@ def test_a_rank_that_dies_inside_nccl_ends_the_wait_of_its_peer():
         hvd.allreduce(tensor := torch.ones(1 << 20, device="cuda"))
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the launcher's, once rank 1 has died
         call = job.current.group().call("test", None, tensors=(("float32", "cuda", (1,)),))
-        (link,) = job.current.routes._links.values()
+        (link,) = job.current.routes.nccl._open.values()
         call.perform = lambda _: os._exit(0) if hvd.rank() else link.reduce(tensor, "sum")()
         try:
             job.current.engine.run(call)

@@ -15,9 +15,8 @@ from rondel.text.messages import say
 def _build(title: str) -> str:
     """What is installed, in the form that scripts search for in Horovod's answer."""
     torch = importlib.util.find_spec("torch")
-    gpu = bool(
-        torch and torch.origin and Path(torch.origin).with_name("lib").joinpath("libtorch_cuda.so").exists()
-    )
+    libraries = Path(torch.origin).with_name("lib").glob("libtorch_*.so") if torch and torch.origin else []
+    gpu = any(path.stem in ("libtorch_cuda", "libtorch_hip") for path in libraries)  # ROCm's NCCL is RCCL
     with_mpi = not mpi.missing()
     sections = {
         "Frameworks": {"TensorFlow": False, "PyTorch": bool(torch), "MXNet": False},

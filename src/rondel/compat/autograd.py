@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from rondel.system import frames
+
 BatchNorm = _BatchNorm  # what torch's own code looks for, to tell that a layer is a batch norm
 graph_task_id = torch._C._current_graph_task_id  # numbers the backward pass that this thread is running
 queue_callback = torch.autograd.Variable._execution_engine.queue_callback  # runs at the end of that pass
@@ -28,7 +30,7 @@ def backward_call_site() -> tuple[FrameType, int]:
     the very same calls. Once those are mixed and the others have clipped, `step` can only raise.
     """
     # On a GPU, autograd runs callbacks in a thread of its own.
-    frame = outer = sys._getframe(1).f_back or sys._current_frames()[threading.main_thread().ident or 0]
+    frame = outer = sys._getframe(1).f_back or frames.of_threads()[threading.main_thread().ident or 0]
     lines = [frame.f_lineno]
     while outer.f_back:
         outer = outer.f_back

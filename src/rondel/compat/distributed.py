@@ -58,12 +58,6 @@ def gloo_group(
     return group
 
 
-def nccl_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    options._timeout = timeout
-    return dist.ProcessGroupNCCL(store, rank, size, options)
-
-
 def gpus_in_use() -> list[int]:
     """Those on which this process has a CUDA context. Asking any other would create one."""
     internals: Any = torch._C

@@ -1,7 +1,5 @@
 """Reads the engine's record of calls from another thread, for timeouts, stall reports and `rondel status`."""
 
-import gc
-import sys
 import threading
 import traceback
 from collections import Counter, deque
@@ -16,6 +14,7 @@ from rondel.health.rank_status import PendingCall, RankStatus, as_ranges
 from rondel.runtime.call import Call
 from rondel.runtime.engine import Engine
 from rondel.runtime.lines import user_line
+from rondel.system import frames
 from rondel.text.tables import who
 
 SAMPLE_SECONDS = 0.1
@@ -106,15 +105,9 @@ class Activity:
 
     def _frame(self, call: Call | None) -> FrameType:
         """Where the thread that is blocked in `call` is, or else the one that trains. For display only."""
-        collecting = gc.isenabled()
-        gc.disable()  # before Python 3.12, a collection inside _current_frames can deadlock
-        try:
-            frames = sys._current_frames()
-        finally:
-            if collecting:
-                gc.enable()
+        found = frames.of_threads()
         threads = call and call.thread, self._thread, threading.main_thread().ident
-        return next(frames[thread] for thread in threads if thread in frames)
+        return next(found[thread] for thread in threads if thread in found)
 
     def _time_out(self, call: Call, timeout: float) -> None:
         """Calls match by order, so after one is given up no later one can be trusted, on any rank."""
@@ -125,8 +118,8 @@ class Activity:
         others = [rank for rank in self._members(call) if rank != engine.rank] or [engine.rank]
         whom = who(awaited, engine.hosts) if awaited else f"data from {who(others, engine.hosts)}"
         where = "{call} at {line}".format(**self._describe(call))
-        engine.fail(
-            engine.rank,
-            f"timed out after {timeout:g} s in {where}, waiting for {whom}. "
-            "To wait longer, pass a larger timeout to init_process_group or new_group.",
-        )
+        fix = "raise RONDEL_NCCL_TIMEOUT_SECONDS"
+        if call.key[1].split()[0] in engine.timeouts:
+            fix = "pass a larger timeout to init_process_group or new_group"
+        text = f"timed out after {timeout:g} s in {where}, waiting for {whom}. To wait longer, {fix}."
+        engine.fail(engine.rank, text)

@@ -32,6 +32,8 @@ class Call:
     limit: float = math.inf  # seconds after which a waiting rank cancels it
     timeout: float = 0  # seconds after which the job fails; 0 for the timeout of its group
     cached: tuple[Any, Any] | None = None  # for a deferred call: its native CachedCall, and its tensor
+    run_ahead: bool = False  # an asynchronous call on a GPU that is done once it is enqueued: see streams.py
+    check: Callable[[Notes], Any] = keep_notes  # the part of `perform` that compares the notes
     on_done: "Callable[[Call], None] | None" = None
 
     # Written by the engine.
@@ -45,6 +47,7 @@ class Call:
     deferred: bool = False  # a send or recv that was not announced at once
     serial: int = 0
     posted: float = 0
+    join: Callable[[], None] | None = None  # makes the current stream wait for a call that has run ahead
 
     @property
     def title(self) -> str:

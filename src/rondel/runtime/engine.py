@@ -21,6 +21,7 @@ from rondel.compat import profiler
 from rondel.errors import DeadlockError, HorovodInternalError, MismatchError, PeerError
 from rondel.runtime import profile
 from rondel.runtime.call import Call, keep_notes
+from rondel.runtime.launched import Launched
 from rondel.runtime.lines import user_line
 from rondel.runtime.timeline import Timeline
 from rondel.text.messages import say
@@ -39,6 +40,10 @@ _ANSWER_SECONDS = 1.0
 _AGREED = 2  # Log::Agreement; 1 if the entry was only appended, and 0 if not even that
 
 
+def _on_gpu(call: Call) -> bool:
+    return bool(tensors := call.spec[2]) and tensors[0][1] == "cuda"
+
+
 def _not_cached(*_: object) -> bool:
     return False
 
@@ -55,6 +60,10 @@ class Engine:
         self.inquire: Callable[[int, str], tuple[int, str]] = lambda rank, text: (rank, text)
         self.timeouts: dict[str, float] = {}  # seconds, by the name of a torch.distributed group
         self.timeline: Timeline | None = None
+        self.launched, self.checked = (
+            Launched(self.timeouts),
+            False,
+        )  # checked: see settings.checked_cuda_calls
         self.failure: HorovodInternalError | None = None
         # `lock` guards the agreement and the queues. While `idle`, no call is pending, and a blocking
         # call may take the fast path.
@@ -92,6 +101,9 @@ class Engine:
             return self._run(call)
 
     def _run(self, call: Call) -> Any:
+        if (tensors := call.spec[2]) and tensors[0][1] == "cuda":
+            perform = call.perform
+            call.perform = streams.OnOwn(perform, self.tick) if self.checked else streams.on_callers(perform)
         head, entry = self._encode(call)
         agreement = self.fast_path.run(call, head, entry) if self.fast_path else 0
         if agreement == _AGREED:
@@ -103,6 +115,10 @@ class Engine:
 
     def submit(self, call: Call) -> Call:
         """Make a call and return at once."""
+        if (tensors := call.spec[2]) and tensors[0][1] == "cuda":
+            ahead = call.run_ahead and not self.checked
+            call.perform = own = streams.OnOwn(call.perform, None if ahead else self.tick)
+            call.join = own.join if ahead else None
         if not profiler.enabled():
             return self._submit(call)
         with profile.call_event(call):
@@ -114,6 +130,39 @@ class Engine:
         if not call.passive:
             self.log.wake(self.rank)
         return call
+
+    def announce(self, call: Call) -> None:
+        """Have the ranks check a call that this one gives to NCCL without waiting for their answer."""
+        call.perform, call.on_done = call.check, self._conclude
+        self._submit(call)
+
+    def _conclude(self, call: Call) -> None:
+        if isinstance(call.error, HorovodInternalError):
+            self._fail_alone(call.error)
+
+    def await_checks(self, space: str | None = None) -> None:
+        """For all that were announced, or those of one group."""
+        for call in sorted(self._pending.copy(), key=lambda call: call.serial):
+            if call.on_done == self._conclude and space in (None, call.key[1]):
+                self.wait(call)
+
+    def note_launch(self, work: Any) -> None:
+        """The call that is being performed has enqueued `work` on NCCL."""
+        call = self.current or Call(events.JOIN, ("a call after join", {}, ()), None, keep_notes)
+        self.launched.add(self.launched.begin(call), work)
+
+    def check_gpu(self) -> None:
+        """Raise any failure that is known by now."""
+        if (fault := self.launched.sweep()) and not self.failure:
+            self.fail(*self.inquire(self.rank, fault))
+        self.tick()
+
+    def settle(self) -> None:
+        """Wait until all calls that the current stream depends on are known to have worked on this rank."""
+        self.await_checks()
+        if self.launched:
+            streams.finish(lambda _: self.check_gpu())
+        self.tick()
 
     def defer(self, call: Call) -> Call:
         """`submit` for a send or recv in shared memory, which takes the fast path if it is waited for next.
@@ -229,6 +278,8 @@ class Engine:
             self._stop_waiting(thread)
         if call.error:
             raise call.error
+        if call.join:
+            call.join()
         return call.result
 
     def until(self, call: Call, condition: Callable[[], bool]) -> None:
@@ -251,7 +302,7 @@ class Engine:
 
     def calls(self) -> list[Call]:
         """The calls that have been made and have not finished. Any thread may ask, without the lock."""
-        calls = [self.current, *self._waiting.copy().values(), *self._pending.copy()]
+        calls = [self.current, *self._waiting.copy().values(), *self._pending.copy(), *self.launched.calls()]
         return [call for call in dict.fromkeys(calls) if call and not call.done]
 
     def blocked(self) -> bool:
@@ -284,6 +335,11 @@ class Engine:
             self.idle = False
             self._blame(rank, text)
             self.log.wake(self.rank)
+
+    def _fail_alone(self, error: HorovodInternalError) -> None:
+        """End all calls with an error that the other members come to by themselves."""
+        self.failure, self.idle = self.failure or type(error)(*error.args), False
+        self.log.wake(self.rank)
 
     def abandon(self, error: BaseException) -> NoReturn:
         """`error` has cut a collective short, so the ranks are out of step for good."""
@@ -324,9 +380,7 @@ class Engine:
         self.lock, self.idle, self.fast_path, self.run_cached = threading.RLock(), False, None, _not_cached
 
     def _encode(self, call: Call) -> tuple[int, bytes]:
-        """Runs on the calling thread. Returns the length of the entry's head, and the entry."""
-        if (tensors := call.spec[2]) and tensors[0][1] == "cuda":
-            call.perform = streams.ordered(call.perform, self.tick)
+        """The length of the entry's head, and the entry."""
         head = events.encode_head(events.OFFER if call.optional else call.entry_kind, call.key, call.spec)
         entry = head + events.encode_note(call.note)
         if len(entry) > events.MAX_ENTRY:
@@ -451,7 +505,9 @@ class Engine:
             text = f"{why}\nIt is needed for {call.title} at {call.line}."
             if rank != self.rank:
                 self._blame(rank, text)
-            self._finish(call, PeerError(f"{who([rank], self.hosts)} {text}"))
+            self._finish(call, error := PeerError(f"{who([rank], self.hosts)} {text}"))
+            if self.launched:  # a kernel may wait for that rank too
+                self._fail_alone(error)
         else:
             self._finish(call)
 

@@ -6,13 +6,14 @@ import copy
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from rondel import settings
 from rondel.agreement.client import Agreement, MonitorClient
 from rondel.agreement.replay import Replay
 from rondel.bootstrap import banner, placement, rendezvous
-from rondel.errors import StartError, brief, name_ranks
+from rondel.errors import HorovodInternalError, StartError, brief, name_ranks
 from rondel.runtime import collectives, monitor_client, objects, threads
 from rondel.runtime.engine import Engine
 from rondel.runtime.group import Group
@@ -26,7 +27,9 @@ class Job:
         self.info, self.rank, self.size = info, info.rank, info.size
         self.host_index = next(index for index, ranks in enumerate(info.hosts) if self.rank in ranks)
         self.doors: set[str] = set()
-        self.routes = Routes(info, lambda awaited: self.engine.tick(awaited))
+        self.routes = Routes(
+            info, lambda awaited: self.engine.tick(awaited), lambda work: self.engine.note_launch(work)
+        )
         self.has_subgroups = False
         host = self.routes.host if self.routes.local else None
         monitor, relay = monitor_client.connect(info, with_relay=not host)
@@ -37,7 +40,8 @@ class Job:
             agreement = self._client = MonitorClient(self.rank, relay[0], lambda: self.engine.tick())
         self.engine: Engine = Engine(self.rank, info.host_names, agreement, self._blame)
         self.engine.stand_in = lambda key, spec, notes: collectives.stand_in(self.group(key[0]), spec, notes)
-        self.health = monitor_client.Health(monitor, self.engine)
+        self.engine.checked = self.routes.checked
+        self.health = monitor_client.Health(monitor, self.engine, self.routes.nccl.abort)
         self.engine.inquire = self.health.inquire
         banner.announce(info, self.routes.name, self.routes.rdma)
         if path := settings.timeline():
@@ -69,7 +73,12 @@ class Job:
 
     def close(self) -> None:
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        clean = not isinstance(error, Exception | KeyboardInterrupt) and self._ends_well(
+            self.engine.await_checks
+        )
         self.engine.leave(f"has left after {brief(error)}" if isinstance(error, Exception) else "has left.")
+        if not (clean := clean and self._ends_well(lambda: self.engine.launched.wait(self.engine.check_gpu))):
+            self.routes.nccl.abort()
         self.health.leave()
         # Other ranks may go on without this one. They need its store, and Slurm would end its host's monitor.
         needed = self.rank == 0 and self.size > 2 and self.has_subgroups and self.info.launcher != "rondel"
@@ -78,8 +87,19 @@ class Job:
         self.record(None)
         self.engine.close()
         self.health.close(sys.exc_info()[1])
-        self.routes.close()
+        self.routes.close(clean)
         self._outlast_others(client) if client else self.info.close()
+
+    def _ends_well(self, wait: Callable[[], None]) -> bool:
+        """Waits for calls that have run ahead on the GPU. No later call will raise their error, so tells it."""
+        if self.engine.has_raised() or not self.routes.nccl:
+            return False
+        try:
+            wait()
+        except HorovodInternalError as error:
+            say(f"rank {self.rank} leaves with failed calls on its GPU. {type(error).__name__}: {error}")
+            return False
+        return not self.engine.failure
 
     def _outlast_others(self, client: MonitorClient) -> None:
         """The script goes on, but the process does not exit until the other ranks have left."""

@@ -10,12 +10,13 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from rondel import settings
 from rondel.agreement import relay
 from rondel.agreement.client import MonitorClient
-from rondel.bootstrap import placement, tree
+from rondel.bootstrap import elastic_client, placement, tree
 from rondel.bootstrap.rendezvous import JobInfo
 from rondel.compat import stack_dump
 from rondel.errors import PeerError, brief
@@ -26,9 +27,11 @@ from rondel.net import wire
 from rondel.runtime.activity import SAMPLE_SECONDS, Activity
 from rondel.runtime.engine import Engine
 from rondel.system.processes import package_homes
+from rondel.text.messages import say
 
 _NEWS_SECONDS = 1.5  # for which a rank waits to learn why another has gone, or to be heard itself
 _STUCK_SECONDS = 3.0  # from a failure until a transfer that has not ended counts as one that cannot
+_GPU_STUCK_SECONDS = 10.0  # from a failure until a script that has not come to a call counts as stuck
 _LEAST_WARNING = 0.5
 # The shell exits at once, so the monitor is no rank's child. It ignores the signals that are meant for ranks.
 _DETACH = ["/bin/sh", "-c", "trap '' HUP INT TERM USR1 USR2; \"$@\" &", "sh"]
@@ -102,7 +105,7 @@ def connect(info: JobInfo, with_relay: bool) -> tuple[wire.Channel, list[wire.Ch
 
 
 class Health:
-    def __init__(self, link: wire.Channel, engine: Engine) -> None:
+    def __init__(self, link: wire.Channel, engine: Engine, abort_gpu: Callable[[], None]) -> None:
         global _watched
         if _watched:
             _watched._release()
@@ -110,6 +113,7 @@ class Health:
         self._link, self._engine, self._activity = link, engine, Activity(engine)
         self._monitor = Connection(link, self._act, inline=True)  # only `_watch` may use `_activity`
         self._tell = self._monitor.send
+        self._abort_gpu, self._gpu_failed_at = abort_gpu, math.inf
         self._warning = _warning_time()
         self._blamed: tuple[int, str] | None = None
         self._gone: dict[int, str] = {}  # ranks that have ended without leaving, perhaps with status 0
@@ -202,6 +206,8 @@ class Health:
             failed_at = min(failed_at, now) if self._blamed and engine.failure else math.inf
             if now - failed_at > _STUCK_SECONDS and self._blamed and engine.current and not (aware or raised):
                 self._tell("fatal", *(raised := self._blamed))  # as in MPI_Comm_create_group, which blocks
+            if engine.launched and not self._left:
+                self._watch_gpu(aware or bool(raised), now)
             if self._left or engine.failure:
                 continue
             if raised and now - raised_at > _NEWS_SECONDS:  # another thread keeps the process from exiting
@@ -216,6 +222,25 @@ class Health:
             elif waited >= self._warning and now - reported >= stalls.REPORT_SECONDS:
                 reported = now
                 self._tell("waited", waited)
+
+    def _watch_gpu(self, aware: bool, now: float) -> None:
+        """After a failure the GPU may never finish, and a script that waits for it makes no further call.
+
+        Aborting frees it, but leaves garbage in the tensors. That is safe only if the script has been told,
+        or goes back to a commit. Any other might save that garbage, so its process ends, as under torch.
+        """
+        engine = self._engine
+        if fault := engine.launched.sweep():
+            engine.fail(*next(iter(self._gone.items()), (engine.rank, fault)))
+        if not engine.failure or not engine.launched:
+            return
+        self._gpu_failed_at = min(self._gpu_failed_at, now)
+        if aware or (elastic_client.is_worker() and isinstance(engine.failure, PeerError)):
+            self._abort_gpu()
+        elif now - self._gpu_failed_at > _GPU_STUCK_SECONDS:
+            error = f"{type(engine.failure).__name__}: {engine.failure}"
+            say(f"rank {engine.rank} ends, since its GPU cannot finish its calls. {error}")
+            os._exit(1)
 
     def _act(self, verb: str, *arguments: Any) -> object:
         if verb == "status":

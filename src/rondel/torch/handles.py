@@ -25,7 +25,7 @@ def submit(engine: Engine, call: Call, present: Callable[[Any], Any]) -> int:
         with torch.inference_mode(False):  # whichever call waits next may do this work
             return move(notes)
 
-    call.perform = perform
+    call.perform, call.run_ahead = perform, True
     _open[handle] = engine, engine.submit(call), present
     return handle
 

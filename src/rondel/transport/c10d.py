@@ -1,4 +1,4 @@
-"""What links on torch's own engines, Gloo and NCCL, have in common."""
+"""The store and the operations as torch's own engines, Gloo and NCCL, take them; the base of Gloo's links."""
 
 import ctypes
 from datetime import timedelta
@@ -12,7 +12,7 @@ from rondel.transport.interface import Finish, Tick
 
 TICK = timedelta(seconds=0.1)
 NEVER = timedelta(days=20)  # the job's health checks end a wait, and can say why
-_OPS = {
+OPS = {
     "sum": dist.ReduceOp.SUM,
     "min": dist.ReduceOp.MIN,
     "max": dist.ReduceOp.MAX,
@@ -51,7 +51,7 @@ class TorchLink:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
 
     def reduce(self, array: Tensor, op: str) -> Finish:
-        return self._track(self._group.allreduce([array], _OPS[op]))
+        return self._track(self._group.allreduce([array], OPS[op]))
 
     def broadcast(self, array: Tensor, root: int) -> Finish:
         return self._track(self._group.broadcast(array, root))

@@ -60,5 +60,5 @@ class Link(Protocol):
     def exchange(self, outbox: Tensor, sent: list[int], inbox: Tensor, due: list[int]) -> Finish:
         """The next `sent[i]` bytes go to member i, and the next `due[i]` come from it."""
 
-    def close(self) -> None:
+    def close(self) -> object:
         """Gives up unfinished calls, which then touch their arrays no more. May be repeated."""

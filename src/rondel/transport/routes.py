@@ -1,10 +1,10 @@
 """Chooses the transport for each group and device."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -46,18 +46,22 @@ def _connector(
 class Routes:
     """Collective to construct."""
 
-    def __init__(self, info: JobInfo, tick: Tick) -> None:
+    def __init__(self, info: JobInfo, tick: Tick, launched: Callable[[Any], None]) -> None:
+        """`launched` is given the Work of each agreed call that is enqueued on NCCL."""
         self._info, self._tick, self.hosts = info, tick, info.hosts
         self._transports: dict[Hashable, dict[tuple[int, ...], Transport]] = {}  # by owner
         self._owners: Counter[Hashable] = Counter()
         self.gloo = GlooLinks(info, tick)
         self._on_gpus: dict[tuple[int, ...], tuple[Transport | None, torch.device]] = {}
-        self._links: dict[tuple[str, tuple[int, ...]], Link] = {}
+        self.nccl = nccl.Communicators(info, tick, launched)
+        self.direct: dict[Hashable, nccl.Communicator | None] = {}  # by owner; see runtime/direct.py
+        self._links: dict[tuple[int, ...], Link] = {}
         self._host_of = {rank: host[0] for host in info.hosts for rank in host}
         mpi_launcher = info.launcher in placement.MPI_LAUNCHERS
-        replies = info.exchange("transport", [settings.transport(), None if NATIVE else _NO_CORE])
-        self._requested = {request for request, _ in replies}
-        self.host = None if "gloo" in self._requested else self._share_memory([lack for _, lack in replies])
+        own = [settings.transport(), settings.checked_cuda_calls(), None if NATIVE else _NO_CORE]
+        requests, checked, lacks = zip(*info.exchange("transport", own), strict=True)
+        self._requested, self.checked = set(requests), any(checked)
+        self.host = None if "gloo" in self._requested else self._share_memory(list(lacks))
         self.local = self.host is not None and len(info.hosts) == 1
         wanted = "mpi" in self._requested or (mpi_launcher and self._requested == {"auto"})
         self._mpi = self._start_mpi() if wanted and not self.local and "gloo" not in self._requested else None
@@ -121,7 +125,7 @@ class Routes:
             hosts.setdefault(self._host_of[rank] if self.host else rank, []).append(index)
         near = next(tuple(members[index] for index in host) for host in hosts.values() if me in host)
         inner = self.host.transport(near) if self.host and len(near) > 1 else None
-        open_link = partial(self._link, "MPI") if self._mpi else partial(self.gloo.get, Gloo, owner)
+        open_link = self._mpi_link if self._mpi else partial(self.gloo.get, Gloo, owner)
         connect = _connector(open_link, members)
         return transports.setdefault(members, Tiers(list(hosts.values()), me, inner, connect, ROUND_BYTES))
 
@@ -129,29 +133,30 @@ class Routes:
         self, members: tuple[int, ...], device: torch.device
     ) -> tuple[Transport | None, torch.device]:
         """No transport means that of the CPU."""
-        info, me = self._info, members.index(self._info.rank)
-        obstacle = (
-            "RONDEL_TRANSPORT is gloo."
-            if "gloo" in self._requested
-            else nccl.obstacle(info, members, device, self._tick)
-        )
-        if me == 0 and len(members) > 1:
-            say_once("CUDA tensors go " + (f"through host memory: {obstacle}" if obstacle else "over NCCL."))
-        if obstacle:
+        info, me, topic = self._info, members.index(self._info.rank), f"gpus/{hash(members)}"
+        gpu = nccl.identity(device)
+        while len(gpus := info.store.gather(topic, info.rank, len(members), gpu, 0.1)) < len(members):
+            self._tick(None)
+        if not self.nccl_suits(members, gpus):
             return None, _CPU
+        link = self.nccl.open(("agreed", members), members, device)  # all groups share it, until the job ends
+        if not self.checked:
+            return nccl.Native(len(members), me, link), device
         apart = [[index] for index in range(len(members))]  # NCCL has tiers of its own
-        return Tiers(
-            apart, me, None, _connector(partial(self._link, "NCCL"), members), nccl.ROUND_BYTES
-        ), device
+        return Tiers(apart, me, None, lambda _: link, nccl.ROUND_BYTES), device
 
-    def _link(self, engine: str, ranks: tuple[int, ...]) -> Link:
-        """On MPI or NCCL. All groups share it, until the job ends."""
-        if (key := (engine, ranks)) not in self._links:
-            if engine == "MPI" and self._mpi:
-                self._links[key] = mpi.Mpi(mpi.communicator(self._mpi.comm, list(ranks)), self._tick)
-            else:
-                self._links[key] = nccl.Nccl(self._info, ranks, self._tick)
-        return self._links[key]
+    def nccl_suits(self, members: tuple[int, ...], gpus: Mapping[int, str | None]) -> bool:
+        obstacle = "RONDEL_TRANSPORT is gloo." if "gloo" in self._requested else nccl.obstacle(gpus)
+        if members[0] == self._info.rank and len(members) > 1:
+            say_once("CUDA tensors go " + (f"through host memory: {obstacle}" if obstacle else "over NCCL."))
+        return not obstacle
+
+    def _mpi_link(self, ranks: tuple[int, ...]) -> Link:
+        """All groups share it, until the job ends."""
+        if ranks not in self._links:
+            assert self._mpi
+            self._links[ranks] = mpi.Mpi(mpi.communicator(self._mpi.comm, list(ranks)), self._tick)
+        return self._links[ranks]
 
     def new_owner(self, name: str, members: tuple[int, ...]) -> Hashable:
         """For a group that each member destroys in its own time. A later group may have the same name."""
@@ -162,8 +167,13 @@ class Routes:
         """Its calls must have finished on this rank."""
         self._transports.pop(owner, None)
         self.gloo.close(owner)
+        if self.direct.pop(owner, None):
+            self.nccl.close(flush=True, key=owner)
 
-    def close(self) -> None:
+    def close(self, clean: bool = False) -> None:
+        """`clean` if no rank is known to have failed, and the GPU has finished all calls."""
+        self.nccl.close(flush=clean)
+        self.direct.clear()
         self.gloo.close()
         for link in self._links.values():
             link.close()

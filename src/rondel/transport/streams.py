@@ -1,19 +1,20 @@
-"""Every rule about CUDA streams and events.
+"""Every rule about CUDA streams and events, for calls that the ranks agree on before they enqueue them.
 
-A call may be performed by any thread, and later than it was made, while device and stream belong to a thread.
+Such a call may be performed by any thread, and later than it was made, while a stream belongs to a thread.
 
-1. Where the call is made, an event is recorded on the current stream of each GPU in use.
-2. It is performed on streams of rondel's own, which wait for those events. So it sees all that the caller had
-   queued, and runs beside what the caller queues next.
-3. It is done only when those streams have finished. So its result is safe on every stream, its inputs may be
-   freed, and a result that a failure has cut short is never seen.
-4. Results that it allocates are marked as used by the caller's stream, as if the caller had allocated them.
+1. A blocking call is enqueued on its caller's streams, like any kernel. The CPU does not wait for it.
+2. An asynchronous call is enqueued on streams of rondel's own, which wait for all that the caller had queued.
+   So it runs beside what the caller queues next. Results that it allocates are marked as the caller's.
+3. One that runs ahead is done once it is enqueued. Waiting for it holds back the waiter's streams, and the
+   caller's, to which the memory of its inputs returns.
+4. Any other is done only when the GPU has finished it, so its result is safe on every stream. With
+   RONDEL_CUDA_CALLS=checked that holds for all calls, blocking ones too.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,9 @@ from rondel.compat.serialization import sparse_parts
 from rondel.transport import polling
 from rondel.transport.interface import Tick
 
-_Given = TypeVar("_Given")
+Perform = Callable[[Any], Any]
+Streams = dict[int, torch.cuda.Stream]  # by device, the current one last
+
 _last: int | None = None
 
 
@@ -32,31 +35,65 @@ def _own_stream(index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(index, priority=-1)
 
 
-def ordered(perform: Callable[[_Given], Any], tick: Tick) -> Callable[[_Given], Any]:
-    """`perform` under these rules. Call this where the call is made, after any copying of its inputs."""
+def _current() -> Streams:
     global _last
-    used = distributed.gpus_in_use()
-    current = torch.cuda.current_device()
-    used.sort(key=current.__eq__)  # the last stream to be entered decides the device
-    callers = {index: torch.cuda.current_stream(index) for index in used}
-    queued = {index: caller.record_event() for index, caller in callers.items()}
+    used = sorted(distributed.gpus_in_use(), key=torch.cuda.current_device().__eq__)
     _last = used[-1]
+    return {index: torch.cuda.current_stream(index) for index in used}
 
-    def on_own_streams(given: _Given) -> Any:
-        with contextlib.ExitStack() as stack:
-            for index, event in queued.items():
-                stack.enter_context(torch.cuda.device(index))
-                stack.enter_context(torch.cuda.stream(_own_stream(index)))
-                _own_stream(index).wait_event(event)
-            result = perform(given)
-            for index in used:
-                polling.until(_own_stream(index).record_event().query, tick)
+
+@contextlib.contextmanager
+def _entered(streams: Streams) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for index, stream in streams.items():
+            stack.enter_context(torch.cuda.device(index))
+            stack.enter_context(torch.cuda.stream(stream))
+        yield
+
+
+def on_callers(perform: Perform) -> Perform:
+    """Rule 1. Call this where the call is made."""
+    return _entered(_current())(perform)
+
+
+class OnOwn:
+    """`perform` under rule 2, and rule 4 if there is a `tick`. Make it after any copying of the inputs."""
+
+    def __init__(self, perform: Perform, tick: Tick | None) -> None:
+        self._perform, self._tick, self._callers = perform, tick, _current()
+        self._queued = {index: caller.record_event() for index, caller in self._callers.items()}
+        self._ends: dict[int, Any] = {}
+
+    def __call__(self, given: Any) -> Any:
+        own = {index: _own_stream(index) for index in self._queued}
+        with _entered(own):
+            for index, event in self._queued.items():
+                own[index].wait_event(event)
+            result = self._perform(given)
+            self._ends = {index: stream.record_event() for index, stream in own.items()}
+            if self._tick:
+                _await(self._ends.values(), self._tick)
         for tensor in _tensors(result):
             if tensor.is_cuda:
-                tensor.record_stream(callers[tensor.device.index])
+                tensor.record_stream(self._callers[tensor.device.index])
         return result
 
-    return on_own_streams
+    def join(self) -> None:
+        """Rule 3."""
+        for index, event in self._ends.items():
+            self._callers[index].wait_event(event)
+            torch.cuda.current_stream(index).wait_event(event)
+
+
+def finish(tick: Tick) -> None:
+    """Wait until the GPU has done all that this thread's streams hold, in a way that a failure can end."""
+    _await([stream.record_event() for stream in _current().values()], tick)
+
+
+def _await(events: Any, tick: Tick) -> None:
+    for event in events:
+        polling.until(event.query, tick)
+    tick(None)  # a kernel that was aborted ends like one that has finished
 
 
 def _tensors(result: Any) -> Iterator[Tensor]:
