@@ -91,7 +91,7 @@ class Job:
         self._outlast_others(client) if client else self.info.close()
 
     def _ends_well(self, wait: Callable[[], None]) -> bool:
-        """Waits for calls that have run ahead on the GPU. No later call will raise their error, so tells it."""
+        """Waits for calls that have run ahead on the GPU, and tells an error that no call will raise."""
         if self.engine.has_raised() or not self.routes.nccl:
             return False
         try:
