@@ -56,10 +56,8 @@ def keeps_the_contract(transport, me, size, device="cpu", long=1_200_003, wide_s
     for dtype in (torch.float32, torch.bfloat16, torch.int16):
         reduces([rows(count, dtype) for count in (7, 40_000, 0, 30_000, long)], Reduction("sum", divisor=2))
 
-    for count in (
-        1,
-        50_000,
-    ) * wide_sums:  # the sum overflows a half, and its parts vanish beside 256 in a bfloat16
+    # The sum overflows a half, and its parts vanish beside 256 in a bfloat16.
+    for count in (1, 50_000) * wide_sums:
         large = torch.full((size, count), 60000.0, dtype=torch.float16)
         reduces([large], Reduction("sum", divisor=size), [large[0]])
         uneven = torch.tensor([256.0] + [1.0] * (size - 1), dtype=torch.bfloat16)
