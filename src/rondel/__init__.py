@@ -11,6 +11,6 @@ __version__ = "0.1.0"
 
 def __getattr__(name: str) -> ModuleType:
     """Loads the parts that need torch at their first use."""
-    if name in ("backend", "cpu", "data", "torch"):
+    if name in ("backend", "cpu", "data", "elastic", "torch"):
         return import_module(f"rondel.{name}")
     raise AttributeError(f"module 'rondel' has no attribute {name!r}")

@@ -2,7 +2,9 @@
 
 import math
 import os
+import re
 from functools import partial
+from urllib.parse import unquote, urlsplit
 
 
 def _seconds(name: str, default: float) -> float:
@@ -87,8 +89,21 @@ def timeline() -> str | None:
     return None if path in ("", "DYNAMIC") else path
 
 
+def local_path(text: str) -> str:
+    """A path as it is, or that of a file: URL."""
+    if not re.match(r"file:/|[a-z][a-z0-9+.-]*://", text, re.IGNORECASE):
+        return text
+    url = urlsplit(text, allow_fragments=False)
+    if url.scheme != "file" or url.netloc not in ("", "localhost") or url.query:
+        raise ValueError(f"checkpoints need a directory, not the URL {text!r}. Mount it, and give its path.")
+    return unquote(url.path, errors="surrogateescape")
+
+
 def checkpoint_dir() -> str | None:
-    return os.environ.get("RONDEL_CHECKPOINT_DIR") or None
+    return local_path(os.environ.get("RONDEL_CHECKPOINT_DIR", "")) or None
+
+
+checkpoint_interval = partial(_seconds, "RONDEL_CHECKPOINT_SECONDS", 0)  # the least between two writes
 
 
 def checkpoints_kept() -> int:

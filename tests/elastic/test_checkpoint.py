@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import math
 import random
 import struct
 import threading
+import time
 import zlib
 from collections import Counter, OrderedDict, deque
 from pathlib import Path
@@ -13,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 
-from rondel.elastic import checkpoint, directory, rng
+from rondel.elastic import checkpoint, directory, finite, reading, rng
 from rondel.elastic.checkpoint import Checkpoint, CheckpointError, CorruptCheckpoint
 from rondel.elastic.snapshot import DoubleBuffer, by_reference
 
@@ -187,14 +189,32 @@ def test_a_slow_writer_skips_to_the_newest_commit_and_each_file_holds_its_own(tm
     held.close()
 
 
-def test_a_commit_that_never_ends_does_not_keep_the_one_before_off_the_disk(tmp_path, monkeypatch):
-    writing, go, write = threading.Event(), threading.Event(), checkpoint.write
-    monkeypatch.setattr(checkpoint, "write", lambda *args: (writing.set(), go.wait(60), write(*args)))
+def test_commits_within_the_interval_wait_for_its_end_or_a_flush(tmp_path, monkeypatch):
+    monkeypatch.setenv("RONDEL_CHECKPOINT_SECONDS", "1e9")
     held = directory.claim(tmp_path, "job", "token", first=True)
-    held.submit(saved(torch.ones(1)))
-    assert writing.wait(60)
-    with held.paused():
-        go.set()
-        held.flush()
-        assert held.newest()[0].commit == 1
+    held.submit(saved(0, 1))
+    held.flush()
+    for number in 2, 3, 4:
+        held.submit(saved(0, number))
+        assert not held.ready()
     held.close()
+    assert [entry.commit for entry in reading.entries(tmp_path)] == [4, 1]
+
+
+def test_a_commit_is_written_when_the_interval_ends_though_no_other_comes(tmp_path, monkeypatch):
+    monkeypatch.setenv("RONDEL_CHECKPOINT_SECONDS", "0.1")
+    held = directory.claim(tmp_path, "job", "token", first=True)
+    held.submit(saved(0, 1))
+    held.flush()
+    held.submit(saved(0, 2))
+    while len(reading.entries(tmp_path)) < 2:
+        time.sleep(0.01)
+    held.close()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_every_value_that_is_not_finite_is_found(dtype):
+    most = torch.finfo(dtype).max
+    for value in (0.0, -0.0, most, -most, math.inf, -math.inf, math.nan, -math.nan):
+        values = saved([torch.ones(3), torch.tensor([1, value, -1], dtype=dtype)]).values
+        assert finite.flawed(values) == (set() if math.isfinite(value) else {("it", 1)})

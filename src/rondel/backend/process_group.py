@@ -34,10 +34,25 @@ def _reducing(opts: Any) -> Any:
 class ProcessGroupRondel(OwnBackend):
     def __init__(self, group: Group, name: str, close: Callable[[], None]) -> None:
         super().__init__(group.index, group.size)
-        self._group, self._engine, self._space, self._close = group, group.engine, name, close
-        self._p2p = p2p.PointToPoint(group, name)
-        self._name = self._description = ""
+        self._space, self._name, self._description = name, "", ""
+        self.attach(group, close)
         monitored_barrier.allow(ProcessGroupRondel)
+
+    def attach(self, group: Group, close: Callable[[], None]) -> None:
+        """Also called after an elastic reset, with the next job's ranks."""
+        self._group, self._engine, self._close = group, group.engine, close
+        self._p2p = p2p.PointToPoint(group, self._space)
+
+    def spans_job(self) -> bool:
+        return self._group.size == len(self._engine.hosts)
+
+    def getRank(self) -> int:
+        return self._group.index
+
+    def getSize(self) -> int:
+        return self._group.size
+
+    rank, size = getRank, getSize
 
     def _start(self, call: Call, outputs: Tensors, opts: Any) -> dist.Work:
         if opts is None or opts.asyncOp:

@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import socket
+import time
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
@@ -10,10 +12,12 @@ from urllib.parse import parse_qsl, urlparse
 import torch.distributed as dist
 
 from rondel import settings
+from rondel.backend import reset
 from rondel.backend.process_group import ProcessGroupRondel
-from rondel.bootstrap import placement
+from rondel.bootstrap import elastic_client, placement
 from rondel.errors import StartError, name_ranks
-from rondel.runtime import job
+from rondel.runtime import doors, job
+from rondel.runtime.group import Group
 
 _DOOR = "dist"
 _STORE_KEY = "torch store"
@@ -48,6 +52,19 @@ def rendezvous(url: str) -> tuple[dist.Store, int, int] | None:
     spawned = size != place.size or multiprocessing.parent_process()
     if place.launcher in ("torchrun", "env") or (spawned and "MASTER_ADDR" in os.environ):
         return None
+    if elastic_client.is_worker() and not spawned:
+        reset.watch_wrappers()
+        # A late worker is a job of its own until it trains, so that nobody waits for it to set up.
+        return _meet(0, 1) if elastic_client.is_late() else _meet_next_round()
+    return _meet(rank, size)
+
+
+def _meet_next_round() -> tuple[dist.Store, int, int]:
+    joined = elastic_client.persist(lambda: job.enter(_DOOR))
+    return _meet(joined.rank, joined.size)
+
+
+def _meet(rank: int, size: int) -> tuple[dist.Store, int, int]:
     joined, _ = _enter(None, rank, size)
     if size == 1:
         return dist.HashStore(), rank, size
@@ -64,15 +81,50 @@ def rendezvous(url: str) -> tuple[dist.Store, int, int] | None:
     joined.engine.run(
         joined.group().call("store", None)
     )  # or rank 0 could hold the GIL before all have asked
-    return store if rank == 0 else dist.TCPStore(address, port, timeout=limit), rank, size
+    return store if rank == 0 else _connect(joined, address, port, limit), rank, size
+
+
+def _connect(joined: job.Job, address: str, port: int, limit: timedelta) -> dist.Store:
+    """In short tries, since torch would keep trying for minutes to reach a rank 0 that has just died."""
+    deadline = time.monotonic() + limit.total_seconds()
+    while True:
+        try:
+            store = dist.TCPStore(address, port, timeout=timedelta(seconds=2))
+        except dist.DistError:
+            joined.engine.tick()
+            if time.monotonic() > deadline:
+                raise
+        else:
+            store.set_timeout(limit)
+            return store
 
 
 class _World:
     """The first group, of whose ranks all later ones are made."""
 
-    def __init__(self, options: Any) -> None:
-        self.job, members = _enter(options.store, options.group_rank, options.group_size)
-        self.ranks = dict(zip(options.global_ranks_in_group or range(len(members)), members, strict=True))
+    def __init__(self, store: Any, rank: int, size: int, ranks: Sequence[int] = ()) -> None:
+        self.job, members = _enter(store, rank, size)
+        self.ranks = dict(zip(ranks or range(len(members)), members, strict=True))
+
+    def open(self, name: str, ranks: Sequence[int], timeout: float) -> tuple[Group, Callable[[], None]]:
+        """A group of `ranks`, or of all if there are none, and what to call when it has been destroyed."""
+        ranks = ranks or list(self.ranks)
+        if outsiders := set(ranks) - set(self.ranks):
+            raise StartError(
+                f'the first "rondel" group lacks {name_ranks(outsiders)}, so no later one can have them. '
+                "Make a group of all ranks first."
+            )
+        self.job.has_subgroups = True  # any two ranks may send and recv
+        timeouts = self.job.engine.timeouts
+        timeouts[name] = timeout
+
+        def close() -> None:
+            global _world
+            if not timeouts:  # it was the last group
+                _world = None
+                job.leave(_DOOR)
+
+        return self.job.group(tuple(self.ranks[rank] for rank in ranks), name), close
 
 
 _world: _World | None = None
@@ -80,22 +132,29 @@ _world: _World | None = None
 
 def create(options: Any) -> ProcessGroupRondel:
     global _world
-    world = _world = _world or _World(options)
-    ranks = options.global_ranks_in_group or list(world.ranks)
-    if outsiders := set(ranks) - set(world.ranks):
-        raise StartError(
-            f'the first "rondel" group lacks {name_ranks(outsiders)}, so no later one can have them. '
-            "Make a group of all ranks first."
-        )
-    world.job.has_subgroups = True  # any two ranks may send and recv
-    name, timeouts = options.group_id, world.job.engine.timeouts
-    timeouts[name] = options.timeout.total_seconds()
+    name, ranks = options.group_id, options.global_ranks_in_group
+    _world = _world or _World(options.store, options.group_rank, options.group_size, ranks)
+    group, close = _world.open(name, ranks, options.timeout.total_seconds())
+    return ProcessGroupRondel(group, name, close)
 
-    def close() -> None:
-        global _world
-        if not timeouts:  # it was the last group
-            _world = None
-            job.leave(_DOOR)
 
-    members = tuple(world.ranks[rank] for rank in ranks)
-    return ProcessGroupRondel(world.job.group(members, name), name, close)
+def _rejoin() -> dist.Store:
+    global _world
+    store, rank, size = _meet_next_round()
+    _world = _World(None, rank, size)
+    return store
+
+
+def _attach(group: ProcessGroupRondel, timeout: float) -> None:
+    assert _world
+    group.attach(*_world.open(group.group_name, (), timeout))
+
+
+def _reset_hooks() -> doors.ResetHooks:
+    if not elastic_client.is_worker():  # its ranks never change
+        return doors.ResetHooks()
+    steps = reset.Reset(_rejoin, _attach)
+    return doors.ResetHooks(leave=steps.leave, join=steps.join)
+
+
+doors.resets[_DOOR] = _reset_hooks

@@ -10,7 +10,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from rondel import settings
 from rondel.bootstrap.placement import Placement
@@ -19,8 +19,10 @@ from rondel.net import wire
 from rondel.net.store import Store
 
 _POLL_SECONDS = 0.1
+_Result = TypeVar("_Result")
 
 trained = False  # whether this process holds the job's state, and so may be rank 0
+ready = False  # whether it has come to train, or needs the other ranks for something else
 _round = 0
 _polled = 0.0
 
@@ -44,6 +46,19 @@ def next_turn(store: Store, key: str) -> int:
     return turn
 
 
+def is_late() -> bool:
+    """Whether the others have begun without this worker, and it can still put off joining them."""
+    if ready or not is_worker():
+        return False
+    turns = f"turns/{os.environ['RONDEL_WORKER']}"
+    return _store().get(["members", turns]).keys() == {"members"}
+
+
+def job_is_training() -> bool:
+    """Whether the others are inside `elastic.run`, and so will meet a new worker there."""
+    return bool(_store().get(["training"]))
+
+
 def join() -> tuple[Placement, Store, bytes]:
     """Wait for the next round. The launcher ends this wait, if need be by ending the job."""
     global _round
@@ -60,7 +75,7 @@ def join() -> tuple[Placement, Store, bytes]:
     return Placement("rondel", rank, size), store, bytes.fromhex(settings.secret())
 
 
-def persist(start: Callable[[], None]) -> None:
+def persist(start: Callable[[], _Result]) -> _Result:
     """Call `start`, and retry each time the launcher abandons the round because a worker was lost."""
     while True:
         try:
@@ -79,7 +94,13 @@ def notice() -> dict[str, Any] | None:
     return _store().get([f"{_round}/notice"]).get(f"{_round}/notice")
 
 
-def report_stop(number: int) -> None:
-    """Tell the launcher, if there is one, that the ranks are ending because of a signal, not a fault."""
+def report(key: str, value: Any = True) -> None:
+    """Tell the launcher, if there is one:
+
+    "training"     that the ranks are inside `elastic.run`
+    "sharded"      that no rank can be lost without a part of the state
+    "checkpoints"  that a checkpoint has been read, or a commit made for one
+    "stopping"     the signal because of which the ranks are ending, which is no fault
+    """
     with contextlib.suppress(KeyError, OSError), contextlib.closing(connect()) as store:
-        store.set("stopping", number, replace=False)
+        store.set(key, value, replace=False)

@@ -13,6 +13,7 @@ _COMMANDS = {
     "bench": "time collectives beside Gloo and MPI",
     "doctor": "check the hosts and the network of a job",
     "status": "show what each rank of a running job is doing",
+    "checkpoint": "list checkpoints, or export one for torch.load",
     "index": "write index files for TFRecord shards",
 }
 
@@ -25,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name in ("-v", "--version"):
         print(rondel.__version__)
         return 0
-    rows = "".join(f"  {command:8}{purpose}\n" for command, purpose in _COMMANDS.items())
+    rows = "".join(f"  {command:12}{purpose}\n" for command, purpose in _COMMANDS.items())
     usage = f"usage: rondel COMMAND [options]\n\n{rows}\n`rondel COMMAND --help` lists the options."
     if name in ("-h", "--help"):
         print(usage)

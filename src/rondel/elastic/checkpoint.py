@@ -57,9 +57,17 @@ class Checkpoint:
     def header(self) -> dict[str, Any]:
         values = {
             name: {"tree": each.tree, "tensors": [*map(_layout, each.tensors)]}
+            | ({"sharded": each.placements} if each.sharded else {})
             for name, each in self.values.items()
         }
         return {"commit": self.commit, "values": values, "random": self.random}
+
+    def snapshots(self) -> dict[str, Snapshot]:
+        return self.values
+
+    def take_values(self, to_device: bool = True) -> dict[str, Any]:
+        """This uses the checkpoint up."""
+        return {name: each.value(share=True, to_device=to_device) for name, each in self.values.items()}
 
     def data(self) -> list[Tensor]:
         """The memory of each tensor, as bytes."""
@@ -73,13 +81,13 @@ def _layout(tensor: Tensor) -> list[Any]:
 def from_header(header: dict[str, Any], make: Callable[..., Tensor] = _empty) -> Checkpoint:
     """`make` gives the tensor for each layout. By default the data is still to be filled in."""
     values = {
-        name: Snapshot(value["tree"], [make(*layout) for layout in value["tensors"]])
+        name: Snapshot(value["tree"], [make(*layout) for layout in value["tensors"]], value.get("sharded"))
         for name, value in header["values"].items()
     }
     return Checkpoint(int(header["commit"]), values, list(header["random"]))
 
 
-def write(file: BinaryIO, checkpoint: Checkpoint, before_chunk: Callable[[], object] = lambda: None) -> None:
+def write(file: BinaryIO, checkpoint: Checkpoint) -> None:
     header = json.dumps(checkpoint.header()).encode()
     start = _START.pack(_MAGIC, VERSION, len(header)) + header
     file.write(start)
@@ -87,10 +95,17 @@ def write(file: BinaryIO, checkpoint: Checkpoint, before_chunk: Callable[[], obj
     for tensor in checkpoint.data():
         data = tensor.cpu().numpy().data
         for at in range(0, len(data), _CHUNK_BYTES):
-            before_chunk()
             checksum = zlib.crc32(chunk := data[at : at + _CHUNK_BYTES], checksum)
             file.write(chunk)
     file.write(_END.pack(checksum))
+
+
+def write_new(path: Path, checkpoint: Checkpoint) -> None:
+    """Returns once the file is on the disk."""
+    with path.open("xb", buffering=1 << 18) as file:
+        write(file, checkpoint)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _checksum_matches(file: BinaryIO) -> bool:

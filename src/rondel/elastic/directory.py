@@ -4,24 +4,21 @@ import contextlib
 import errno
 import fcntl
 import json
+import math
 import os
-import queue
-import re
+import shutil
 import socket
 import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rondel import settings
-from rondel.elastic import checkpoint
+from rondel.elastic import checkpoint, finite, folder, reading
 from rondel.elastic.checkpoint import Checkpoint, CheckpointError, CorruptCheckpoint
 from rondel.text.messages import say, say_once
 
-_NAME = re.compile(r"commit-([0-9]+)\.ckpt")
 _LOCK_SECONDS = 3.0  # a job that has just been killed may hold the lock for a moment more
-_MAX_PAUSE_SECONDS = 0.5  # or a commit that waits for a stuck rank would block the write of the one before
 
 
 def _holder(descriptor: int) -> dict[str, Any]:
@@ -51,6 +48,25 @@ def _lock(descriptor: int, path: Path, job: str) -> bool:
         time.sleep(0.05)  # lockf has no timeout
 
 
+def _remove(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if path.is_dir():  # renamed first, so that half of it is not taken for a damaged checkpoint
+            shutil.rmtree(path.rename(path.with_suffix(f".{os.urandom(4).hex()}.part")))
+        else:
+            path.unlink()
+
+
+def _sync(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems have no such call
+            raise
+    finally:
+        os.close(descriptor)
+
+
 def claim(path: Path, job: str, token: str, first: bool) -> "Directory | None":
     """Lock the directory. Rank 0 is `first`; another rank gets None if the job already writes there."""
     with contextlib.ExitStack() as unless_claimed:
@@ -61,7 +77,7 @@ def claim(path: Path, job: str, token: str, first: bool) -> "Directory | None":
             return None
         if _lock(descriptor, path, job):
             for unfinished in path.glob("commit-*.part"):
-                unfinished.unlink(missing_ok=True)
+                _remove(unfinished)
         elif not first:  # rank 0 goes on: the holder is on a host that the job has lost
             return None
         holder = {"job": job, "token": token, "host": socket.gethostname(), "pid": os.getpid()}
@@ -72,70 +88,75 @@ def claim(path: Path, job: str, token: str, first: bool) -> "Directory | None":
 
 
 def _reserve(queued: Checkpoint, reserved: bool) -> None:
-    for snapshot in queued.values.values():
+    for snapshot in queued.snapshots().values():
         snapshot.reserved = reserved
 
 
 class Directory:
-    def __init__(self, path: Path, lock: int) -> None:
+    """Ranks that only write their parts of checkpoints have no `lock`."""
+
+    def __init__(self, path: Path, lock: int | None = None) -> None:
         self.path, self._lock = path, lock
-        self._failure = ""  # of a write, until it is reported
         self.damaged: list[Path] = []
-        self._kept = settings.checkpoints_kept()
-        self._queue: queue.Queue[Checkpoint | None] = queue.Queue()  # None ends the writer
-        self._may_write = threading.Event()
-        self._may_write.set()
-        self._writer = threading.Thread(target=self._write_queued, name="rondel-checkpoints", daemon=True)
+        self.never_finite: set[finite.Place] = set()  # such as a mask of infinities
+        self._failure = ""  # of a write, until it is reported
+        self._kept, self._interval = settings.checkpoints_kept(), settings.checkpoint_interval()
+        self._changed = threading.Condition()
+        self._writing: Checkpoint | None = None
+        self._waiting: Checkpoint | None = None
+        self._due = -math.inf  # when the next write may begin
+        self._closed = False
+        self._writer = threading.Thread(target=self._write_all, name="rondel-checkpoints", daemon=True)
         self._writer.start()
 
-    def _files(self) -> list[tuple[int, Path]]:
-        """The newest first."""
-        matches = filter(None, map(_NAME.fullmatch, os.listdir(self.path)))
-        return sorted(((int(match[1]), self.path / match[0]) for match in matches), reverse=True)
-
     def newest(self) -> tuple[Checkpoint, Path] | None:
-        for _, path in self._files():
+        for _, path, _ in reading.entries(self.path):
             try:
-                return checkpoint.read(path), path
+                if path not in self.damaged:
+                    return reading.read(path), path
             except CorruptCheckpoint as error:
-                say(f"{error} Trying the one before.")
-                self.damaged.append(path)
+                self.pass_over(path, str(error))
         return None
+
+    def pass_over(self, path: Path, why: str) -> None:
+        say(f"{why} Trying the one before.")
+        self.damaged.append(path)
 
     def set_aside_damaged(self) -> None:
         """Rename them, or they would count among the files that are kept."""
         while self.damaged:
-            (path := self.damaged.pop()).rename(path.with_suffix(".damaged"))
+            _remove(aside := (path := self.damaged.pop()).with_suffix(".damaged"))
+            path.rename(aside)
 
-    def submit(self, newest: Checkpoint | None) -> None:
-        """Queue a checkpoint, in place of one whose write has not begun."""
-        with contextlib.suppress(queue.Empty):
-            if skipped := self._queue.get_nowait():
-                self._release(skipped)
-        if newest:
-            _reserve(newest, True)
-            self._queue.put(newest)
+    def ready(self) -> bool:
+        """Whether a write could begin now."""
+        return not self._writing and time.monotonic() >= self._due
 
-    def _release(self, taken: Checkpoint) -> None:
-        _reserve(taken, False)
-        self._queue.task_done()
+    def submit(self, newest: Checkpoint | None, all_ready: bool = False) -> None:
+        """Queue a checkpoint, in place of one whose write has not begun.
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Drop the queued checkpoint and pause the writer, so that a commit has their memory and CPU."""
-        self.submit(None)
-        self._may_write.clear()
-        try:
-            yield
-        finally:
-            self._may_write.set()
+        All ranks must write their parts of the same commit. So a part is written at once if they are
+        `all_ready`, and otherwise only by `flush`.
+        """
+        with self._changed:
+            if self._waiting:
+                _reserve(self._waiting, False)
+            self._waiting = newest
+            if newest:
+                _reserve(newest, True)
+                if all_ready:
+                    self._begin()
+                elif not self._writing:
+                    self._changed.notify_all()
 
-    def _wait_while_paused(self) -> None:
-        if not self._may_write.wait(_MAX_PAUSE_SECONDS):
-            self._may_write.set()
+    def _begin(self) -> None:
+        self._writing, self._waiting, self._due = self._waiting, None, time.monotonic() + self._interval
+        self._changed.notify_all()
 
     def flush(self) -> None:
-        self._queue.join()
+        with self._changed:
+            while self._writing or self._waiting:
+                self._changed.wait() if self._writing else self._begin()
 
     def raise_failure(self) -> None:
         if failure := self._failure:
@@ -144,14 +165,29 @@ class Directory:
 
     def close(self) -> None:
         if self._writer.is_alive():  # false in a forked child, whose sys.exit comes through here
-            self._queue.put(None)
+            self.flush()
+            with self._changed:
+                self._closed = True
+                self._changed.notify_all()
             self._writer.join()
-        os.close(self._lock)
+        if self._lock is not None:
+            os.close(self._lock)
         if self._failure:
             say(self._failure)
 
-    def _write_queued(self) -> None:
-        while taken := self._queue.get():
+    def _next(self) -> Checkpoint | None:
+        with self._changed:
+            while not self._writing and not self._closed:
+                if not self._waiting or isinstance(self._waiting, folder.Part):
+                    self._changed.wait()
+                elif (delay := self._due - time.monotonic()) > 0:
+                    self._changed.wait(min(delay, threading.TIMEOUT_MAX))
+                else:
+                    self._begin()
+            return self._writing
+
+    def _write_all(self) -> None:
+        while taken := self._next():
             try:
                 self._write(taken)
             except Exception as error:
@@ -160,26 +196,41 @@ class Directory:
                     f"commit {taken.commit} could not be written to {self.path} on {socket.gethostname()}: "
                     f"{why}. Earlier checkpoints are unharmed. Mend that, and run the job again."
                 )
-            self._release(taken)
+            with self._changed:
+                _reserve(taken, False)
+                self._writing = None
+                self._changed.notify_all()
 
     def _write(self, taken: Checkpoint) -> None:
-        final = self.path / f"commit-{taken.commit:09}.ckpt"
-        unfinished = final.with_suffix(f".{os.urandom(4).hex()}.part")
+        flawed = {name for name, _ in finite.flawed(taken.snapshots()) - self.never_finite}
+        if isinstance(taken, folder.Part):
+            draft = self.path / f"commit-{taken.commit:09}.{taken.token}.part"
+            if (everyones := folder.write(draft, taken, flawed)) is not None:
+                _sync(draft)
+                self._publish(draft, taken.commit, everyones)
+            return
+        draft = self.path / f"commit-{taken.commit:09}.{os.urandom(4).hex()}.part"
         try:
-            with unfinished.open("xb", buffering=1 << 18) as file:
-                checkpoint.write(file, taken, self._wait_while_paused)
-                file.flush()
-                os.fsync(file.fileno())
-            unfinished.rename(final)
+            checkpoint.write_new(draft, taken)
+            self._publish(draft, taken.commit, flawed)
         finally:
-            unfinished.unlink(missing_ok=True)
-        directory = os.open(self.path, os.O_RDONLY)
-        try:
-            os.fsync(directory)  # make the rename durable before an older file is deleted
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems have no such call
-                raise
-        finally:
-            os.close(directory)
-        for path in [path for commit, path in self._files() if commit <= taken.commit][self._kept :]:
-            path.unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)
+
+    def _publish(self, draft: Path, commit: int, flawed: set[str]) -> None:
+        final = self.path / reading.name(commit, not flawed)
+        if final.is_dir() or draft.is_dir():  # only a file can replace a file
+            _remove(final)
+        draft.rename(final)
+        _sync(self.path)  # make the rename durable before an older one is deleted
+        entries = [each for each in reading.entries(self.path) if each.commit <= commit]
+        last_finite = next((each for each in entries if each.finite), None)
+        for each in entries[self._kept :]:
+            if each is not last_finite:
+                _remove(each.path)
+        if flawed:
+            kept = (
+                f"The last finite checkpoint, {last_finite.path}, is kept"
+                if last_finite
+                else "No checkpoint is finite"
+            )
+            say_once(f"state.{min(flawed)} has come to hold NaN or infinity. {kept}.")

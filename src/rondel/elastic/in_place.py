@@ -1,11 +1,47 @@
 """Restores saved values in place, since the script may hold other references to the state's objects."""
 
 from collections import deque
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from rondel.compat.serialization import persistent_buffers
+from rondel.runtime.objects import state_by_param
+
+
+def has_state_dict(value: Any) -> bool:
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(value, type) and all(map(callable, methods))
+
+
+def drop_gradients(value: Any) -> None:
+    """Before a rollback, or half a step's gradients would add to the next."""
+    if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
+        value.zero_grad()
+
+
+@torch.inference_mode(False)
+def load_state_dict(value: Any, saved: Any) -> None:
+    if isinstance(value, torch.nn.Module):
+        _fit_buffers(value, saved)
+    value.load_state_dict(saved)
+    if isinstance(value, torch.optim.Optimizer):  # it has cast tensors, and garbled strings
+        for param, entries in state_by_param(value, saved):
+            if isinstance(entries, Mapping) and (loaded := value.state.get(param)):
+                for key in entries.keys() & loaded.keys():
+                    item = entries[key]
+                    loaded[key] = item.to(loaded[key].device) if isinstance(item, Tensor) else item
+
+
+def _fit_buffers(model: torch.nn.Module, saved: Mapping[str, Any]) -> None:
+    """Buffers may change shape in training, as those of quantisation observers do, or begin as None."""
+    for key, (module, name) in persistent_buffers(model).items():
+        old, new = getattr(module, name), saved.get(key)
+        if isinstance(new, Tensor) and not is_lazy(old) and (old is None or old.shape != new.shape):
+            setattr(module, name, torch.empty_like(new) if old is None else old.new_empty(new.shape))
 
 
 def restore(originals: dict[str, Any], values: dict[str, Any], in_models: Container[int]) -> dict[str, Any]:

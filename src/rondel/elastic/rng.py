@@ -10,29 +10,41 @@ import torch
 from rondel.text.messages import say_once
 
 
-def _text(array: Any) -> str:
-    return base64.b64encode(array.tobytes()).decode()
+def _text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
 
 
 def _array(text: str, dtype: str) -> Any:
     return np.frombuffer(bytearray(base64.b64decode(text)), dtype)
 
 
-def get_state() -> dict[str, Any]:
-    version, words, gauss = random.getstate()
-    saved = {
-        "python": [version, _text(np.array(words, "<u4")), gauss],
-        "torch": _text(torch.get_rng_state().numpy()),
-    }
+def capture() -> dict[str, Any]:
+    """The generators' states, in a form that is quick to get and to compare."""
+    states = {"python": random.getstate(), "torch": torch.get_rng_state().numpy().tobytes()}
     numpy_state: Any = np.random.get_state(legacy=False)
     if numpy_state["bit_generator"] == "MT19937":
-        key, position = _text(numpy_state["state"]["key"].astype("<u4")), numpy_state["state"]["pos"]
-        saved["numpy"] = [key, position, numpy_state["has_gauss"], numpy_state["gauss"]]
+        key, position = numpy_state["state"]["key"].tobytes(), numpy_state["state"]["pos"]
+        states["numpy"] = key, position, numpy_state["has_gauss"], numpy_state["gauss"]
     else:
         say_once("checkpoints hold NumPy's global generator only if it is an MT19937, and this one is not.")
     if torch.cuda.is_initialized():
-        saved["cuda"] = _text(torch.cuda.get_rng_state().numpy())
+        states["cuda"] = torch.cuda.get_rng_state().numpy().tobytes()
+    return states
+
+
+def encode(states: dict[str, Any]) -> dict[str, Any]:
+    """For some or all of what `capture` has returned."""
+    saved: dict[str, Any] = {}
+    for name, state in states.items():
+        if name == "python":
+            saved[name] = [state[0], _text(np.array(state[1], "<u4").tobytes()), state[2]]
+        else:
+            saved[name] = [_text(state[0]), *state[1:]] if name == "numpy" else _text(state)
     return saved
+
+
+def get_state() -> dict[str, Any]:
+    return encode(capture())
 
 
 def set_state(saved: dict[str, Any]) -> None:

@@ -6,11 +6,14 @@ bool, a number, a string, or a list that begins with a tag.
 
 import argparse
 import base64
+import copy
 import pathlib
+import sys
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -25,6 +28,23 @@ _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set,
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 DTYPES = {dtype_name(kind): kind for kind in vars(torch).values() if type(kind) is torch.dtype}
+
+
+@dataclass
+class ByRank:
+    """Every rank's value of a PerRank. None in a checkpoint whose ranks write their own."""
+
+    values: Sequence[Any] | None
+
+
+class Partition(dict[int, dict[str, Any]]):
+    """This rank's entries of an optimizer's state. The other ranks hold the rest."""
+
+
+def is_dtensor(value: Any) -> TypeGuard[Any]:
+    return isinstance(
+        value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    )  # a slow import
 
 
 def _array_parts(array: Any) -> tuple[Any, ...]:
@@ -55,6 +75,7 @@ _CODECS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     torch.device: ("device", str, torch.device),
     Parameter: ("Parameter", attrgetter("data", "requires_grad"), lambda parts: Parameter(*parts)),
     Tensor: ("sparse", lambda t: (*sparse_parts(t), t.shape, t.is_coalesced()), lambda p: _sparse(*p)),
+    ByRank: ("by_rank", attrgetter("values"), ByRank),
     np.ndarray: ("ndarray", _array_parts, lambda parts: _array(*parts)),
 }
 _BUILDERS = {tag: build for tag, _, build in _CODECS.values()}
@@ -76,22 +97,40 @@ def set_pickled_state(self: object, attributes: dict[str, Any]) -> None:
     vars(self).update({renamed.get(name, name): value for name, value in attributes.items()})
 
 
+def key_of(path: tuple[Any, ...]) -> str:
+    """With the value's name before it, this is the key that torch.distributed.checkpoint would give."""
+    return "".join(f".{step}" for step in path)
+
+
 class Snapshot:
-    """`opaque` holds the objects that the tree cannot describe, each with the keys that lead to it."""
+    """`opaque` holds the objects that the tree cannot describe, each with the keys that lead to it.
+
+    `shards` holds this rank's part of what is sharded. `placements` has, for each DTensor, its device type,
+    and for each dimension of its mesh the dimension that is sharded over it, or None.
+    """
 
     reserved = False  # by the checkpoint writer, so not to be overwritten
-    __setstate__ = set_pickled_state
+    placements: dict[str, list[Any]] | None = None  # None if nothing is sharded
 
-    def __init__(self, tree: Any = None, tensors: list[Tensor] | None = None) -> None:
-        self.tree, self.tensors = tree, tensors or []
+    def __init__(self, tree: Any = None, tensors: list[Tensor] | None = None, placements: Any = None) -> None:
+        self.tree, self.tensors, self.placements = tree, tensors or [], placements
         self.opaque: list[tuple[tuple[Any, ...], Any]] = []
+        self.shards: dict[str, Any] = {}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        set_pickled_state(self, {"shards": {}} | attributes)
+
+    @property
+    def sharded(self) -> bool:
+        return self.placements is not None
 
     def take(self, value: Any, keep: Callable[[Any], Any]) -> None:
         """Copy `value` into the memory of the last copy: allocating would cost more than copying."""
         sources: list[Tensor] = []
-        opaque = []
+        opaque, sharded, partitioned = [], dict[str, Any](), False
 
         def describe(value: Any, path: tuple[Any, ...]) -> Any:
+            nonlocal partitioned
             kind = type(value)
             if kind in _PLAIN:
                 return value
@@ -107,6 +146,16 @@ class Snapshot:
             if codec := _codec(value):
                 tag, simplify, _ = codec
                 return [tag, describe(simplify(value), path)]
+            if kind is Partition:
+                partitioned = True
+                for number, entries in value.items():
+                    sharded.update({key_of((*path, number, name)): item for name, item in entries.items()})
+                return ["partition", key_of(path)]
+            if is_dtensor(value):
+                if (key := key_of(path)) in sharded:
+                    raise ValueError(f"two DTensors of the state would be saved as {key[1:]!r}. Rename one.")
+                sharded[key] = value
+                return ["shard", key]
             opaque.append((path, keep(value)))
             return ["stranger", len(opaque) - 1]  # the tag of an opaque object
 
@@ -115,11 +164,22 @@ class Snapshot:
             tensors = [_buffer_for(source, next(old, None)) for source in sources]
             if sources:
                 copy_all(tensors, sources)
+            self.shards = {key: _copy_shard(shard, self.shards.get(key)) for key, shard in sharded.items()}
+        self.placements = None
+        if sharded or partitioned:
+            self.placements = {
+                key: _placements(key, each) for key, each in sharded.items() if is_dtensor(each)
+            }
         self.tree, self.tensors, self.opaque = tree, tensors, opaque
 
     @torch.inference_mode(False)  # or the tensors could not be trained or changed later
-    def value(self, keep: Callable[[Any], Any] = by_reference, share: bool = False) -> Any:
+    def value(
+        self, keep: Callable[[Any], Any] = by_reference, share: bool = False, to_device: bool = True
+    ) -> Any:
         """A new copy. With `share` it takes the snapshot's own tensors, which uses the snapshot up."""
+
+        def shard(key: str) -> Any:
+            return self.shards[key] if share else _copy_shard(self.shards[key], None)
 
         def build(node: Any) -> Any:
             if type(node) is not list:
@@ -127,11 +187,20 @@ class Snapshot:
             tag, first, *rest = node
             if tag == "tensor":
                 tensor = self.tensors[first]
-                if tensor.device.type != rest[0] and torch.accelerator.is_available():  # from a file
-                    return tensor.to(rest[0])
+                if to_device and tensor.device.type != rest[0] and torch.accelerator.is_available():
+                    return tensor.to(rest[0])  # it comes from a file
                 return tensor if share else tensor.clone()
             if tag == "stranger":
                 return keep(self.opaque[first][1])
+            if tag == "shard":
+                return shard(first)
+            if tag == "partition":
+                state: dict[int, dict[str, Any]] = {}
+                for key in self.shards:
+                    if key.startswith(f"{first}."):
+                        number, _, name = key[len(first) + 1 :].partition(".")
+                        state.setdefault(int(number), {})[name] = shard(key)
+                return dict(sorted(state.items()))
             if tag in _SEQUENCES:
                 return _SEQUENCES[tag]([build(item) for item in first])
             if tag in _MAPPINGS:
@@ -155,6 +224,23 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
 
 
+def _copy_shard(shard: Any, old: Any) -> Any:
+    if not isinstance(shard, Tensor):
+        return copy.deepcopy(shard)
+    if not is_dtensor(shard):
+        return _buffer_for(shard, old if type(old) is Tensor else None).copy_(shard)
+    alike = is_dtensor(old) and (old.device_mesh, old.placements) == (shard.device_mesh, shard.placements)
+    buffer: Any = _buffer_for(shard, old if alike else None)
+    buffer.to_local().copy_(shard.to_local())
+    return buffer
+
+
+def _placements(key: str, tensor: Any) -> list[Any]:
+    if any(each.is_partial() for each in tensor.placements):
+        raise ValueError(f"the DTensor {key[1:]!r} of the state is a partial sum. Redistribute it first.")
+    return [tensor.device_mesh.device_type, *(getattr(each, "dim", None) for each in tensor.placements)]
+
+
 class DoubleBuffer:
     """The last snapshot of one value. While that is being written to disk, the next uses a second buffer."""
 
@@ -163,11 +249,12 @@ class DoubleBuffer:
         self.last = Snapshot()
         self._all, self._keep = [self.last], keep
 
-    def put(self, value: Any) -> None:
-        if not (free := next((each for each in self._all if not each.reserved), None)):
+    def put(self, value: Any, spare: Snapshot | None = None) -> None:
+        """`spare` is not overwritten."""
+        if not (free := next((each for each in self._all if not each.reserved and each is not spare), None)):
             self._all.append(free := Snapshot())
         free.take(value, self._keep)
         self.last = free
 
-    def get(self) -> Any:
-        return self.last.value(self._keep)
+    def get(self, snapshot: Snapshot | None = None) -> Any:
+        return (snapshot or self.last).value(self._keep)

@@ -1,29 +1,28 @@
 """TorchState, and the handlers that save, restore and sync each kind of object in it."""
 
 import copy
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from rondel.compat.serialization import EXTRA_STATE
-from rondel.elastic import world
+from rondel.compat.serialization import EXTRA_STATE, persistent_buffers, tree_leaves
+from rondel.elastic import in_place, world, zero
 from rondel.elastic.checkpoint import CheckpointError
+from rondel.elastic.in_place import has_state_dict
+from rondel.elastic.per_rank import OwnValues, PerRank
 from rondel.elastic.sampler import ElasticSampler
-from rondel.elastic.snapshot import DoubleBuffer, Snapshot, set_pickled_state
+from rondel.elastic.snapshot import DoubleBuffer, Snapshot, is_dtensor, set_pickled_state
 from rondel.elastic.state import ObjectState
 from rondel.errors import MismatchError
-from rondel.runtime.objects import state_by_param
 
 __all__ = ["ModelStateHandler", "OptimizerStateHandler", "SamplerStateHandler", "StateHandler", "TorchState"]
 __all__ += ["get_handler_registry", "set_handler_registry"]
 
 
-def _has_state_dict(value: Any) -> bool:
-    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
-    return not isinstance(value, type) and all(map(callable, methods))
+def _has_shards(value: Any) -> bool:
+    return any(map(is_dtensor, tree_leaves(value)))
 
 
 class StateHandler:
@@ -50,7 +49,7 @@ class StateHandler:
         self.save()
 
     def _snapshot(self) -> Snapshot:
-        if not _has_state_dict(self.value):
+        if not has_state_dict(self.value):
             raise CheckpointError(
                 f"a checkpoint cannot hold a {type(self.value).__name__}, since only its handler knows what "
                 "to save. Give it state_dict() and load_state_dict()."
@@ -60,7 +59,11 @@ class StateHandler:
         return self._double_buffer.last
 
     def _load(self, saved: Any) -> None:
-        self.value.load_state_dict(saved)
+        in_place.load_state_dict(self.value, saved)
+
+    def _templates(self) -> dict[str, Tensor | None]:
+        """For the shards of a checkpoint: the tensor at each key, or the parameter that it belongs to."""
+        return {}
 
 
 class _DictHandler(StateHandler):
@@ -72,16 +75,20 @@ class _DictHandler(StateHandler):
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self._double_buffer = DoubleBuffer(copy.deepcopy)
-        self._double_buffer.put(value.state_dict())
+        self._double_buffer.put(self._state_dict())
+
+    def _state_dict(self) -> Any:
+        return self.value.state_dict()
 
     def save(self) -> None:
-        self._double_buffer.put(self.value.state_dict())
+        self._double_buffer.put(self._state_dict())
 
     def restore(self) -> None:
         self._load(self._double_buffer.get())
 
     def sync(self) -> None:
-        self._load(world.broadcast_object(self.value.state_dict()))
+        if not _has_shards(entries := self.value.state_dict()):
+            self._load(world.broadcast_object(entries))
 
     def _snapshot(self) -> Snapshot:
         return self._double_buffer.last
@@ -96,31 +103,70 @@ class _GradientHandler(_DictHandler):
 
 
 class ModelStateHandler(_GradientHandler):
+    def restore(self) -> None:
+        self.value.zero_grad()
+        self._load_all(self._double_buffer.get())
+
+    def _load_all(self, saved: dict[str, Any]) -> None:
+        """`saved` is this model's own, so a buffer that it lacks was None then."""
+        current = self.value.state_dict()
+        for key, (module, name) in persistent_buffers(self.value).items():
+            if key in current and key not in saved:
+                setattr(module, name, None)
+        self._load(saved)
+
     def sync(self) -> None:
         entries = self.value.state_dict()
         # Extra state need not be a tensor, nor of one shape, nor a view of the module's own memory.
         extra = {
             k: v for k, v in entries.items() if k.endswith(EXTRA_STATE) or not isinstance(v, Tensor | None)
         }
-        tensors = [(k, v) for k, v in entries.items() if not (k in extra or v is None or is_lazy(v))]
-        world.broadcast_tensors(tensors)
-        if extra:
-            entries.update(world.broadcast_object(extra))
+        whole = [
+            k for k, v in entries.items() if not (k in extra or v is None or is_lazy(v) or is_dtensor(v))
+        ]
+        layouts = {key: (entries[key].shape, entries[key].dtype, entries[key].is_cpu) for key in whole}
+        wanted, extra = world.broadcast_object((layouts, extra))
+        # Buffers may have changed shape in training, and lazy parameters have got theirs.
+        buffers, remade = persistent_buffers(self.value), {}
+        for key, (shape, dtype, on_cpu) in wanted.items():
+            if layouts.get(key) != wanted[key] and (key in buffers or is_lazy(entries.get(key))):
+                device = "cpu" if on_cpu else torch.accelerator.current_accelerator()
+                with torch.inference_mode(False):
+                    remade[key] = torch.empty(shape, dtype=dtype, device=device)
+        world.broadcast_tensors(({key: entries[key] for key in whole} | remade).items())
+        if extra or remade:
+            entries.update(extra | remade)
             self._load(entries)
+
+    def _templates(self) -> dict[str, Tensor | None]:
+        return dict(self.value.state_dict())
 
 
 class OptimizerStateHandler(_GradientHandler):
     def sync(self) -> None:
-        world.broadcast_optimizer(self.value)
+        if not _has_shards(list(self.value.state.values())):
+            world.broadcast_optimizer(self.value)
 
-    @torch.inference_mode(False)
+    def _params(self) -> list[Any]:
+        return [param for group in self.value.param_groups for param in group["params"]]
+
+    def _templates(self) -> dict[str, Tensor | None]:
+        return {f"state.{number}": param for number, param in enumerate(self._params())}
+
+
+class _ZeroHandler(OptimizerStateHandler):
+    def _state_dict(self) -> Any:
+        return zero.state_dict(self.value)
+
     def _load(self, saved: Any) -> None:
-        self.value.load_state_dict(saved)
-        for param, entries in state_by_param(self.value, saved):
-            if isinstance(entries, Mapping) and (loaded := self.value.state.get(param)):
-                for key in entries.keys() & loaded.keys():
-                    item = entries[key]
-                    loaded[key] = item.to(loaded[key].device) if isinstance(item, Tensor) else item
+        zero.load_state_dict(self.value, saved)
+
+    def sync(self) -> None:
+        own = self._state_dict()
+        self._load(own | {"param_groups": world.broadcast_object(own["param_groups"])})
+
+    def _params(self) -> list[Any]:
+        return zero.own_params(self.value)
 
 
 class SamplerStateHandler(_DictHandler):
@@ -147,8 +193,12 @@ def set_handler_registry(registry: list[tuple[type, type[StateHandler]]]) -> Non
 def _handler(value: Any) -> StateHandler | None:
     for kind, handler in _registry:
         if isinstance(value, kind):
-            return handler(value)
-    return _DictHandler(value) if _has_state_dict(value) else None
+            return (
+                _ZeroHandler(value)
+                if handler is OptimizerStateHandler and zero.is_zero(value)
+                else handler(value)
+            )
+    return _DictHandler(value) if has_state_dict(value) else None
 
 
 class TorchState(ObjectState):
@@ -156,6 +206,8 @@ class TorchState(ObjectState):
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
         values = {"model": model, "optimizer": optimizer, **kwargs}
+        if marked := {name: values.pop(name) for name in list(values) if isinstance(values[name], PerRank)}:
+            self._own_values = OwnValues(vars(self), marked)
         handlers = {name: handler for name, value in values.items() if (handler := _handler(value))}
         plain = {name: value for name, value in values.items() if name not in handlers}
         vars(self).update({name: values[name] for name in handlers})
@@ -171,6 +223,8 @@ class TorchState(ObjectState):
         for handler in self._handlers.values():
             handler.save()
         super().save()
+        if self._own_values:
+            self._own_values.save()
 
     _checkpointed_save = save
 
@@ -178,6 +232,8 @@ class TorchState(ObjectState):
         for handler in self._handlers.values():
             handler.restore()
         super().restore()
+        if self._own_values:
+            self._own_values.restore()
 
     def sync(self) -> None:
         """Collective. Install rank 0's objects as they are, and its plain values as they were last saved."""
@@ -201,7 +257,21 @@ class TorchState(ObjectState):
         return updates[0]
 
     def _snapshots(self) -> dict[str, Snapshot]:
-        return {name: handler._snapshot() for name, handler in self._handlers.items()} | super()._snapshots()
+        snapshots = {
+            name: handler._snapshot() for name, handler in self._handlers.items()
+        } | super()._snapshots()
+        return snapshots | self._own_values.snapshots()[0] if self._own_values else snapshots
+
+    def _is_sharded(self) -> bool:
+        buffers = [handler._double_buffer for handler in self._handlers.values()]
+        return super()._is_sharded() or any(buffer and buffer.last.sharded for buffer in buffers)
+
+    def _shard_templates(self) -> dict[str, Tensor | None]:
+        return super()._shard_templates() | {
+            f"{name}.{key}": template
+            for name, handler in self._handlers.items()
+            for key, template in handler._templates().items()
+        }
 
     def _load(self, values: dict[str, Any]) -> None:
         super()._load(values)

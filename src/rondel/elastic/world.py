@@ -7,22 +7,24 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rondel.agreement.notes import Notes
+from rondel.bootstrap import placement
 from rondel.compat import dynamo
-from rondel.runtime import job, objects
+from rondel.runtime import doors, job, objects
 
 
 def current() -> job.Job:
+    doors.join_postponed()
     if not job.current:
-        raise ValueError("Horovod has not been initialized; use hvd.init().")
+        raise ValueError('Horovod has not been initialized; use hvd.init(), or init_process_group("rondel").')
     return job.current
 
 
 def rank() -> int:
-    return current().rank
+    return placement.launched().rank if doors.postponed else current().rank
 
 
 def size() -> int:
-    return current().size
+    return placement.launched().size if doors.postponed else current().size
 
 
 def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> Any:

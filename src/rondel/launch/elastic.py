@@ -1,7 +1,8 @@
 """One attempt at an elastic job: workers come and go, and each round gives ranks to those that are there.
 
 A worker's `init` asks for a rank through the store (see bootstrap/elastic_client.py). A round begins when
-every worker asks. New workers start beside the running round, which is told to reset only once they ask.
+every worker of the last one asks. New workers start beside the running round, which is told to reset only
+once they ask. If the state is sharded, there is no second round: the job starts again, from its checkpoint.
 """
 
 import math
@@ -32,6 +33,17 @@ class Worker:
     trained: bool = False  # it holds the job's state
 
 
+@dataclass
+class History:
+    """What is left of the attempts that have ended because a sharded job's ranks changed."""
+
+    blacklist: Blacklist
+    resets: int = 0
+
+
+_START_AGAIN = Blame(1, "the state is sharded, so all workers start again from its last checkpoint.")
+
+
 def in_rank_order(workers: Sequence[Worker]) -> list[Worker]:
     """Older hosts first, and each host by slot, so that local ranks stay true. Rank 0 must hold the state."""
     machines: dict[str, list[Worker]] = {}
@@ -43,13 +55,19 @@ def in_rank_order(workers: Sequence[Worker]) -> list[Worker]:
     return [first, *(worker for worker in ordered if worker is not first)]
 
 
-def run(attempt: Attempt) -> Blame:
+def must_start_again(result: Blame) -> bool:
+    return result is _START_AGAIN
+
+
+def run(attempt: Attempt, history: History) -> Blame:
     assert attempt.job.elastic
     found = Discovery(attempt.job.elastic, attempt.output.say)
     try:
-        rounds = _Rounds(attempt, attempt.job.elastic, found)
+        rounds = _Rounds(attempt, attempt.job.elastic, found, history)
         while not (interrupted := attempt.interrupted()):
             if result := attempt.hung or rounds.advance(time.monotonic()):
+                if must_start_again(result):  # the workers have been dismissed
+                    attempt.await_end(KILL_SECONDS)
                 attempt.stop(attempt.running)
                 attempt.await_end(KILL_SECONDS)
                 return result
@@ -60,14 +78,14 @@ def run(attempt: Attempt) -> Blame:
 
 
 class _Rounds:
-    def __init__(self, attempt: Attempt, rules: Elastic, found: Discovery) -> None:
+    def __init__(self, attempt: Attempt, rules: Elastic, found: Discovery, history: History) -> None:
         self._attempt, self._rules, self._found, self._say = attempt, rules, found, attempt.output.say
-        self._blacklist = Blacklist(rules.cooldown)
+        self._history, self._blacklist = history, history.blacklist
         self._links: dict[str, AgentLink] = {}
         self._workers: list[Worker] = []  # those that count; not the failed, finished or dismissed
         self._members: list[Worker] = []  # of the last round, by rank, also those that have ended since
         self._round = 0
-        self._finished = self._begun = False
+        self._finished, self._begun = False, bool(history.resets)
         self._loss: Blame | None = None  # a failure in this round that no member's exit shows
         self._since: dict[str, float] = {}
 
@@ -85,10 +103,12 @@ class _Rounds:
         if self._finished:
             return self._finish()
         wanted = self._wanted(now)
-        for worker in [each for each in self._workers if each.place not in wanted]:
-            if worker.asks or worker not in self._members:
-                self._dismiss(worker)
+        unwanted = [each for each in self._workers if each.place not in wanted]
+        for worker in (dismissed := [each for each in unwanted if each.asks or each not in self._members]):
+            self._dismiss(worker)
         if self._round and set(self._members).isdisjoint(self._workers):
+            if dismissed and self._sharded():
+                return self._start_again()
             return self._failure("no worker that holds the job's state is left.")
         least = self._rules.least if self._begun else self._rules.first
         if len(wanted) < least and (short := self._shortage(len(wanted), least, now)):
@@ -97,11 +117,16 @@ class _Rounds:
             self._since.pop("shortage", None)
             self._begun = True
         connecting = self._begun and self._recruit(wanted, now)
-        if not all(worker.asks for worker in self._workers):
+        if not all(worker.asks for worker in self._workers if worker in self._members or not self._round):
             self._announce(wanted)
-        elif len(self._workers) >= least and (self._round or not connecting):
+        elif self._sharded():
+            return self._start_again()
+        elif sum(worker.asks for worker in self._workers) >= least and (self._round or not connecting):
             return self._next_round()
         return None
+
+    def _sharded(self) -> bool:
+        return bool(self._attempt.store.get(["sharded"]))
 
     def _wanted(self, now: float) -> list[Place]:
         taken = {worker.place for worker in self._workers}
@@ -158,11 +183,13 @@ class _Rounds:
         resetting = any(worker.asks for worker in self._members if worker in self._workers)
         waited = self._waited("reset", now) if resetting else 0
         limit = float(self._attempt.job.variables.get("HOROVOD_START_TIMEOUT", settings.start_timeout()))
+        short = sum(each in self._members for each in self._workers) < self._rules.least
         for worker in [each for each in self._workers if not each.asks and not self._finished]:
             if worker not in self._members:
-                expected = any(each.asks for each in self._workers)
+                expected = any(each.asks and (short or each not in self._members) for each in self._workers)
                 late = expected and now - worker.started > limit
-                why = f"did not call init() within {limit:g} s (--start-timeout allows more)."
+                what = "come to train" if self._round else "call init()"
+                why = f"did not {what} within {limit:g} s (--start-timeout allows more)."
             elif culprit is not None and worker is self._members[culprit]:
                 late, why = waited > KILL_SECONDS, f"held up the job.\n{blame.accusation(cause)}"
             else:
@@ -237,7 +264,10 @@ class _Rounds:
             attempt.pool.release(self._links.pop(name))
         self._links |= {name: attempt.pool.open(name) for name in names if name not in self._links}
         ready = [place for place in wanted if self._links[place[0]].facts]
-        if self._round or ready == wanted:  # the first workers start together, so WORLD_SIZE is right
+        if self._sharded():  # a new worker would have to set up alone, with the whole model
+            if set(ready) - {worker.place for worker in self._workers}:
+                attempt.store.set(f"{self._round}/notice", {"added": True})
+        elif self._round or ready == wanted:  # the first workers start together, so WORLD_SIZE is right
             self._start(ready, now)
         return ready != wanted
 
@@ -268,21 +298,33 @@ class _Rounds:
         if self._round and (added or any(worker.place not in wanted for worker in self._workers)):
             self._attempt.store.set(f"{self._round}/notice", {"added": bool(new)})
 
+    def _count_reset(self) -> Blame | None:
+        if self._history.resets == self._rules.reset_limit:
+            return self._failure(f"it needs another reset, but --reset-limit is {self._rules.reset_limit}.")
+        self._history.resets += 1
+        return None
+
+    def _start_again(self) -> Blame:
+        if failure := self._count_reset():
+            return failure
+        for worker in list(self._workers):
+            self._dismiss(worker)
+        return _START_AGAIN
+
     def _next_round(self) -> Blame | None:
-        limit = self._rules.reset_limit
-        if limit is not None and self._round > limit:
-            return self._failure(f"it needs another reset, but --reset-limit is {limit}.")
+        if self._round and (failure := self._count_reset()):
+            return failure
         if self._round and not any(worker.trained for worker in self._workers):
             return self._failure("no worker that holds the job's state is left.")
-        self._members, self._loss = in_rank_order(self._workers), None
+        self._members, self._loss = in_rank_order([each for each in self._workers if each.asks]), None
         self._round += 1
         self._since.clear()
         self._attempt.store.discard("cause")
         self._attempt.store.set("members", [worker.number for worker in self._members])
-        if self._round > 1:
+        if self._history.resets:
             counts = Counter(worker.place[0] for worker in self._members)
             listed = ", ".join(f"{name}:{count}" for name, count in counts.items())
-            self._say(f"reset {self._round - 1}: going on with {listed}.")
+            self._say(f"reset {self._history.resets}: going on with {listed}.")
         for rank, worker in enumerate(self._members):
             worker.trained |= self._round == 1
             self._attempt.output.show_as(worker.number, rank)

@@ -101,6 +101,7 @@ _HONOURED = (
 _RECOVERY = (
     _Flag("--checkpoint-dir", str, "save each state.commit() there, and resume from the newest", shown="DIR"),
     _Flag("--max-restarts", _WHOLE, "start a failed or hung job again, at most this often (0)"),
+    _Flag("--checkpoint-interval", _REAL, "the least seconds between two checkpoints (0)"),
     _Flag("--grace-time", _REAL, "seconds that ranks have to save and end after a signal (25)"),
 )
 _ELASTIC = (

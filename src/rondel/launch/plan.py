@@ -50,7 +50,10 @@ def _hang_time(options: Namespace) -> float:
 def _variables(options: Namespace) -> dict[str, str]:
     if options.checkpoint_dir == "":
         raise UsageError("--checkpoint-dir is empty. Name a directory.")
-    checkpoints = options.checkpoint_dir or settings.checkpoint_dir()
+    try:
+        checkpoints = settings.local_path(options.checkpoint_dir or "") or settings.checkpoint_dir()
+    except ValueError as error:
+        raise UsageError(str(error)) from None
     interfaces = ",".join(" ".join(options.network_interfaces or []).replace(",", " ").split())
     values = {
         "HOROVOD_START_TIMEOUT": options.start_timeout or None,
@@ -62,6 +65,7 @@ def _variables(options: Namespace) -> dict[str, str]:
         "NCCL_IB_DISABLE": options.tcp and 1,
         "HOROVOD_ELASTIC": 1 if options.elastic else None,
         "RONDEL_CHECKPOINT_DIR": checkpoints and os.path.abspath(os.path.expanduser(checkpoints)),
+        "RONDEL_CHECKPOINT_SECONDS": options.checkpoint_interval,
         "RONDEL_GRACE_SECONDS": options.grace_time,
         **dict.fromkeys(["HOROVOD_GLOO_IFACE", "NCCL_SOCKET_IFNAME"], interfaces or None),
     }
@@ -113,18 +117,19 @@ def plan(options: Namespace) -> JobSpec:
         grace_time = settings.grace_time() if options.grace_time is None else options.grace_time
         hang_time = _hang_time(options)
         start_timeout = options.start_timeout or settings.launch_timeout()
-        for check in (settings.checkpoints_kept, settings.heartbeat_timeout):  # before anything starts
-            check()
+        for check in (settings.checkpoints_kept, settings.checkpoint_interval, settings.heartbeat_timeout):
+            check()  # before anything starts
     except ValueError as error:
         raise UsageError(str(error)) from None
     spans_hosts = len(set(names)) > 1 and not all(map(hosts.is_local, set(names)))
     allocated = set(names) <= {host.name for host in slurm} and (spans_hosts or not hosts.is_local(names[0]))
     mpi_words = _words("--mpi-args", options.mpi_args)
     binding_words = _words("--binding-args", options.binding_args)
+    variables = _variables(options)
     job = JobSpec(
         command,
         [] if elastic else names,
-        _variables(options) | mpi.exported(mpi_words),
+        variables | mpi.exported(mpi_words),
         through_srun=allocated and not (options.ssh_port or options.ssh_identity_file),
         ssh_port=options.ssh_port,
         ssh_identity_file=options.ssh_identity_file,
@@ -136,7 +141,7 @@ def plan(options: Namespace) -> JobSpec:
         verbose=bool(options.verbose),
         elastic=elastic,
         max_restarts=options.max_restarts or 0,
-        durable=bool(options.checkpoint_dir or settings.checkpoint_dir()),
+        durable="RONDEL_CHECKPOINT_DIR" in variables,
         grace_time=grace_time,
         hang_time=hang_time,
     )

@@ -7,8 +7,11 @@ import threading
 from rondel.launch import elastic, fixed, reaper
 from rondel.launch.attempt import ENDING, Attempt
 from rondel.launch.blame import Blame
+from rondel.launch.discovery import Blacklist
 from rondel.launch.job_spec import JobSpec, LaunchError
 from rondel.launch.output import Output
+
+_FIRST_COMMIT_SECONDS = 1800
 
 
 class Supervisor:
@@ -19,6 +22,13 @@ class Supervisor:
         self._job = job
         self._output = Output(job)
         self.attempt = Attempt(job, self._output, 0)
+        self._history = self._new_history()
+        self._checkpoints_settled = not job.durable or bool(
+            job.mpi_ranks
+        )  # mpirun's ranks do not use the store
+
+    def _new_history(self) -> elastic.History:
+        return elastic.History(Blacklist(self._job.elastic.cooldown if self._job.elastic else None))
 
     def run(self) -> Blame:
         """Returns when no process of the job is left, and the user has been told why."""
@@ -27,12 +37,18 @@ class Supervisor:
             for number in _signals_to_take():
                 before = signal.signal(number, self._on_signal)
                 restore.callback(signal.signal, number, before or signal.SIG_DFL)
+            reminder = threading.Timer(_FIRST_COMMIT_SECONDS, lambda: self.attempt.pool.post(self._remind))
+            reminder.start()
+            restore.callback(reminder.cancel)
             while True:
-                result = self._run_attempt(first=not restarts)
-                if not result.status or result.final or restarts == limit or self.signalled:
+                result = self._run_attempt(first=not restarts and not self._history.resets)
+                if not result.status or result.final or self.signalled:
                     return result
-                restarts += 1
-                self._output.say(f"starting the job again: restart {restarts} of {limit}.")
+                if not elastic.must_start_again(result):
+                    if restarts == limit:
+                        return result
+                    restarts, self._history = restarts + 1, self._new_history()
+                    self._output.say(f"starting the job again: restart {restarts} of {limit}.")
                 self._output.forget()
                 self.attempt = Attempt(self._job, self._output, restarts)
                 if self.signalled:  # the signal went to the previous attempt
@@ -40,7 +56,9 @@ class Supervisor:
 
     def _run_attempt(self, first: bool) -> Blame:
         try:
-            result = elastic.run(self.attempt) if self._job.elastic else fixed.run(self.attempt)
+            result = (
+                elastic.run(self.attempt, self._history) if self._job.elastic else fixed.run(self.attempt)
+            )
         except LaunchError as error:  # a host that has once been reached may come back
             result = self.attempt.interrupted() or Blame(1, str(error), final=first)
         finally:
@@ -49,7 +67,18 @@ class Supervisor:
             self._output.end(number)
         if result.text:
             self._output.say(result.text, result.witness)
+        self._checkpoints_settled |= bool(self.attempt.store.get(["checkpoints"]))
+        if not result.status or (result.status > 128 and result.final):
+            self._remind()
         return result
+
+    def _remind(self) -> None:
+        if not self._checkpoints_settled and not self.attempt.store.get(["checkpoints"]):
+            self._output.say(
+                "warning: nothing has been saved in the checkpoint directory. For that, the script must call "
+                "state.commit() inside a function that has @rondel.elastic.run."
+            )
+        self._checkpoints_settled = True
 
     def _on_signal(self, number: int, _: object) -> None:
         if number in ENDING:

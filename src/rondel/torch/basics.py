@@ -1,14 +1,15 @@
 """Horovod's init and shutdown, this rank's identity, and what this installation can do."""
 
+import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from rondel.bootstrap import elastic_client, placement
-from rondel.runtime import job
+from rondel.runtime import doors, job
 from rondel.torch import handles, process_sets
 from rondel.torch.process_sets import ProcessSet
 
@@ -25,8 +26,23 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
 
     `comm` limits the job to a list of the launcher's ranks, or to an mpi4py communicator.
     """
-    if not is_initialized():
-        elastic_client.persist(lambda: _start(comm, process_sets))
+    if is_initialized():
+        return
+    start = functools.partial(elastic_client.persist, lambda: _start(comm, process_sets))
+    if comm is None and not process_sets and elastic_client.is_late() and elastic_client.job_is_training():
+        _postpone(start)
+    else:
+        start()
+
+
+def _postpone(start: Callable[[], None]) -> None:
+    """So that nobody waits while a new worker sets up. It has the place that the launcher expects for it."""
+    doors.postponed[_DOOR] = start
+    process_sets.global_process_set.ranks = list(range(size()))
+
+
+def _expected(name: str) -> int:
+    return int(os.environ[f"HOROVOD_{name}"])
 
 
 def _start(comm: Any, sets: Iterable[ProcessSet] | str | None) -> None:
@@ -48,14 +64,16 @@ def shutdown() -> None:
     """Leave the job. Collectives that need this rank then raise on the others. `init` may follow."""
     process_sets.unregister_all()
     handles.clear()
+    doors.postponed.clear()
     job.leave(_DOOR)
 
 
 def is_initialized() -> bool:
-    return job.current is not None and _DOOR in job.current.doors
+    return bool(doors.postponed) or (job.current is not None and _DOOR in job.current.doors)
 
 
 def _job() -> job.Job:
+    doors.join_postponed()
     if not job.current or not is_initialized():
         raise ValueError("Horovod has not been initialized; use hvd.init().")
     return job.current
@@ -67,28 +85,28 @@ def _cross_ranks() -> list[int]:
 
 
 def rank() -> int:
-    return _job().rank
+    return _expected("RANK") if doors.postponed else _job().rank
 
 
 def size() -> int:
-    return _job().size
+    return _expected("SIZE") if doors.postponed else _job().size
 
 
 def local_rank() -> int:
-    return _job().info.local_places[rank()][0]
+    return _expected("LOCAL_RANK") if doors.postponed else _job().info.local_places[rank()][0]
 
 
 def local_size() -> int:
-    return _job().info.local_places[rank()][1]
+    return _expected("LOCAL_SIZE") if doors.postponed else _job().info.local_places[rank()][1]
 
 
 def cross_rank() -> int:
     """This host's position among those that have a process with this local rank."""
-    return _cross_ranks().index(rank())
+    return _expected("CROSS_RANK") if doors.postponed else _cross_ranks().index(rank())
 
 
 def cross_size() -> int:
-    return len(_cross_ranks())
+    return _expected("CROSS_SIZE") if doors.postponed else len(_cross_ranks())
 
 
 def is_homogeneous() -> bool:
@@ -139,7 +157,12 @@ def ccl_built() -> bool:
 
 def mpi_enabled() -> bool:
     """Whether an MPI launcher started the job and mpi4py is there, so that a script can use it."""
-    return is_initialized() and _job().info.launcher in placement.MPI_LAUNCHERS and mpi_built()
+    return (
+        is_initialized()
+        and not doors.postponed
+        and _job().info.launcher in placement.MPI_LAUNCHERS
+        and mpi_built()
+    )
 
 
 def gloo_enabled() -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from rondel.agreement.notes import Notes
 from rondel.bootstrap import placement
 from rondel.errors import HorovodInternalError, name_ranks
-from rondel.runtime import job
+from rondel.runtime import doors, job
 from rondel.runtime.call import keep_notes
 from rondel.runtime.group import Group
 
@@ -79,6 +79,8 @@ _registered: dict[int, ProcessSet] = {}
 
 def refuse(process_set: ProcessSet) -> Group:
     """Raise why this rank cannot use a set, as in `process_set._group or refuse(process_set)`."""
+    if doors.join_postponed() and process_set._group:
+        return process_set._group
     if not _registered:
         raise HorovodInternalError("Horovod has not been initialized; use hvd.init().")
     if process_set.process_set_id is None:
@@ -100,6 +102,7 @@ def _register(process_set: ProcessSet) -> None:
 
 
 def _agree(kind: str, perform: Callable[[Notes], Any] = keep_notes, **options: Any) -> None:
+    doors.join_postponed()
     world = global_process_set._group
     if not world:
         raise ValueError("Horovod has not been initialized; use hvd.init().")
