@@ -1,6 +1,6 @@
 """`make torch-suite`: the installed torch's own distributed tests, on three CPU ranks, beside Gloo.
 
-It fails if rondel fails a test that Gloo passes. Arguments choose tests by parts of their names.
+It fails if rondel fails a test that Gloo passes. Arguments such as 'test_send*' choose tests.
 Each test's ranks are forked from a process that has imported torch already.
 """
 
@@ -13,6 +13,7 @@ import tempfile
 import unittest
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
 from pathlib import Path
 
 WAYS = {
@@ -22,9 +23,11 @@ WAYS = {
 }
 # These look in the profile for events named after the backend, as in "gloo:all_reduce". Ours say "rondel:".
 EVENT_CHECKS = "PROFILING_SUPPORTED_BACKENDS", "SEND_RECV_PROFILING_SUPPORTED_BACKENDS"
+# Adopted, this compares `get_backend()`, which says "gloo", with `group.name()`, which says "rondel".
+NAME_CHECKS = ["test_ddp_logging_data_cpu"]
 
 
-def run_tests(way, report, wanted):
+def run_tests(way, report, patterns):
     from torch.testing._internal import common_distributed
 
     for name, backends in common_distributed.DistTestCases.backend_feature.items():
@@ -42,7 +45,7 @@ def run_tests(way, report, wanted):
 
     outcomes = {}
     for name in unittest.defaultTestLoader.getTestCaseNames(Case):
-        if not wanted or any(part in name for part in wanted):
+        if any(fnmatch(name, pattern) for pattern in patterns):
             print(f"=== {name}", flush=True)
             result = unittest.TestSuite([Case(name)]).run(unittest.TestResult())
             print(*(text for _, text in result.errors + result.failures), flush=True)
@@ -52,37 +55,39 @@ def run_tests(way, report, wanted):
     Path(report).write_text(json.dumps(outcomes))
 
 
-def outcomes_of(way, wanted):
+def outcomes_of(way, patterns):
     with tempfile.TemporaryDirectory() as folder:
         report, command = Path(folder, "report"), [sys.executable, __file__, "--way", way]
         env = os.environ | WAYS[way] | {"WORLD_SIZE": "3", "OMP_NUM_THREADS": "1", "TEMP_DIR": folder}
         env["CUDA_VISIBLE_DEVICES"] = ""
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        done = subprocess.run([*command, report, *wanted], env=env, **pipes)
+        done = subprocess.run([*command, report, *patterns], env=env, **pipes)
         assert done.returncode == 0, done.stdout
         logs = dict(part.split("\n", 1) for part in f"\n{done.stdout}".split("\n=== ")[1:])
         return json.loads(report.read_text()), logs
 
 
-def main(wanted):
+def main(patterns):
+    on_gloo, _ = outcomes_of("Gloo", patterns)
+    print(f"Gloo: {dict(Counter(on_gloo.values()))}", flush=True)
+    passed = [name for name, outcome in on_gloo.items() if outcome == "passed"]
+    assert passed
+    ways, failures = ["adopted", "named"], 0
     with ThreadPoolExecutor() as pool:  # the tests mostly sleep
-        results = dict(zip(WAYS, pool.map(outcomes_of, WAYS, [wanted] * len(WAYS)), strict=True))
-    passed = [name for name, outcome in results.pop("Gloo")[0].items() if outcome == "passed"]
-    failed, summary = not passed, [f"Gloo passes {len(passed)} tests. Of those:"]
-    for way, (outcomes, logs) in results.items():
-        summary.append(f"{way}: {dict(Counter(outcomes[name] for name in passed))}")
-        for name in passed:
-            if outcomes[name] != "passed":
-                summary.append(f"  {outcomes[name]}: {name}")
-            if outcomes[name] == "failed":
-                failed = True
-                print(f"=== {way}: {name}\n{logs[name]}")
-    print(*summary, sep="\n")
-    return int(failed)
+        for way, (outcomes, logs) in zip(ways, pool.map(outcomes_of, ways, [passed] * 2), strict=True):
+            for name in passed:
+                if way == "adopted" and name in NAME_CHECKS:
+                    continue
+                # Some tests run only if the backend's name is "gloo".
+                if outcomes[name] == "failed" or (outcomes[name] == "skipped" and way == "adopted"):
+                    failures += 1
+                    print(f"=== {way}: {name} {outcomes[name]}\n{logs[name]}")
+            print(f"rondel, {way}: {dict(Counter(outcomes.values()))}")
+    return min(failures, 1)
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--way"]:
         run_tests(sys.argv[2], sys.argv[3], sys.argv[4:])
     else:
-        sys.exit(main(sys.argv[1:]))
+        sys.exit(main(sys.argv[1:] or ["*"]))

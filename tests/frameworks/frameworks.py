@@ -17,6 +17,13 @@ STARTS = {
     "srun": (1, "RONDEL_ADOPT=1 srun -N1 --ntasks-per-node=2 python"),
     "srun on two hosts": (2, "RONDEL_ADOPT=1 srun -w node2,node3 --ntasks-per-node=1 python"),
 }
+ACCELERATE_STARTS = {
+    "torchrun": (1, "RONDEL_ADOPT=1 torchrun --standalone --nproc-per-node 2"),
+    "mpirun": (
+        2,
+        "mpirun -x PATH -x OMP_NUM_THREADS -x RONDEL_ADOPT=1 -x MASTER_ADDR=node1 -H node1,node2 python",
+    ),
+}
 LIGHTNING_STARTS = {
     "rondel run in an allocation": (2, "salloc -N2 -n2 rondel run --adopt"),
     "its own": (1, "RONDEL_ADOPT=1 python"),
@@ -26,9 +33,10 @@ LIGHTNING_STARTS = {
         'MASTER_ADDR=10.77.0.1 MASTER_PORT=29500 $(command -v python) $SCRIPT" & last=$!; done; wait $last #',
     ),
 }
-# The statement in which a rank waits for the gradients of a late one.
-WAITS_IN = {"trainer": "trainer.train()", "accelerate": "accelerator.backward(", "lightning": "trainer.fit("}
+# The statement in which a rank waits for a late one.
+WAITS_IN = {"trainer": "trainer.train()", "accelerate": "accelerator.backward(", "lightning": "self.log("}
 CASES = [(framework, start) for framework in WAITS_IN for start in STARTS]
+CASES += [("accelerate", start) for start in ACCELERATE_STARTS]
 CASES += [("lightning", start) for start in LIGHTNING_STARTS]
 WITH_A_LATE_RANK = "rondel run", "srun on two hosts"
 
@@ -67,7 +75,7 @@ def await_report(job, framework):
     """Read on until a report names the waiting rank's line, and the late rank with its own."""
     lines = (HERE / f"with_{framework}.py").read_text().splitlines()
     number = next(n for n, line in enumerate(lines, 1) if WAITS_IN[framework] in line)
-    waiting = rf"rank 0 .*allreduce.* with_{framework}\.py:{number}\b"
+    waiting = rf"rank 0 .* with_{framework}\.py:{number}\b"
     late = r"rank 1 .*is running.*:\n(.*  .*\n)*.*tokens\.py\", line \d+, in __getitem__"
     output = ""
     while not re.search(rf"{waiting}.*\n.*{late}", output):
@@ -80,7 +88,9 @@ def await_report(job, framework):
 def test_weights_equal_those_on_gloo(cluster, on_gloo, tmp_path, framework, start):
     want, until = on_gloo(framework), tmp_path / "reported"
     late = {"UNTIL": str(until), "HOROVOD_STALL_CHECK_TIME_SECONDS": "2"} if start in WITH_A_LATE_RANK else {}
-    job = start_job(cluster, tmp_path, framework, *(STARTS | LIGHTNING_STARTS)[start], **late)
+    job = start_job(
+        cluster, tmp_path, framework, *(STARTS | ACCELERATE_STARTS | LIGHTNING_STARTS)[start], **late
+    )
     if late:
         await_report(job, framework)
         until.touch()
