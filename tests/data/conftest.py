@@ -1,7 +1,9 @@
 """Writers of the files that the data tests read. Protobuf and Pillow do the encoding."""
 
+import io
 import random
 import struct
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +63,19 @@ class Write:
 
     def numbered(self, numbers):
         return self.framed(self.example(id=np.array([number])) for number in numbers)
+
+    def tar(self, name, members, **options):
+        """Each member is a name and its bytes, or a TarInfo."""
+        with tarfile.open(
+            path := self.file(name, b""), "w:gz" if name.endswith("gz") else "w", **options
+        ) as archive:
+            for member in members:
+                if isinstance(member, tarfile.TarInfo):
+                    archive.addfile(member)
+                else:
+                    (info := tarfile.TarInfo(member[0])).size = len(member[1])
+                    archive.addfile(info, io.BytesIO(member[1]))
+        return path
 
     def video(self, name, shades, size=(8, 6), suffix="png"):
         """Frame i is called `i.png`, and is all of one shade."""

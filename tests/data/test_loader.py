@@ -1,4 +1,5 @@
 import copy
+import inspect
 import json
 import random
 import types
@@ -14,7 +15,7 @@ import pydantic
 import pytest
 import torch
 from numpy.random import rand
-from torch.utils.data import ChainDataset, ConcatDataset, DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 
 from rondel.bootstrap import placement
 from rondel.data import Loader, NpyDataset, split
@@ -149,6 +150,15 @@ def test_the_rank_comes_from_the_launcher_unless_it_is_given(monkeypatch):
         {"batch_size": 2.0},
         {"num_workers": -1},
         {"seed": None},
+        {"shuffle": "block"},
+        {"timeout": -1},
+        {"prefetch_factor": 0},
+        {"sharded": True},
+        {"window": 8},
+        {"block_size": 0, "shuffle": "blocks"},
+        {"window": 32769, "shuffle": "blocks"},
+        {"sampler": [0], "batch_sampler": [[0]]},
+        {"batch_sampler": [[0]], "batch_size": 2},
         {"rank": 2, "world_size": 2},
     ],
 )
@@ -157,9 +167,39 @@ def test_a_bad_argument_is_named(options):
         Loader(range(4), **options)
 
 
-def test_a_stream_is_refused():
+def test_what_is_no_dataset_is_refused():
     with pytest.raises(TypeError, match="map-style"):
-        Loader(ChainDataset([]))
+        Loader(iter(range(4)))
+
+
+@both_ways
+@pytest.mark.parametrize(("batch_size", "steps"), [(5, None), (50, None), (5, 3)])
+def test_rank_0_alone_may_look_at_a_batch_before_each_epoch(workers, batch_size, steps):
+    def pair():
+        return [Loader(range(100), batch_size, num_workers=workers, rank=r, world_size=2) for r in range(2)]
+
+    ranks, plain = pair(), pair()
+    for _ in range(3):
+        next(iter(ranks[0]))
+        got = [epoch(loader, steps) for loader in ranks]
+        assert got == [epoch(loader, steps) for loader in plain]
+        assert steps or sorted(flat(*got)) == list(range(100))
+
+
+def test_looks_in_a_row_give_new_batches_and_a_rank_is_warned_of_the_drift(capsys):
+    loader = Loader(range(100), 5, rank=6, world_size=7)
+    assert len({tuple(next(iter(loader)).tolist()) for _ in range(5)}) == 4
+    epoch(loader)
+    assert "rank 6 took single batches" in capsys.readouterr().err
+
+
+def test_every_argument_of_dataloader_is_taken_in_its_place():
+    ours, theirs = (inspect.signature(kind).parameters for kind in (Loader, DataLoader))
+    assert list(ours)[: len(theirs)] == list(theirs)
+    assert all(ours[name].kind == each.kind for name, each in theirs.items())
+    options = {"prefetch_factor": 5, "persistent_workers": True, "multiprocessing_context": "fork"}
+    got = Loader(range(7), 3, False, None, None, 1, timeout=100, in_order=False, **options)
+    assert epoch(got) == [[0, 1, 2], [3, 4, 5], [6]]
 
 
 @both_ways
@@ -174,9 +214,11 @@ def test_batches_are_those_of_dataloader(workers):
         (ConcatDataset([items, items]), {"collate_fn": len}),
         (Batched(range(7)), {}),
         ([], {}),
+        (items, {"batch_size": None}),
     ):
-        got = Loader(dataset, 3, shuffle=False, num_workers=workers, pin_memory=True, **options)
-        torch.testing.assert_close(list(got), list(DataLoader(dataset, 3, **options)))
+        options = {"batch_size": 3} | options
+        got = Loader(dataset, shuffle=False, num_workers=workers, pin_memory=True, **options)
+        torch.testing.assert_close(list(got), list(DataLoader(dataset, **options)))
 
 
 class Noise:

@@ -1,5 +1,6 @@
 import pickle
 import resource
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, random_split
 
 from rondel.data import DataError, Loader, NpyDataset
+from rondel.data.mapped_files import MappedFiles
 
 ROWS = np.arange(120, dtype=np.float32).reshape(20, 2, 3)
 
@@ -170,3 +172,11 @@ def test_files_in_no_certain_order_are_refused(write, tmp_path):
 def test_a_second_source_is_not_taken_for_a_transform(write):
     with pytest.raises(TypeError, match="transform must be a function"):
         NpyDataset(write.npy("x.npy", np.arange(3)), "y.npy")
+
+
+def test_the_stated_number_of_files_can_be_mapped_and_no_more(write):
+    path = str(write.npy("a.npy", [7]))
+    files = MappedFiles([path] * 50_000)
+    assert files.view(49_999) == files.view(0) == Path(path).read_bytes()
+    with pytest.raises(DataError, match="over the limit of 50000"):
+        NpyDataset([path] * 50_001)

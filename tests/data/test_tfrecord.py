@@ -1,4 +1,5 @@
 import gzip
+import mmap
 import pickle
 import struct
 import zlib
@@ -258,3 +259,12 @@ def test_random_examples_come_back_as_written(write):
         {k: v if isinstance(v, list) else torch.from_numpy(v) for k, v in each.items()} for each in records
     ]
     assert plain(got) == plain(want)
+
+
+@pytest.mark.parametrize("spare", [0, 5])
+def test_nothing_is_read_past_a_file_that_ends_with_a_page(write, spare):
+    """That would raise SIGBUS. The last feature claims a name that reaches beyond the file."""
+    last = write.framed([b"\x0a\x04\x0a\x02\x0a\x7f"])
+    filler = write.framed([bytes(mmap.PAGESIZE - 16 - len(last) - spare)])
+    with pytest.raises(DataError):
+        TFRecordDataset(write.file("t", filler + last + bytes(spare)))[1]

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from torch.utils.data import get_worker_info
 
 from rondel.data import Loader
 
@@ -252,3 +253,62 @@ def test_batches_larger_than_dev_shm_arrive(python, write):
     if done.returncode == 77:
         pytest.skip("this user may not mount a private /dev/shm")
     assert done.stdout == "[1000000]\n", done.stderr
+
+
+def test_a_timeout_ends_the_wait_as_under_dataloader():
+    with pytest.raises(RuntimeError, match="timed out"):
+        list(Loader(Calling(lambda _: time.sleep(600)), num_workers=1, timeout=0.1))
+
+
+def test_worker_init_fn_runs_once_in_each_worker_which_knows_who_it_is():
+    def start(number):
+        info = get_worker_info()
+        info.dataset.starts = [*getattr(info.dataset, "starts", []), (number, info.num_workers)]
+
+    dataset = Calling(lambda _: (get_worker_info().id, *dataset.starts))
+    loader = Loader(dataset, num_workers=2, worker_init_fn=start, collate_fn=lambda items: items[0])
+    assert {*loader, *loader} == {(0, (0, 2)), (1, (1, 2))}
+    with pytest.raises(ZeroDivisionError):
+        list(Loader(range(4), num_workers=1, worker_init_fn=lambda number: 1 / number))
+
+
+def test_prefetch_factor_says_how_far_each_worker_reads_ahead():
+    reads = multiprocessing.Value("i")
+
+    def count(_):
+        with reads.get_lock():
+            reads.value += 1
+
+    next(iter(loader := Loader(range(99), num_workers=2, prefetch_factor=5, collate_fn=count)))
+    eventually(lambda: reads.value == 1 + 2 * 5)
+    loader.close()
+
+
+@pytest.mark.parametrize("mode", ["rb", "r+b"])
+def test_each_worker_has_its_own_offset_in_a_file_that_was_open_before(write, mode):
+    """Both workers seek before either reads."""
+
+    def read(index):
+        file.seek(index)
+        if index < 2:
+            both.wait(60)
+        return file.read(1)[0]
+
+    both = multiprocessing.Barrier(2)
+    with open(write.file("bytes", bytes(range(8))), mode, buffering=0) as file:
+        file.seek(5)
+        loader = Loader(Calling(read), shuffle=False, num_workers=2, persistent_workers=False)
+        assert torch.cat(list(loader)).tolist() == list(range(8)) and file.tell() == 5
+
+
+def test_an_npz_that_was_opened_before_the_fork_is_read_right(tmp_path):
+    np.savez(tmp_path / "a.npz", *(np.full(5000, number) for number in range(60)))
+    with np.load(tmp_path / "a.npz") as archive:
+        loader = Loader(Calling(lambda index: archive[f"arr_{index}"], 60), shuffle=False, num_workers=2)
+        assert [batch.unique().item() for batch in loader] == list(range(60))
+
+
+def test_workers_still_write_to_a_log_in_turn(tmp_path):
+    with open(tmp_path / "log", "wb", buffering=0) as log:
+        list(Loader(Calling(lambda _: log.write(b"x")), num_workers=2))
+    assert (tmp_path / "log").stat().st_size >= 8

@@ -30,6 +30,14 @@ class FileDataset(Dataset[Any], ABC):
     def _batch(self, indices: np.ndarray) -> Any:
         """The same as `_collate(_items(indices))`, with less work."""
 
+    @abstractmethod
+    def _sample_bytes(self) -> int:
+        """About how much of the files one item takes."""
+
+    @abstractmethod
+    def _advise(self, start: int, stop: int, advice: int) -> None:
+        """Give the kernel a piece of madvise's advice on the stored bytes of the items in `[start, stop)`."""
+
     def _collate(self, items: list[Any]) -> Any:
         return default_collate(items)
 

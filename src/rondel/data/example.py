@@ -126,7 +126,7 @@ def parse(data: Buffer, at: int, end: int) -> dict[str, Raw]:
         tag, at, stop = _field(data, at, end)
         while tag == 0x0A and at < stop:
             value = at + data[at + 3] + 10
-            known = _heads.get(data[at:value])
+            known = value <= stop and _heads.get(data[at:value])
             if known and at + known[2] <= stop:
                 name, kind, size = known
                 at += size

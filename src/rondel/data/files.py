@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 Path = str | os.PathLike[str]
 Source = Path | Sequence[Path]
 
-_IGNORED_PREFIXES = (
+IGNORED_PREFIXES = (
     ".",
     "__MACOSX",
     "__pycache__",
@@ -38,7 +38,7 @@ def visible(folder: str, *, folders: bool) -> list[str]:
     """Names of the folders in `folder`, or of all else, without what operating systems leave there."""
     with os.scandir(folder) as entries:
         names = [entry.name for entry in entries if entry.is_dir() == folders]
-    return natural(name for name in names if not name.startswith(_IGNORED_PREFIXES))
+    return natural(name for name in names if not name.startswith(IGNORED_PREFIXES))
 
 
 def find(source: Source) -> tuple[list[str], bool]:

@@ -10,18 +10,10 @@ import torch
 from rondel.data import images
 from rondel.data.dataset import FileDataset, Transform, whole_number
 from rondel.data.files import DataError, Path, some, visible
+from rondel.data.picture_files import Names, advise_files, mean_size, read_pictures
 from rondel.text.messages import say_once
 
-
-class _Names:
-    """File names packed into two objects, which a forked worker reads without copy-on-write."""
-
-    def __init__(self, joined: bytearray) -> None:
-        self.joined = bytes(joined)
-        self.bounds = np.append(0, np.flatnonzero(np.frombuffer(self.joined, np.uint8) == 0) + 1)
-
-    def __getitem__(self, number: int) -> str:
-        return os.fsdecode(self.joined[self.bounds[number] : self.bounds[number + 1] - 1])
+_Names = Names  # older pickles name it here
 
 
 class FrameDataset(FileDataset):
@@ -68,7 +60,7 @@ class FrameDataset(FileDataset):
             say_once(f"folders of {root} that hold no clip still count as classes: {some(empty)}")
         if short:
             say_once(f"skipping videos of fewer than {clip_length} frames: {some(short)}")
-        self._videos, self._frames, self._labels = _Names(videos), _Names(frames), np.array(labels)
+        self._videos, self._frames, self._labels = Names(videos), Names(frames), np.array(labels)
         self._first_frames = np.cumsum([0, *counts])
         self._first_clips = np.append(0, ((np.array(counts) - self._length) // self._stride + 1).cumsum())
 
@@ -78,25 +70,27 @@ class FrameDataset(FileDataset):
     def _videos_of(self, indices: np.ndarray) -> np.ndarray:
         return self._first_clips.searchsorted(indices, "right") - 1
 
-    def _batch(self, indices: np.ndarray) -> list[torch.Tensor]:
+    def _paths(self, indices: np.ndarray) -> list[str]:
         videos = self._videos_of(indices)
         firsts = self._first_frames[videos] + (indices - self._first_clips[videos]) * self._stride
-        paths = [
+        return [
             f"{self._root}/{self._videos[video]}/{self._frames[first + step]}"
             for video, first in zip(videos.tolist(), firsts.tolist(), strict=True)
             for step in range(self._length)
         ]
-        for place, path in enumerate(paths):
-            with open(path, "rb", buffering=0) as file:
-                pixels = images.decode(file.read(), path)
-            if place == 0:
-                out = np.empty((len(paths), *pixels.shape), np.uint8)
-            elif pixels.shape != out.shape[1:]:
-                fix = "A video needs one size." if place % self._length else "Resize clips in a transform."
-                raise DataError(f"{paths[0]} has shape {out.shape[1:]}, but {path} has {pixels.shape}. {fix}")
-            out[place] = pixels
-        clips = out.reshape(len(indices), self._length, *out.shape[1:])
-        return [torch.from_numpy(clips), torch.from_numpy(self._labels[videos])]
+
+    def _sample_bytes(self) -> int:
+        return mean_size(self._paths(np.linspace(0, len(self) - 1, 4, dtype=np.int64))) * self._length
+
+    def _advise(self, start: int, stop: int, advice: int) -> None:
+        advise_files(dict.fromkeys(self._paths(np.arange(start, stop))), advice)
+
+    def _batch(self, indices: np.ndarray) -> list[torch.Tensor]:
+        def fix(place: int) -> str:
+            return "A video needs one size." if place % self._length else "Resize clips in a transform."
+
+        clips = read_pictures(self._paths(indices), fix).unflatten(0, (len(indices), self._length))
+        return [clips, torch.from_numpy(self._labels[self._videos_of(indices)])]
 
     def _items(self, indices: np.ndarray) -> Iterable[tuple[torch.Tensor, int]]:
         for alone in indices.reshape(-1, 1):

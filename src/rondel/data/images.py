@@ -1,4 +1,4 @@
-"""Decodes pictures: JPEG through simplejpeg (libjpeg-turbo), the other formats through imagecodecs."""
+"""Decodes pictures: JPEG with simplejpeg; PNG, BMP and WebP with imagecodecs; rarer formats with Pillow."""
 
 import io
 import re
@@ -63,6 +63,20 @@ def _flawed_jpeg(data: bytes) -> np.ndarray:
     return (light - (inks[..., :3] * light >> 8)).astype(np.uint8)  # rounded as simplejpeg does
 
 
+def _rare(data: bytes) -> np.ndarray:
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        picture = Image.open(io.BytesIO(data), formats=("GIF", "PPM", "TIFF"))
+    except UnidentifiedImageError:
+        formats = "JPEG, PNG, BMP, WebP, GIF, PPM or TIFF"
+        raise ValueError(f"it starts with {data[:8]!r}, and is no sound {formats}") from None
+    except Image.DecompressionBombError as error:
+        raise ValueError(error) from None
+    # Pillow's own conversion would clip 16-bit grey to white.
+    return np.array(picture).astype(np.uint16) if picture.mode[0] == "I" else np.array(picture.convert("RGB"))
+
+
 def _other(data: bytes) -> np.ndarray:
     imagecodecs = codecs()[1]
     if data.startswith(b"\x89PNG"):
@@ -74,7 +88,7 @@ def _other(data: bytes) -> np.ndarray:
     elif data[8:12] == b"WEBP":
         pixels = imagecodecs.webp_decode(data, index=0)
     else:
-        raise ValueError(f"it starts with {data[:8]!r}, which is not JPEG, PNG, BMP or WebP")
+        pixels = _rare(data)
     if pixels.dtype == np.uint16:
         pixels = (pixels >> 8).astype(np.uint8)
     pixels = np.atleast_3d(pixels)
@@ -90,7 +104,7 @@ def decode(data: bytes, name: str) -> np.ndarray:
 
 
 def decode_image(data: bytes) -> torch.Tensor:
-    """Decode a JPEG, PNG, BMP or WebP file's bytes to a uint8 RGB tensor of shape 3 x H x W."""
+    """Decode a picture file's bytes, such as a JPEG's, to a uint8 RGB tensor of shape 3 x H x W."""
     if not isinstance(data, bytes):
         raise TypeError(f"Expected bytes, not {type(data).__name__}. Of a record, pass record[name][0].")
     return torch.from_numpy(np.ascontiguousarray(decode(data, "The image")))

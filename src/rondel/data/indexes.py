@@ -1,4 +1,4 @@
-"""DALI's index of a TFRecord file: one line of `offset size` for each record."""
+"""Pairs shards with their indexes. A TFRecord file has DALI's: one line of `offset size` for each record."""
 
 import io
 import os

@@ -1,67 +1,163 @@
 """The loader: which batch comes next on this rank, and how far training has come."""
 
-from collections.abc import Iterator, Mapping
+import copy
+import multiprocessing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
 from rondel.bootstrap import placement
-from rondel.compat.dataloader import pin_batch
 from rondel.data.dataset import whole_number
-from rondel.data.order import EpochPlan, Step
-from rondel.data.reader import Collate, Reader
-from rondel.data.workers import Workers
+from rondel.data.options import Batches, Collate, Marks, Options
+from rondel.data.order import MAX_WINDOW, Blocks, EpochPlan
+from rondel.data.pinning import pinned
+from rondel.data.planned import planned_batches
+from rondel.data.read_ahead import default_block_size
+from rondel.data.samplers import SamplerFeed
+from rondel.data.source import Source
+from rondel.data.streams import StreamFeed
 from rondel.text.messages import say_once
 
-_STATE_VERSION = 1
+_WINDOW = 256
+
+
+def _name_order(dataset: Any, shuffle: Any, sampler: Any, batch_sampler: Any) -> str | None:
+    """What decides the order, as a state names it. None is for a plain shuffle, or none."""
+    if isinstance(shuffle, str) and shuffle != "blocks":
+        raise ValueError(f'shuffle is True, False or "blocks", not {shuffle!r}.')
+    is_stream = isinstance(dataset, IterableDataset)
+    given = {"stream": is_stream, "blocks": shuffle == "blocks"}
+    given |= {"sampler": sampler is not None, "batch_sampler": batch_sampler is not None}
+    first, second, *_ = *filter(given.__getitem__, given), None, None
+    if second:
+        raise ValueError(f"The order comes from {first} or from {second}, not from both. Leave one out.")
+    needs = ["__getitem__"] if first in ("sampler", "batch_sampler") else ["__getitem__", "__len__"]
+    if not (is_stream or all(hasattr(dataset, name) for name in needs)):
+        raise TypeError(
+            "Loader needs a map-style dataset with a length, or an IterableDataset, not "
+            f"{type(dataset).__name__}."
+        )
+    return first
+
+
+def _blocks(size: Any, window: Any) -> Blocks:
+    window = whole_number("window", _WINDOW if window is None else window, 1)
+    if window > MAX_WINDOW:
+        raise ValueError(
+            f"window is {window} runs, over the limit of {MAX_WINDOW}. Raise block_size instead."
+        )
+    return Blocks(whole_number("block_size", size, 1), window)
 
 
 class Loader:
-    """This rank's batches of a map-style dataset. Each iteration is one epoch, in a new order.
+    """This rank's batches of a dataset or a stream. Each iteration is one epoch, in a new order.
 
-    `batch_size` is per rank. With `shuffle=True` all ranks take the same number of steps; with
-    `shuffle=False` each sample appears exactly once over all ranks. `rank` and `world_size` default to
-    the job's, looked up whenever an iteration starts.
+    It takes DataLoader's arguments, and `batch_size` is per rank. With `shuffle=False` and no sampler, each
+    sample of a map-style dataset appears exactly once over all ranks; otherwise all ranks take the same
+    number of steps. `shuffle="blocks"` reads `window` runs of `block_size` samples at a time, for data that
+    is larger than memory. `sharded` tells whether the sampler or stream already gives each rank its own
+    share. `rank` and `world_size` default to the job's, looked up whenever an iteration starts.
     """
 
     def __init__(
         self,
         dataset: Any,
-        batch_size: int = 1,
-        *,
-        shuffle: bool = True,
-        seed: int = 0,
+        batch_size: int | None = 1,
+        shuffle: bool | Literal["blocks"] | None = True,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
         num_workers: int = 0,
-        drop_last: bool = False,
         collate_fn: Collate | None = None,
         pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool | None = None,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int = 0,
+        block_size: int | None = None,
+        window: int | None = None,
+        sharded: bool | None = None,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-        if not indexed or isinstance(dataset, IterableDataset):
-            raise TypeError(f"Loader needs a map-style dataset with a length, not {type(dataset).__name__}.")
-        self.dataset = dataset
-        self.batch_size = whole_number("batch_size", batch_size, 1)
+        self.dataset, self.sampler, self.batch_sampler = dataset, sampler, batch_sampler
+        self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         self._seed = whole_number("seed", seed, 0)
-        self._num_workers = whole_number("num_workers", num_workers, 0)
         self._rank = None if rank is None else whole_number("rank", rank, 0)
         self._size = None if world_size is None else whole_number("world_size", world_size, 1)
-        self._shuffle, self._drop_last, self._collate_fn = bool(shuffle), bool(drop_last), collate_fn
+        self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
+        self._order = _name_order(dataset, shuffle, sampler, batch_sampler)
+        self._feed: SamplerFeed | StreamFeed | None = None
+        self._blocks: Blocks | None = None
+        if self._order == "stream":
+            self._feed = StreamFeed(sharded)
+        elif self._order in ("sampler", "batch_sampler"):
+            if batch_sampler is not None and self.batch_size not in (1, None):
+                raise ValueError("A batch_sampler decides the size of batches. Leave out batch_size.")
+            chosen = sampler if batch_sampler is None else batch_sampler
+            self._feed = SamplerFeed(chosen, batches=batch_sampler is not None, sharded=sharded)
+        elif sharded:
+            raise ValueError(
+                "sharded is for a sampler or a stream. For a rank's own dataset, pass world_size=1."
+            )
+        if self._order == "blocks":
+            self._blocks = _blocks(default_block_size(dataset) if block_size is None else block_size, window)
+        elif (block_size, window) != (None, None):
+            raise ValueError('block_size and window are for shuffle="blocks".')
+        if not timeout >= 0:
+            raise ValueError(f"timeout is a number of seconds, or 0 for none, not {timeout!r}.")
+        self._options = Options(
+            batched=batch_size is not None or batch_sampler is not None,
+            collate_fn=collate_fn,
+            num_workers=whole_number("num_workers", num_workers, 0),
+            prefetch_factor=whole_number(
+                "prefetch_factor", 2 if prefetch_factor is None else prefetch_factor, 1
+            ),
+            persistent_workers=None if persistent_workers is None else bool(persistent_workers),
+            worker_init_fn=worker_init_fn if num_workers else None,
+            timeout=timeout,
+        )
         self._pin = pin_memory and torch.accelerator.is_available()
         if pin_memory and not self._pin:
             say_once("pin_memory has no effect, as there is no accelerator")
+        if generator is not None:
+            say_once(
+                "a Loader's generator has no effect: seed= decides the order, which all ranks must share"
+            )
+        if multiprocessing_context not in (None, "fork", multiprocessing.get_context("fork")):
+            say_once("multiprocessing_context has no effect: a Loader's workers are always forked")
         self._epoch = self._position = 0
+        self._marks: Marks = {}
         self._begun = False  # whether a loop, not set_epoch or load_state_dict, last set the position
         self._iterations = 0
-        self._look: tuple[int, int] | None = None  # the epoch and position before a first next(iter(loader))
-        self._source: Reader | Workers | None = None
-        self._source_of = (0, 0)  # the identity and the length of the dataset that the source reads
+        self._look: tuple[int, int, Marks] | None = None  # where the loader was before a next(iter(loader))
+        self._taken = 0  # the batches of the latest iteration
+        self._source: Source | None = None
         if rank is not None and world_size is not None:
             self._plan()
+
+    @property
+    def num_workers(self) -> int:
+        return self._options.num_workers
+
+    @property
+    def collate_fn(self) -> Collate | None:
+        return self._options.collate_fn
+
+    @property
+    def drop_last(self) -> bool:
+        return self._drop_last
 
     @cached_property
     def _launched(self) -> placement.Placement:
@@ -84,13 +180,17 @@ class Loader:
             rank, size = found[0] if rank is None else rank, found[1] if size is None else size
         if rank >= size:
             raise ValueError(f"rank {rank} is outside a world_size of {size}. Ranks count from 0.")
+        length = 0 if self._feed else len(self.dataset)
+        batch_size = self.batch_size or 1
         return EpochPlan(
-            len(self.dataset), self.batch_size, self._shuffle, self._seed, self._drop_last, rank, size
+            length, batch_size, self._shuffle, self._seed, self._drop_last, rank, size, self._blocks
         )
 
     def __len__(self) -> int:
         """This rank's steps in a whole epoch."""
-        return len(self._plan().steps(0))
+        if isinstance(self._feed, StreamFeed):
+            return self._feed.steps(self._plan(), self.dataset)
+        return self._feed.steps(self._plan()) if self._feed else len(self._plan().steps(0))
 
     @property
     def epoch(self) -> int:
@@ -104,51 +204,65 @@ class Loader:
         self._begun = False
 
     def forget_first_look(self) -> None:
-        """Undo a first `next(iter(loader))`. `hvd.elastic.run` calls this."""
+        """Undo a `next(iter(loader))` that does not count. `hvd.elastic.run` calls this."""
         if self._begun and self._look:
-            (self._epoch, self._position), self._begun = self._look, False
+            (self._epoch, self._position, self._marks), self._begun = self._look, False
 
     def __iter__(self) -> Iterator[Any]:
         return self._iterate(self._plan())
 
     def _iterate(self, plan: EpochPlan) -> Iterator[Any]:
+        # A next(iter(loader)) between two loops, which often only rank 0 calls, must not put that rank an
+        # epoch ahead. Those that follow it count, or a program that takes all its batches so would get only
+        # one.
+        free = not self._begun or (plan.size > 1 and self._taken > 1)
+        looks = self._begun and self._taken == 1 and not self._look
         if self._begun:
-            self._epoch, self._position = self._look or (self._epoch + 1, 0)
+            self._epoch, self._position, self._marks = self._look or (self._epoch + 1, 0, {})
         self._iterations += 1
-        iteration, epoch, steps = self._iterations, self._epoch, plan.steps(self._position)
-        if not plan.steps(0) and plan.length and plan.drop_last:
-            say_once(f"drop_last leaves no batch: {plan.length} samples, {steps.step} a step over all ranks")
-        if (id(self.dataset), plan.length) != self._source_of:
-            self.close()
-        # A first next(iter(loader)), which often only rank 0 calls, must not put that rank an epoch ahead.
-        self._look = (epoch, self._position) if iteration == 1 and len(steps) > 1 else None
-        for position in steps:
-            batch = self._open(plan).read(Step(plan, epoch, position))
-            if self._pin:
-                batch = pin_batch(batch)
-            self._position = reached = min(position + steps.step, plan.length)
-            self._begun = True
-            yield batch
-            del batch
-            if (iteration, epoch, reached) != (self._iterations, self._epoch, self._position):
-                raise RuntimeError(
-                    "This iteration is over: a newer one, set_epoch or load_state_dict has moved the loader. "
-                    "Start a new loop, or use a second Loader to go through a dataset twice at once."
-                )
-            self._look = None
+        iteration, epoch, start = self._iterations, self._epoch, self._position
+        self._look, self._taken = (epoch, start, self._marks) if free else None, 0
+        batches = self._batches(plan, epoch, start, self._marks if start else {})
+        with closing(pinned(batches) if self._pin else batches) as batches:
+            for batch, reached, self._marks in batches:
+                self._position, self._begun = reached, True
+                self._taken += 1
+                if start and reached == plan.length:  # all that was left of a resumed epoch
+                    self._look = None
+                yield batch
+                del batch
+                if (iteration, epoch, reached) != (self._iterations, self._epoch, self._position):
+                    raise RuntimeError(
+                        "This iteration is over: a newer one, set_epoch or load_state_dict has moved the "
+                        "loader. Start a new loop, or use a second Loader to go through a dataset twice at "
+                        "once."
+                    )
+                self._look = None
+                if looks and plan.size > 1:
+                    looks = False
+                    say_once(
+                        f"rank {plan.rank} took single batches with next(iter(loader)), and each after the "
+                        "first counted as an epoch. Unless all ranks did so, call loader.set_epoch before "
+                        "each loop."
+                    )
         self._epoch, self._position, self._begun = epoch + 1, 0, False
 
-    def _open(self, plan: EpochPlan) -> Reader | Workers:
-        source = self._source
-        if source is None or (isinstance(source, Workers) and not source.close.still_active()):
-            reader = Reader(self.dataset, self._collate_fn, in_worker=self._num_workers > 0)
-            source = Workers(self._num_workers, reader) if self._num_workers else reader
-            self._source, self._source_of = source, (id(self.dataset), plan.length)
-        return source
+    def _batches(self, plan: EpochPlan, epoch: int, position: int, marks: Marks) -> Batches:
+        if isinstance(self._feed, StreamFeed):
+            return self._feed.batches(self.dataset, self._options, plan, epoch, position, marks)
+        if self._source and not self._source.serves(self.dataset, self._options):
+            self.close()
+        if self._feed:
+            return self._feed.batches(self._open, plan, epoch, position, marks)
+        return planned_batches(self._open, plan, epoch, position, marks)
+
+    def _open(self) -> Source:
+        self._source = self._source or Source(self.dataset, self._options)
+        return self._source
 
     def close(self) -> None:
-        """Stop the workers. The next batch starts new ones, which see the dataset as it is then."""
-        if isinstance(self._source, Workers):
+        """Stop the workers. The next batch starts new ones. Those of a stream end with their loop."""
+        if self._source:
             self._source.close()
         self._source = None
 
@@ -156,36 +270,48 @@ class Loader:
         """A copy may run in another process, with its own rank and workers."""
         return {key: value for key, value in vars(self).items() if key != "_launched"} | {"_source": None}
 
-    def state_dict(self) -> dict[str, int | bool]:
-        """How far the batches handed out so far have come. The same on all ranks, at any world size."""
-        return {
-            "version": _STATE_VERSION,
-            "epoch": self._epoch,
-            "position": self._position,
-            "seed": self._seed,
-            "shuffle": self._shuffle,
-            "length": len(self.dataset),
-        }
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_options" not in state:  # pickled by the first release
+            options = Options(collate_fn=state["_collate_fn"], num_workers=state["_num_workers"])
+            look = state["_look"] and (*state["_look"], {})
+            state = vars(Loader(())) | state | {"_options": options, "_look": look}
+        vars(self).update(state)
+
+    def _fixed(self) -> dict[str, Any]:
+        """What must be the same for a position to mean the same."""
+        length = (
+            {}
+            if self._order == "stream" or not hasattr(self.dataset, "__len__")
+            else {"length": len(self.dataset)}
+        )
+        return ({"order": self._order} if self._order else {"shuffle": self._shuffle}) | length
+
+    def state_dict(self) -> dict[str, Any]:
+        """How far the batches handed out so far have come. The same on all ranks."""
+        state = {"version": 2 if self._order else 1, "epoch": self._epoch, "position": self._position}
+        marks = {"marks": copy.deepcopy(self._marks) if self._position else {}} if self._order else {}
+        return state | {"seed": self._seed} | self._fixed() | marks
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration the rest of the saved epoch, under the saved seed."""
-        if state.get("version") != _STATE_VERSION:
+        if (state.get("version"), "order" in state and "marks" in state) not in ((1, False), (2, True)):
             raise ValueError(
-                f"Expected a Loader state of version {_STATE_VERSION}, not {state.get('version')!r}. "
+                f"This is no Loader state of version 1 or 2: its version is {state.get('version')!r}. "
                 "Pass what Loader.state_dict returned, and use a rondel as new as the one that saved it."
             )
         epoch, position, seed = (
             whole_number(key, state.get(key), 0) for key in ("epoch", "position", "seed")
         )
         if position:  # between epochs, nothing depends on the order so far
-            for key, ours in (("length", len(self.dataset)), ("shuffle", self._shuffle)):
+            for key, ours in ({"order": None} | self._fixed()).items():
                 if state.get(key) != ours:
                     raise ValueError(
                         f"The state was saved mid-epoch with {key}={state.get(key)!r}, but this loader has "
-                        f"{key}={ours}. Use the same data and settings, or start an epoch with set_epoch."
+                        f"{key}={ours!r}. Use the same data and settings, or start an epoch with set_epoch."
                     )
-            if position > len(self.dataset):
+            if not self._feed and position > len(self.dataset):
                 raise ValueError(
                     f"The state's position {position} is past the dataset's {len(self.dataset)} items."
                 )
         self._epoch, self._position, self._seed, self._begun = epoch, position, seed, False
+        self._marks = copy.deepcopy(state.get("marks", {}))

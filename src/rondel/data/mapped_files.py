@@ -4,15 +4,17 @@
 
 So one NumPy call can gather a batch from any number of files, no descriptor stays open, and all processes
 of a host share the page cache's copy. Compressed files are unpacked into one unnamed temporary file, which
-is mapped in their place.
+is mapped in their place. A file and its padding are one mapping, so reading the padding raises SIGBUS.
 """
 
 import ctypes
+import errno
 import mmap
 import os
 import resource
 import tempfile
 import zlib
+from bisect import bisect_right
 from collections.abc import Collection, Generator
 from contextlib import ExitStack
 from typing import IO, Any
@@ -25,11 +27,16 @@ from rondel.text.messages import say_once
 # Linux allows a process 65530 mappings unless vm.max_map_count says otherwise.
 _MAX_FILES = 50_000
 _MAP_FIXED = 0x10
+MADV_POPULATE_READ = 22  # Linux 5.14
 _CHUNK = 1 << 20
 _HUGE_PAGE = 2 << 20
+# The kernel cuts one MADV_WILLNEED down to what the device reads at a time, which is 128 KiB or more.
+_REQUEST = 128 << 10
 _map = ctypes.CDLL(None, use_errno=True).mmap
 _map.restype = ctypes.c_void_p
 _map.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_madvise = ctypes.CDLL(None).madvise  # mmap.madvise would hold the GIL while the disk is read
+_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def inflate(path: str) -> Generator[bytes, None, None]:
@@ -68,6 +75,15 @@ def _padded(size: int) -> int:
     return -(-size // _HUGE_PAGE) * _HUGE_PAGE
 
 
+def _map_at(address: int, size: int, file: IO[bytes], offset: int, path: str) -> None:
+    flags = mmap.MAP_SHARED | _MAP_FIXED
+    if _map(address, _padded(size), mmap.PROT_READ, flags, file.fileno(), offset) != address:
+        code = ctypes.get_errno()
+        advice = " All datasets together may have more files than vm.max_map_count allows. Join some."
+        text = f"Cannot map the file into memory: {os.strerror(code)}.{advice * (code == errno.ENOMEM)}"
+        raise OSError(code, text, path)
+
+
 class MappedFiles:
     """File `i` is `data[starts[i] : starts[i] + sizes[i]]`. A pickle holds the paths and maps them again."""
 
@@ -92,14 +108,11 @@ class MappedFiles:
             self.starts = np.cumsum([0, *map(_padded, self.sizes)]).tolist()
             # A read-only reservation costs no memory. Closing it also unmaps the files laid over it.
             self.data = mmap.mmap(-1, self.starts[-1] + _HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
-            base = np.frombuffer(self.data, np.uint8).ctypes.data
+            self._base = np.frombuffer(self.data, np.uint8).ctypes.data
             for path, start, (offset, size) in zip(paths, self.starts, spans, strict=False):
                 with open(path, "rb") as file:
-                    fd = (spool if path in compressed else file).fileno()
-                    flags = mmap.MAP_SHARED | _MAP_FIXED
-                    if size and _map(base + start, size, mmap.PROT_READ, flags, fd, offset) != base + start:
-                        code = ctypes.get_errno()
-                        raise OSError(code, f"Cannot map the file into memory: {os.strerror(code)}", path)
+                    if size:
+                        _map_at(self._base + start, size, spool if path in compressed else file, offset, path)
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.paths, self._compressed, self.sizes
@@ -110,6 +123,18 @@ class MappedFiles:
         for path, was, now in zip(paths, sizes, self.sizes, strict=True):
             if was != now:
                 raise DataError(f"{path} has changed from {was} to {now} bytes. Build the dataset again.")
+
+    def view(self, number: int) -> memoryview:
+        return memoryview(self.data)[self.starts[number] : self.starts[number] + self.sizes[number]]
+
+    def advise(self, start: int, stop: int, advice: int) -> None:
+        """madvise for the files' bytes in `data[start:stop]`. Reads are right whether or not it is heeded."""
+        for number in range(bisect_right(self.starts, start) - 1, bisect_right(self.starts, stop - 1)):
+            first = max(start, self.starts[number]) & -mmap.PAGESIZE
+            last = min(stop, self.starts[number] + self.sizes[number])
+            step = _REQUEST if advice == mmap.MADV_WILLNEED else max(last - first, 1)
+            for at in range(first, last, step):
+                _madvise(self._base + at, min(step, last - at), advice)
 
     def prefetch(self, starts: np.ndarray, sizes: np.ndarray | int) -> None:
         """While reads miss the page cache, ask the kernel for a whole batch at once (MADV_WILLNEED).

@@ -36,7 +36,7 @@ class _Shard(NamedTuple):
         return f"{self.path} has {self.dtype.name} rows of shape {self.shape[1:]}"
 
 
-def _read_header(files: MappedFiles, number: int) -> _Shard:
+def read_header(files: MappedFiles, number: int) -> _Shard:
     path, start, size = files.paths[number], files.starts[number], files.sizes[number]
 
     def read(count: int) -> bytes:
@@ -95,7 +95,7 @@ class _Rows:
         if not paths:
             raise FileNotFoundError(f"No .npy files among {some(found)}. Pass a list to use other names.")
         self.files = MappedFiles(paths)
-        shards = [_read_header(self.files, number) for number in range(len(paths))]
+        shards = [read_header(self.files, number) for number in range(len(paths))]
         # Empty shards are ignored: np.save of an empty list writes float64, whatever the others hold.
         self.shards = [shard for shard in shards if shard.shape[0]] or shards[:1]
         first = self.shards[0]
@@ -118,6 +118,11 @@ class _Rows:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"files" if key == "region" else key: value for key, value in state.items()})
+
+    def advise(self, start: int, stop: int, advice: int) -> None:
+        if self.contiguous:
+            first, last = self.origins[self.ends.searchsorted((start, stop - 1), "right")].tolist()
+            self.files.advise(first + start * self.row_bytes, last + stop * self.row_bytes, advice)
 
     def read(self, indices: np.ndarray) -> torch.Tensor:
         data = self.files.data
@@ -170,6 +175,13 @@ class NpyDataset(FileDataset):
 
     def __len__(self) -> int:
         return self._arrays[0].length
+
+    def _sample_bytes(self) -> int:
+        return sum(array.row_bytes for array in self._arrays)
+
+    def _advise(self, start: int, stop: int, advice: int) -> None:
+        for array in self._arrays:
+            array.advise(start, stop, advice)
 
     def _batch(self, indices: np.ndarray) -> Any:
         if self._keys is None:

@@ -5,6 +5,7 @@ Saved loader states and splits mean what these functions say, so their results m
 
 import hashlib
 import struct
+from collections.abc import Iterator
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 _MASK = (1 << 32) - 1
 # A Feistel network mixes a small range badly, so up to this length the order is a sorted table.
 _TABLE = 1024
+MAX_WINDOW = 1 << 15
 
 
 @lru_cache(64)
@@ -62,6 +64,59 @@ def permute(positions: Any, length: int, rounds: tuple[int, ...]) -> Any:
     return indices
 
 
+class Blocks(NamedTuple):
+    """A shuffle that reads runs of `size` neighbouring samples, from `window` places at a time.
+
+    The dataset is rotated, and cut into runs. The runs are shuffled, and so are the samples within each. The
+    result is cut into `window` lanes of equal length, and positions are dealt to the lanes in turn. A lane
+    starts in the middle of a run, so lanes go on to their next runs at different times.
+    """
+
+    size: int
+    window: int
+
+    def _places(self, positions: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """The place of each position's run among the shuffled runs, and its own place in that run."""
+        depths, lanes = np.divmod(positions, self.window)
+        each, extra = divmod(length, self.window)
+        return np.divmod(lanes * each + np.minimum(lanes, extra) + depths, self.size)
+
+    def _runs(self, slots: np.ndarray, length: int, rounds: tuple[int, ...]) -> np.ndarray:
+        """Where each run starts. A last, short run keeps its place."""
+        runs, whole = slots.copy(), slots < length // self.size
+        runs[whole] = permute(slots[whole], length // self.size, rounds)
+        return runs * self.size + (rounds[0] << 30 ^ rounds[1]) % length
+
+    def starts(self, positions: np.ndarray, length: int, rounds: tuple[int, ...]) -> np.ndarray:
+        """The first index of each position's run. A run may wrap around the end of the dataset."""
+        return self._runs(self._places(positions, length)[0], length, rounds) % length
+
+    def permute(self, positions: np.ndarray, length: int, rounds: tuple[int, ...]) -> np.ndarray:
+        slots, places = self._places(positions, length)
+        whole = slots < length // self.size
+        # All runs share one shuffle, which each rotates by an amount of its own.
+        turns = _hash(slots[whole].astype(np.uint32), rounds[2]) >> 4
+        places[whole] = (permute(places[whole], self.size, rounds[::-1]) + turns) % self.size
+        places[~whole] = permute(places[~whole], length % self.size, rounds[::-1])
+        return (self._runs(slots, length, rounds) + places) % length
+
+    def by_lane(self, steps: range, length: int) -> np.ndarray:
+        """The positions of each step, sorted so that a rank's part comes from the same lanes at every step.
+
+        Lanes are ranked by their numbers with the bits reversed. That spreads any stretch of positions
+        evenly over the ranking, also in a step that is smaller than the window.
+        """
+        positions = np.array(steps)[:, None] + np.arange(steps.step)
+        ranking = _bit_reversed(self.window)[positions % self.window]
+        ranking[positions >= length] = MAX_WINDOW
+        return np.take_along_axis(positions, ranking.argsort(kind="stable"), 1)
+
+
+@lru_cache(8)
+def _bit_reversed(count: int) -> np.ndarray:
+    return np.array([int(f"{number:015b}"[::-1], 2) for number in range(count)], np.uint16)
+
+
 class EpochPlan(NamedTuple):
     """How one rank walks through epochs. A position counts the samples that all ranks have taken."""
 
@@ -72,6 +127,7 @@ class EpochPlan(NamedTuple):
     drop_last: bool
     rank: int
     size: int
+    blocks: Blocks | None = None
 
     def steps(self, position: int) -> range:
         """The positions at which this rank takes a batch, from `position` to the end of the epoch."""
@@ -79,20 +135,33 @@ class EpochPlan(NamedTuple):
         least = stride if self.drop_last else 1 if self.shuffle else self.rank + 1
         return range(position, self.length - least + 1, stride)
 
-    def batches(self, epoch: int, steps: range) -> list[np.ndarray]:
-        """This rank's indices at each of `steps`: a run of the step's samples, in rank order."""
+    def positions(self, steps: range) -> np.ndarray:
+        """This rank's positions in `steps`: a run of each step's samples, in rank order."""
         starts = np.array(steps) + self.rank * self.batch_size
         count = self.batch_size
         if (left := self.length - steps[-1]) < steps.step:
-            # A short last step is shared evenly. A rank left with nothing repeats a sample of that step.
-            each, extra = divmod(left, self.size)
-            starts[-1] = steps[-1] + (self.rank * each + min(self.rank, extra) if each else self.rank % left)
-            count = max(1, each + (self.rank < extra))
-        indices = (starts[:, None] + np.arange(self.batch_size)).ravel()
-        indices = indices[: len(indices) - self.batch_size + count]
+            part = share(left, self.rank, self.size)
+            starts[-1], count = steps[-1] + part.start, part.stop - part.start
+        positions = (starts[:, None] + np.arange(self.batch_size)).ravel()
+        positions = positions[: len(positions) - self.batch_size + count]
+        if self.blocks and self.size > 1:
+            return self.blocks.by_lane(steps, self.length).ravel()[positions - steps[0]]
+        return positions
+
+    def batches(self, epoch: int, steps: range) -> list[np.ndarray]:
+        """This rank's indices at each of `steps`."""
+        indices = self.positions(steps)
         if self.shuffle:
-            indices = permute(indices, self.length, keys(self.seed, epoch))
+            shuffle = self.blocks.permute if self.blocks else permute
+            indices = shuffle(indices, self.length, keys(self.seed, epoch))
         return [indices[at : at + self.batch_size] for at in range(0, len(indices), self.batch_size)]
+
+
+def share(count: int, rank: int, size: int) -> slice:
+    """A rank's part of `count` samples that are shared evenly. A rank left with nothing repeats one."""
+    each, extra = divmod(count, size)
+    start = rank * each + min(rank, extra) if each else rank % count
+    return slice(start, start + max(1, each + (rank < extra)))
 
 
 class Step(NamedTuple):
@@ -108,3 +177,9 @@ class Step(NamedTuple):
         if len(steps := plan.steps(self.position)) > 1:
             return Step(plan, self.epoch, steps[1])
         return Step(plan, self.epoch + 1, 0) if plan.steps(0) else None
+
+    def onward(self) -> Iterator["Step"]:
+        step: Step | None = self
+        while step:
+            yield step
+            step = step.following()

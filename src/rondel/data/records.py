@@ -83,7 +83,7 @@ def scan(files: MappedFiles, number: int) -> np.ndarray:
         data.madvise(mmap.MADV_RANDOM, base, size)
     bounds, at = array("q", [0]), 0
     while at < size:
-        head = data[base + at : base + at + HEADER]
+        head = data[base + at : base + min(at + HEADER, size)]
         length = int.from_bytes(head[:8], "little")
         end = at + HEADER + length + FOOTER
         if end > size or head != header(length):

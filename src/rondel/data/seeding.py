@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,15 +50,21 @@ class Seeder:
         with self.restoring_states():
             self._idle = self._first_numbers(0)
 
+    def get_states(self) -> list[Any]:
+        return [generator.get_state() for generator in self._all.values()]
+
+    def set_states(self, states: list[Any]) -> None:
+        for generator, state in zip(self._all.values(), states, strict=True):
+            generator.set_state(state)
+
     @contextmanager
     def restoring_states(self) -> Iterator[None]:
         """Keeps the training loop's own random numbers independent of the loader."""
-        states = [(generator, generator.get_state()) for generator in self._all.values()]
+        states = self.get_states()
         try:
             yield
         finally:
-            for generator, state in states:
-                generator.set_state(state)
+            self.set_states(states)
 
     def seed(self, seed: int) -> None:
         for salt, generator in self._all.items():
@@ -66,8 +73,8 @@ class Seeder:
     def map(
         self,
         transform: Callable[[Any], Any],
-        read: Callable[[np.ndarray], Iterable[Any]],
-        indices: np.ndarray,
+        read: Callable[[Any], Iterable[Any]],
+        indices: np.ndarray | list[Any],
         seeds: list[int],
     ) -> list[Any]:
         """Apply `transform` to each item of `read(indices)`, under the item's own 32-bit seed."""
@@ -100,3 +107,21 @@ class Seeder:
             del self._idle[salt]
             self._used[salt] = self._all[salt]
         return bool(used)
+
+
+class SeededIterator:
+    """Goes through a sampler or a stream under random states of its own, which last from take to take."""
+
+    def __init__(self, source: Iterable[Any], seeder: Seeder, seed: int) -> None:
+        self._seeder = seeder
+        with seeder.restoring_states():
+            seeder.seed(seed)
+            self._states = seeder.get_states()
+        self._items = chain(source)  # which stays at its end, though an iterator may start again
+
+    def take(self, count: int, seed: int | None = None) -> list[Any]:
+        with self._seeder.restoring_states():
+            self._seeder.set_states(self._states) if seed is None else self._seeder.seed(seed)
+            items = list(islice(self._items, count))
+            self._states = self._seeder.get_states()
+        return items

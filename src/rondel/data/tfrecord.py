@@ -84,6 +84,13 @@ class TFRecordDataset(FileDataset):
     def __len__(self) -> int:
         return int(self._ends[-1])
 
+    def _sample_bytes(self) -> int:
+        return sum(self._files.sizes) // max(len(self), 1)
+
+    def _advise(self, start: int, stop: int, advice: int) -> None:
+        first, last = self._ends.searchsorted((start, stop - 1), "right")
+        self._files.advise(int(self._bounds[start + first]), int(self._bounds[stop + last]), advice)
+
     def _place(self, index: int) -> tuple[int, str]:
         number = int(self._ends.searchsorted(index, "right"))
         record = index - (self._ends[number - 1] if number else 0)
