@@ -1,8 +1,8 @@
-"""rondel.data beside torch's DataLoader and the `tfrecord` package, at one size and at ten times that size.
+"""rondel.data beside DataLoader, WebDataset and the `tfrecord` package, on files in the page cache.
 
-    python benchmarks/data.py [wait] [start] [npy] [tfrecord] [frames]
+    python benchmarks/data.py [wait] [start] [npy] [tfrecord] [frames] [pictures] [tokens] [build]
 
-Files are generated under TMPDIR (2.2 GB at most) and read from the page cache. Every contender is tried
+Files are generated under TMPDIR (2.2 GB at most). Every contender is tried
 with several worker counts, and its best one counts.
 """
 
@@ -13,10 +13,13 @@ import multiprocessing
 import os
 import shutil
 import struct
+import tarfile
 import tempfile
 import time
+import timeit
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
 from functools import cache, partial
 from pathlib import Path
 
@@ -24,12 +27,23 @@ import google_crc32c
 import numpy as np
 import psutil
 import torch
+import webdataset
 from PIL import Image
 from tfrecord import example_pb2
 from tfrecord.torch.dataset import TFRecordDataset as PeerShard
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from rondel.data import FrameDataset, Loader, NpyDataset, TFRecordDataset
+from rondel.cli import index
+from rondel.data import (
+    FrameDataset,
+    ImageDataset,
+    Loader,
+    NpyDataset,
+    TarDataset,
+    TFRecordDataset,
+    TokenDataset,
+    decode_image,
+)
 
 CORES = min(len(os.sched_getaffinity(0)), 8)
 SCALES = (1, 10)
@@ -318,13 +332,18 @@ class PillowClips(Dataset):
         return torch.from_numpy(frames).permute(0, 3, 1, 2), 0
 
 
-def write_frames(root, suffix, videos):
+def encoded_pictures(suffix):
     random, frames = np.random.default_rng(0), []
     for _ in range(16):  # smooth shapes with grain compress about as photographs do
         smooth = Image.fromarray(random.integers(0, 256, (30, 40, 3), np.uint8)).resize((320, 240))
         pixels = (np.asarray(smooth) + random.normal(0, 4, (240, 320, 3))).clip(0, 255).astype(np.uint8)
         Image.fromarray(pixels).save(encoded := io.BytesIO(), suffix, quality=85)
         frames.append(encoded.getvalue())
+    return frames
+
+
+def write_frames(root, suffix, videos):
+    frames = encoded_pictures(suffix)
     for video in range(videos):
         (folder := Path(root, f"class{video % 4}", f"video{video}")).mkdir(parents=True)
         for number, frame in enumerate(frames):
@@ -343,14 +362,161 @@ def frames():
             row(f"{videos * scale * 16:,} {suffix.upper()}", ours_text, peer_text, f"{ours / peer:.1f}x")
 
 
+# Pictures, in folders and in tar shards
+
+
+class PillowPictures(Dataset):
+    def __init__(self, root):
+        self.paths = sorted(map(str, Path(root).glob("*/*/*")))
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return with_pillow(self.paths[index]), 0
+
+
+def with_pillow(file):
+    """With no conversion to RGB, and no copy into channels-first order."""
+    return torch.from_numpy(np.asarray(Image.open(file))).permute(2, 0, 1)
+
+
+def write_tars(folder, payloads, count):
+    paths = [f"{folder}/{number}.tar" for number in range(SHARDS)]
+    with tarfile.open(paths[0], "w", format=tarfile.USTAR_FORMAT) as archive:
+        for number in range(count // SHARDS):
+            for suffix, data in ("jpg", payloads[number % len(payloads)]), ("cls", b"7"):
+                (info := tarfile.TarInfo(f"{number:07}.{suffix}")).size = len(data)
+                archive.addfile(info, io.BytesIO(data))
+    for path in paths[1:]:
+        shutil.copy(paths[0], path)
+    return paths
+
+
+def pictures():
+    def ours(sample):
+        return decode_image(sample["jpg"]), int(sample["cls"])
+
+    def pillow(sample):
+        return with_pillow(io.BytesIO(sample["jpg"])), int(sample["cls"])
+
+    def stream(paths, decode):
+        shards = webdataset.WebDataset(paths, shardshuffle=SHARDS).repeat().shuffle(100)
+        return shards.map(decode or (lambda sample: (sample["jpg"], sample["cls"])))
+
+    table(
+        "JPEG pictures of 320x240 a second, batches of 32",
+        "Data",
+        "rondel (workers)",
+        "Peer (workers)",
+        "Ratio",
+    )
+    with tempfile.TemporaryDirectory() as root, tempfile.TemporaryDirectory() as folder:
+        write_frames(root, "jpeg", 400)
+        paths = write_tars(folder, encoded_pictures("jpeg"), 6400)
+        for name, dataset, peer in (
+            ("folders; Pillow under DataLoader", ImageDataset(root), PillowPictures(root)),
+            ("tar, as bytes; WebDataset", TarDataset(paths), stream(paths, None)),
+            (
+                "tar, decoded; WebDataset with Pillow",
+                TarDataset(paths, transform=ours),
+                stream(paths, pillow),
+            ),
+            (
+                "tar, decoded; WebDataset with decode_image",
+                TarDataset(paths, transform=ours),
+                stream(paths, ours),
+            ),
+        ):
+            speed, text = best(partial(rondel_loader, dataset, 32), 0.25)
+            peer_speed, peer_text = best(partial(torch_loader, peer, 32), 0.25)
+            row(name, text, peer_text, f"{speed / peer_speed:.1f}x")
+
+
+# Tokens
+
+
+class MappedWindows(Dataset):
+    def __init__(self, path, length):
+        self.tokens, self.length = np.asarray(np.memmap(path, np.uint16, "r")), length
+        self.tokens[::2048].sum()
+
+    def __len__(self):
+        return len(self.tokens) // self.length
+
+    def __getitem__(self, index):
+        return torch.from_numpy(self.tokens[index * self.length : (index + 1) * self.length].astype(np.int64))
+
+
+def write_tokens(path, megabytes):
+    Path(path).write_bytes(np.random.default_rng(0).bytes(10**6) * megabytes)
+    return path
+
+
+def tokens():
+    table(
+        "Token windows a second, of 200 MB of uint16",
+        "Windows",
+        "rondel (workers)",
+        "DataLoader (workers)",
+        "Ratio",
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_tokens(f"{folder}/train.bin", 200)
+        for length, batch_size in (256, 64), (1024, 32), (4096, 8):
+            dataset = TokenDataset(path, length, dtype="uint16")
+            ours, ours_text = best(partial(rondel_loader, dataset, batch_size), workers=[0])
+            peer, peer_text = best(partial(torch_loader, MappedWindows(path, length), batch_size))
+            row(f"{batch_size} of {length}", ours_text, peer_text, f"{ours / peer:.1f}x")
+
+
+# Starting
+
+
+def build():
+    def indexed(kind, paths):
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            index.main(paths)
+        return partial(kind, paths, [f"{path}.idx" for path in paths])
+
+    def in_folders(folder, scale):
+        write_frames(folder, "jpeg", 40 * scale)
+        return partial(ImageDataset, folder)
+
+    kinds = {
+        "TarDataset, 4,000 samples, indexed": lambda at, n: indexed(
+            TarDataset, write_tars(at, [b"x"], 4000 * n)
+        ),
+        "TokenDataset, 20 MB": lambda at, n: partial(
+            TokenDataset, write_tokens(f"{at}/a", 20 * n), 1024, dtype="u2"
+        ),
+        "NpyDataset, 50 MB": lambda _, n: partial(NpyDataset, rows_folder(3072, n)),
+        "TFRecordDataset, 20,000 records, indexed": lambda at, n: indexed(
+            TFRecordDataset, write_records(at, 100, 20_000 * n)
+        ),
+        "ImageDataset, 640 pictures": in_folders,
+    }
+    table("Milliseconds to build a dataset and get its first batch of 32", "Dataset (1x)", "1x", "10x")
+    for name, write in kinds.items():
+        cells = []
+        for scale in SCALES:
+            with tempfile.TemporaryDirectory() as folder:
+                make = write(folder, scale)
+                cells.append(
+                    min(timeit.repeat(lambda make=make: next(iter(Loader(make(), 32))), number=1, repeat=5))
+                )
+        row(name, *(f"{each * 1e3:.1f}" for each in cells))
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (wait, start, npy, tfrecord, frames)}
+    parts = {part.__name__: part for part in (wait, start, npy, tfrecord, frames, pictures, tokens, build)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", help="all of them by default")
     chosen = parser.parse_args().parts or parts
     if unknown := set(chosen) - set(parts):
         parser.error(f"no part is called {min(unknown)}; choose from {', '.join(parts)}")
     warnings.filterwarnings("ignore", module="tfrecord")
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     torch.set_num_threads(1)  # faster for DataLoader: stacking small rows does not pay for a second thread
     for name in chosen:
         parts[name]()

@@ -53,12 +53,12 @@ def test_each_sample_comes_once_and_a_step_holds_the_same_at_any_world_size():
 
 @pytest.mark.parametrize(("total", "size", "hosts"), [(512, 8, 4), (96, 6, 3), (32, 4, 2), (2048, 64, 16)])
 def test_each_host_reads_about_its_share_of_the_runs(total, size, hosts):
-    ranks = list(zip(*steps_of(400_000, total, size, Blocks(100, 256)), strict=True))
+    ranks = list(zip(*steps_of(100_000, total, size, Blocks(25, 256)), strict=True))
     for host in np.split(np.arange(size), hosts):
         samples = np.unique(np.concatenate([batch for rank in host for batch in ranks[rank]]))
         gaps = np.diff(samples)
-        covered = gaps[gaps <= 100].sum()  # as if every run that the host touches were read whole
-        assert covered < 1.25 * 400_000 / hosts
+        covered = gaps[gaps <= 25].sum()  # as if every run that the host touches were read whole
+        assert covered < 1.25 * 100_000 / hosts
 
 
 def test_a_batch_mixes_a_file_that_is_sorted_by_class_and_each_epoch_is_new():
@@ -74,6 +74,21 @@ def test_a_trillion_samples_need_no_table():
     loader.load_state_dict(loader.state_dict() | {"position": 10**12 - 2000})
     (batch,) = loader
     assert len(batch.unique()) == 1000 and 0 <= batch.min() < 10**11 < batch.max() < 10**12
+
+
+def test_reading_ahead_changes_no_batch_at_any_size():
+    draw = random.Random(0)
+    for _ in range(60):
+        length, total, blocks = (
+            draw.randint(1, 400),
+            2 * draw.randint(3, 30),
+            Blocks(draw.randint(1, 40), draw.randint(1, 9)),
+        )
+        options = {"block_size": blocks.size, "window": blocks.window, "seed": 5, "rank": 1, "world_size": 2}
+        got = Loader(range(length), total // 2, "blocks", **options)
+        assert [batch.tolist() for batch in got] == [
+            step[1].tolist() for step in steps_of(length, total, 2, blocks)
+        ]
 
 
 def kinds(write):

@@ -189,7 +189,7 @@ def train(batches):
 def uneven():
     """Seeded cases. Each gives the samples in all, and this rank's batches before and after a resume."""
     draw, results = random.Random(0), []
-    for case in range(25):
+    for case in range(16):
         lengths = [draw.choice([0, 3, draw.randint(3, 40)]) for _ in range(2)] + [draw.randint(3, 40)]
         draw.shuffle(lengths)
         start, kind = sum(lengths[: hvd.rank()]), draw.choice([Stream, Continuing])

@@ -66,14 +66,14 @@ class ReadAhead:
     def _starts(self, lanes: np.ndarray, first: int, last: int) -> list[int]:
         """The runs that `lanes` read between two positions, soonest first, on into the next epoch."""
         (size, window), length = self._blocks, self._plan.length
-        depths = np.append(np.arange(first // window, last // window, size), last // window)
-        later, positions = np.divmod(
-            (depths[:, None] * window + lanes).ravel(), -(-length // window) * window
-        )
+        ends = (length - 1 - lanes) // window  # each lane's last depth, or -1 if it is empty
         starts = []
-        for ahead in 0, 1:
-            chosen = positions[(later == ahead) & (positions < length)]
-            starts += self._blocks.starts(chosen, length, keys(self._plan.seed, self._epoch + ahead)).tolist()
+        for epoch, offset in (self._epoch, 0), (self._epoch + 1, length):
+            if last >= offset:
+                low, high = max(first - offset, 0) // window, min(last - offset, length) // window
+                depths = np.minimum(np.append(np.arange(low, high, size), high)[:, None], ends)
+                positions = (depths * window + lanes)[depths >= 0]
+                starts += self._blocks.starts(positions, length, keys(self._plan.seed, epoch)).tolist()
         return list(dict.fromkeys(starts))
 
     def _spans_of(self, start: int) -> list[Span]:
