@@ -22,11 +22,15 @@ class World:
     def __init__(self, size, rank=None):
         self.size, self.distributed = size, rank is not None
         self.ranks = [rank] if self.distributed else range(size)
+        self.optimizers = []
 
     def wrap(self, optimizer, model=None, **options):
         if not self.distributed:
             return optimizer
-        return hvd.DistributedOptimizer(optimizer, model and model.named_parameters(), **options)
+        self.optimizers.append(
+            hvd.DistributedOptimizer(optimizer, model and model.named_parameters(), **options)
+        )
+        return self.optimizers[-1]
 
     def mean(self, loss_of):
         return sum(loss_of(rank) for rank in self.ranks) / len(self.ranks)
@@ -36,7 +40,8 @@ class World:
 
 
 def data(step, rank, shape=(4, 5)):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(100 * step + rank))
+    generator = torch.Generator().manual_seed(100 * step + rank)
+    return torch.randn(shape, generator=generator, device="cpu").to(torch.get_default_device())
 
 
 def mlp(outputs=3):
@@ -890,6 +895,44 @@ def test_irregular_loops_give_the_gradients_and_weights_of_one_process_or_say_wh
         if seed not in ADDING_TO_A_SUM:
             want = weights(irregular_loop, 3, seed, distributed=False)
             torch.testing.assert_close(results, (want,) * 3)
+
+
+def on_gpu(function, *args):
+    """ "right", "warned", or the error. A wrong result that is silent fails."""
+
+    def then_check_the_last_steps(world, *args):
+        model = function(world, *args)
+        for optimizer in world.optimizers:
+            optimizer.zero_grad()
+            optimizer.synchronize()
+        return model
+
+    with torch.device("cuda"):
+        got, warned, error = outcome(then_check_the_last_steps, 3, *args)
+        if error or warned:
+            return error or "warned"
+        want = weights(function, 3, *args, distributed=False)
+    torch.testing.assert_close(*[{key: each.cpu() for key, each in state.items()} for state in (got, want)])
+    return "right"
+
+
+# The simulated GPU has no sparse tensors, compiler or deep copies.
+@pytest.mark.parametrize(
+    "name", [name for name in LOOPS if not re.search("sparse|compiled|cop(y|ies)", name)]
+)
+def test_a_loop_on_gpus_gives_the_weights_of_one_process(ranks, name):
+    assert ranks(3, "nccl").run(on_gpu, LOOPS[name]) == ["right"] * 3
+
+
+@pytest.mark.parametrize("function", [random_loop, irregular_loop])
+def test_random_loops_on_gpus_are_right_or_loud(ranks, function):
+    outcomes = []
+    for seed in range(20):
+        print("seed", seed)
+        (found,) = set(ranks(3, "nccl").run(on_gpu, function, seed))
+        assert found in ("right", "warned") or re.search(r"step at \S+:\d+", found)
+        outcomes.append(found)
+    assert outcomes.count("right") >= 10
 
 
 @pytest.mark.parametrize("size", [1, 2, 4])

@@ -30,12 +30,25 @@ def backward_call_site() -> tuple[FrameType, int]:
     the very same calls. Once those are mixed and the others have clipped, `step` can only raise.
     """
     # On a GPU, autograd runs callbacks in a thread of its own.
-    frame = outer = sys._getframe(1).f_back or frames.of_threads()[threading.main_thread().ident or 0]
+    frame = sys._getframe(1).f_back or _main_frame()
+    return frame, _site(frame)
+
+
+def main_thread_site() -> int:
+    """Such a digest for a hook on a GPU, whose own stack does not reach the script."""
+    return _site(_main_frame())
+
+
+def _main_frame() -> FrameType:
+    return frames.of_threads()[threading.main_thread().ident or 0]
+
+
+def _site(frame: FrameType) -> int:
     lines = [frame.f_lineno]
-    while outer.f_back:
-        outer = outer.f_back
-        lines.append(outer.f_lineno)
-    return frame, hash(tuple(lines))
+    while frame.f_back:
+        frame = frame.f_back
+        lines.append(frame.f_lineno)
+    return hash(tuple(lines))
 
 
 def add_hooks(param: Tensor, before: Callable[[Tensor], None], after: Callable[[Tensor], None]) -> None:

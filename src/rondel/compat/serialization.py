@@ -11,6 +11,8 @@ MODULE_VERSIONS = "_metadata"  # an attribute of a state_dict, which load_state_
 copy_all = torch._foreach_copy_  # (targets, sources)
 add_all = torch._foreach_add_  # (targets, sources)
 multiply_all = torch._foreach_mul_  # (targets, factor)
+max_all = torch._foreach_max  # (tensors)
+norm_all = torch._foreach_norm  # (tensors, order, dtype)
 ignore_default_device = torch._C.DisableTorchFunction  # a context; the default device is a function mode
 
 

@@ -10,6 +10,9 @@ ranks compare where their passes stand in the step, and whether a step has follo
 - If a pass is new, and its counts show that it is not the others' training pass, it stays local.
 - Otherwise they reduce, but keep backups. The ranks whose pass is most likely private return first. The
   others wait in `backward()` until those have moved on, and undo the reduction if those have discarded it.
+
+On NCCL a pass also opens with an offer, after which its buckets travel (nccl_buckets.py). In a regular loop
+that is the step's only agreement (steady.py).
 """
 
 import weakref
@@ -22,7 +25,7 @@ from rondel.agreement.notes import Notes, distinct, listed, mapped
 from rondel.compat import autograd
 from rondel.runtime.group import Group
 from rondel.runtime.lines import user_line
-from rondel.torch import no_compile, overlap
+from rondel.torch import nccl_buckets, no_compile, overlap
 from rondel.torch.grad_state import GradState
 from rondel.torch.gradients import Gradients
 
@@ -46,6 +49,8 @@ class _Offer(NamedTuple):
     digests: dict[str, int]
     presences: dict[str, bytes]
     claims: dict[str, overlap.Claim]
+    skipped: dict[str, int]  # how many agreements, if any
+    opening: tuple[Any, ...] | None = None  # if the pass only begins: an Opening
 
     @property
     def standing(self) -> tuple[int, tuple[int, bool]]:
@@ -59,7 +64,8 @@ class BackwardHook:
     def __init__(self, gradients: Gradients) -> None:
         self.gradients = gradients
         self.running = False  # whether a pass is under way
-        self.buckets: overlap.Buckets | None = None
+        self.buckets: overlap.Buckets | nccl_buckets.Buckets | None = None
+        self.plan = nccl_buckets.Plan(gradients)
         self.clearings = 0
         self.counts, self.site = (0, True), 0  # the position of the last pass
         self.stepped: set[tuple[tuple[int, bool], int]] = set()  # the positions that have led to a step
@@ -73,9 +79,37 @@ class BackwardHook:
         if not self.running:
             self.running = True
             self.counts = self.clearings, self.gradients.begin_pass(param, state)
-            self.buckets = overlap.start(self.gradients)
+            opening = self.plan.opening() if param.is_cuda else None
+            self.buckets = self._open(opening) if opening else overlap.start(self.gradients)
         if self.buckets:
             self.buckets.add(param, state)
+
+    def _open(self, opening: nccl_buckets.Opening) -> nccl_buckets.Buckets | None:
+        """There are buckets if all members open a pass. Any that is ending one makes its offer again."""
+        if not (group := self.gradients.options.process_set._group) or group.size == 1:
+            return None
+        own = _Offer(
+            _NEW, self.counts, autograd.main_thread_site(), False, {}, {}, {}, {}, {}, tuple(opening)
+        )
+        call = group.call("backward", None, note=tuple(own))
+        call.optional, call.limit = True, _PATIENCE_SECONDS
+        if not (notes := group.engine.run(call)) or len(notes) < group.size:
+            return None
+        everyone = [*map(_Offer._make, distinct(notes))]
+        openings = [nccl_buckets.Opening(*each.opening) for each in everyone if each.opening]
+        alike = len({(each.counts, each.site) for each in everyone}) == 1
+        return self.plan.open(group, openings, alike) if len(openings) == len(everyone) else None
+
+    def reduce_alone(self, group: Group) -> bool:
+        """End a pass with no agreement, if that at its start is enough."""
+        buckets, gradients = self.buckets, self.gradients
+        if not (
+            isinstance(buckets, nccl_buckets.Buckets) and (found := buckets.alone()) and gradients.fresh()
+        ):
+            return False
+        gradients.reduce(group, [found[0]] * group.size, ready=found[1])
+        gradients.steady.skip_pass()
+        return True
 
     @no_compile.function
     def on_zero_grad(self) -> None:
@@ -106,8 +140,10 @@ class BackwardHook:
 def start_over(drop_gradients: bool) -> None:
     """At an elastic reset: new workers have no history, and a pass under way belongs to the old job."""
     _stepped_sites.clear()
+    nccl_buckets.forget_passes()
     for hook in filter(None, [reference() for reference in _hooks]):
         hook.stepped, hook.running, hook.buckets, hook.clearings = set(), False, None, 0
+        hook.plan = nccl_buckets.Plan(hook.gradients)
         hook.gradients.start_over(drop_gradients)
 
 
@@ -133,8 +169,10 @@ def _after_backward() -> None:
         reached = [hook for hook in hooks.values() if hook.running]
         for hook in reached:
             hook.site = site
-        if group and group.size > 1 and (due := [hook for hook in reached if hook.gradients.due()]):
-            _negotiate(group, hooks, due)
+        if group and group.size > 1:
+            due = [hook for hook in reached if hook.gradients.due()]
+            if due := [hook for hook in due if not hook.reduce_alone(group)]:
+                _negotiate(group, hooks, due)
         for hook in reached:
             hook.gradients.end_pass(line)
             hook.end_pass()
@@ -145,6 +183,10 @@ def _negotiate(group: Group, hooks: dict[str, BackwardHook], due: list[BackwardH
     waiting = False
     while offers := _meet(group, hooks, due, waiting):
         own, everyone = offers[group.engine.rank], [*distinct(offers)]
+        if any(each.opening for each in everyone):
+            continue
+        if any(len({each.skipped.get(name) for each in everyone}) > 1 for name in _wanted(hooks, everyone)):
+            return  # the ranks are in different steps, and `step` says so
         if private := [each for each in everyone if _is_private(each, everyone)]:
             if own in private:
                 return
@@ -186,6 +228,7 @@ def _meet(
         {hook.gradients.name: hook.gradients.digest() for hook in due},
         {name: hook.gradients.presence() for name, hook in hooks.items()},
         {name: hook.buckets.claim() for name, hook in hooks.items() if hook.buckets},
+        {name: count for name, hook in hooks.items() if (count := hook.gradients.steady.skipped)},
     )
 
     def perform(notes: Notes) -> Notes | None:
@@ -207,7 +250,7 @@ def _reduce(group: Group, hooks: dict[str, BackwardHook], offers: Notes, agreed:
     everyone = [*distinct(offers)]
     doubt = not agreed and _in_doubt(everyone)
     for name, hook in _wanted(hooks, everyone).items():
-        ready = hook.buckets.agreed(mapped(partial(_claim, name), offers)) if hook.buckets else ()
+        ready = hook.buckets.agreed(mapped(partial(_claim, name), offers)) if hook.buckets else {}
         # Before the first step no position is known. A GPU has no memory to spare for that doubt.
         backup = doubt or (not hook.stepped and hook.gradients.params[0].is_cpu)
         presences = listed(mapped(partial(_presence, name), offers))

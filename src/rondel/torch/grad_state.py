@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rondel.compat import autograd
-from rondel.compat.serialization import sparse_parts
+from rondel.compat.serialization import max_all, norm_all, sparse_parts
 from rondel.runtime import layouts
 from rondel.torch import no_compile
 from rondel.torch.grad_check import GradRecord
@@ -71,7 +71,7 @@ class GradState:
     def end_step(self, by_hand: bool) -> None:
         """`by_hand` tells that the step had no backward pass, so the next may write through `.data`."""
         self.reset(self.share, grad := self._param().grad if self.reduced else None)
-        if by_hand and self.share != 1 and grad is not None and grad.is_cpu:
+        if by_hand and self.share != 1 and grad is not None:
             self._expected = self._checksum(grad)
 
     def mark_cleared(self) -> None:
@@ -83,6 +83,12 @@ class GradState:
     def edited(self, grad: Tensor, writes: int = 0) -> bool:
         """Whether the script has written to the gradient or replaced it. This misses `.data`."""
         return grad is not self._grad() or autograd.version(grad) != self._version + writes
+
+    def edits(self, grad: Tensor | None) -> int:
+        """As a number: whether the gradient is missing or replaced, or else how often it was written to."""
+        if grad is None or grad is not self._grad():
+            return int(grad is None)
+        return 2 + autograd.version(grad) - self._version
 
     def may_be_reduced(self, grad: Tensor) -> bool:
         """If this holds on all ranks, and their values are equal, then `grad` is reduced."""
@@ -103,8 +109,8 @@ class GradState:
         grad, old, value = self._param().grad, self.record, 0
         replaced = grad is not self._grad()
         if grad is not None and (self.in_step or not replaced):  # a new step's new tensor is the rank's own
-            # An untouched gradient on a GPU is not read, unless it is in doubt. All ranks give it 1.
-            read = grad.is_cpu or self.edited(grad) or self._expected is not None
+            # An untouched average on a GPU is not read, unless it is in doubt. All ranks give it 1.
+            read = grad.is_cpu or self.share != 1 or self.edited(grad) or self._expected is not None
             value = self._checksum(grad) if read else 1
         if grad is None or (value == 0 and (replaced or self._expected != 0)):
             self.mark_cleared()
@@ -120,7 +126,7 @@ class GradState:
         put_back = edited and (value == self._previous or (self._adding and added_to))
         discarded = put_back or bool(old and old.discarded)
         self.reduced, summed = True, self.share != 1
-        moments = _moments(grad) if summed and (edited or (grad.is_cpu and not added_to)) else ()
+        moments = _moments(grad) if summed and (edited or not added_to) else ()
         self.record = GradRecord(
             value, self.in_step, summed, edited, replaced, discarded, added_to, (*self.backups,), moments
         )
@@ -152,7 +158,7 @@ class GradState:
 
     def _checksum(self, grad: Tensor) -> int:
         # Ranks may lay a gradient out differently, which must not make a sum look like a rank's own.
-        by_rows = self.share != 1 and grad.is_cpu and not grad.is_sparse
+        by_rows = self.share != 1 and not grad.is_sparse
         return checksum([layouts.plain(grad) if by_rows else grad])
 
     @no_compile.function
@@ -208,19 +214,33 @@ def checksum(grads: Iterable[Tensor]) -> int:
     for grad in grads:
         values = _values(grad) if grad.is_sparse else grad
         if not grad.is_cpu:
-            on_device += [values.sum().real.double(), values.norm().double()]
+            on_device.append(values)
         elif values.is_contiguous():
             on_cpu.append(values)
         else:
             on_cpu.append(layouts.plain(values.permute(values.dim_order())))
     if on_device:
-        on_cpu.append(torch.stack([value.to(on_device[0].device) for value in on_device]).cpu())
+        on_cpu.append(summary(on_device).cpu())
     if NATIVE:
         return _core.fingerprint([(values.data_ptr(), values.nbytes) for values in on_cpu])
     crc = start = 0xFFFFFFFF  # from this start, zeros leave a CRC unchanged
     for values in on_cpu:
         crc = zlib.crc32(raw(values).numpy().data, crc)
     return crc ^ start
+
+
+@torch.no_grad()
+def summary(grads: Iterable[Tensor]) -> Tensor:
+    """Each gradient's norm and maximum, computed on its GPU with a few launches for all."""
+    alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for grad in map(_values, grads):
+        values = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
+        alike.setdefault((values.device, values.dtype), []).append(values if values.numel() else values.sum())
+    rows = []
+    for (_, dtype), values in alike.items():
+        norms = norm_all(values, 2, dtype=torch.promote_types(dtype, torch.float32))
+        rows += [torch.stack(norms), torch.stack(max_all(values))]
+    return torch.cat([row.to(rows[0].device) for row in rows]).add_(0.0)  # which turns -0.0 into 0.0
 
 
 def _moments(grad: Tensor) -> tuple[float, float, float]:

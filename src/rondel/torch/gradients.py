@@ -4,7 +4,7 @@ import warnings
 import weakref
 import zlib
 from collections import Counter, deque
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rondel.agreement.events import MOST_TENSORS
-from rondel.agreement.notes import distinct, listed
+from rondel.agreement.notes import distinct, listed, mapped
+from rondel.compat.serialization import copy_all
 from rondel.errors import MismatchError
 from rondel.runtime import collectives, int8, layouts, profile, reductions
 from rondel.runtime.group import Group
@@ -25,6 +26,7 @@ from rondel.torch.compression import Compression
 from rondel.torch.grad_check import Decision, GradRecord, RankReport
 from rondel.torch.grad_state import GradState
 from rondel.torch.process_sets import ProcessSet, refuse
+from rondel.torch.steady import Steady
 
 _ABSENT, _DENSE = 0, 1  # a sparse gradient is _DENSE plus its number of sparse dimensions
 _SAMPLE_SIZE = 256
@@ -66,6 +68,7 @@ class Gradients:
         self.states: list[GradState] = []
         self.passes = 0  # since the last zero_grad or synchronize
         self.feedback = int8.Feedback() if options.compression is Compression.int8 else None
+        self.steady = Steady()
         self._ids: list[int] = []
         self._listeners: list[weakref.ref[Any]] = []
         self._outlined: tuple[list[Any], int | None] = [], None
@@ -108,7 +111,7 @@ class Gradients:
         for state in self.states:
             if state.in_step or state.local or state.share != 1:
                 state.mark_cleared()
-        self.passes, self._sample = 0, None
+        self.passes, self._sample, self.steady.alone = 0, None, False
         self._history.append("zero_grad()")
 
     def begin_pass(self, param: Tensor, state: GradState) -> bool:
@@ -117,7 +120,8 @@ class Gradients:
         last, last_state = self._first or (param, state)
         self.passes += 1
         self._passes_since += 1
-        self._first, self._by_hand = (param, state), False
+        self._first, self._by_hand, self.steady.alone = (param, state), False, False
+        self.steady.regular &= self.passes <= self.options.passes
         return self.passes == 1 and (last.grad is None or last_state.edited(last.grad, writes=last is param))
 
     def end_pass(self, line: str) -> None:
@@ -127,7 +131,7 @@ class Gradients:
 
     def _take_sample(self) -> Tensor | None:
         grad: Any = self._first[0].grad if self._first else None
-        readable = grad is not None and grad.is_cpu and not grad.is_sparse and grad.is_contiguous()
+        readable = grad is not None and not grad.is_sparse and grad.is_contiguous()
         return grad.data.view(-1)[:_SAMPLE_SIZE].clone() if readable else None
 
     @no_compile.function
@@ -136,8 +140,10 @@ class Gradients:
             state.end_step(self._by_hand)
         self.passes, self._synchronized, self._undone, self._by_hand = 0, False, False, True
         self._history.clear()
+        self.steady.alone = False
 
     def start_over(self, drop_gradients: bool) -> None:
+        self.steady = Steady()
         for param, state in zip(self.params, self.states, strict=True):
             state.spare = None  # an abandoned transfer may still write there
             if drop_gradients:
@@ -151,6 +157,10 @@ class Gradients:
     def digest(self) -> int:
         """If all ranks have the same one, they have done the same to their reduced gradients."""
         return hash(tuple([(index, each.checksum) for index, each in self._records(True).items()]))
+
+    def fresh(self) -> bool:
+        """Whether no gradient contains the result of an earlier reduction that the ranks must compare."""
+        return not self._records(True)
 
     def presence(self) -> bytes:
         grads = [param.grad for param in self.params]
@@ -179,14 +189,24 @@ class Gradients:
         pairs = zip(self.params, self.states, strict=True)
         held = [(grad, state) for param, state in pairs if (grad := param.grad) is not None]
         reduced = all([state.may_be_reduced(grad) for grad, state in held])
-        readable = [grad for grad, state in held if grad.is_cpu or state.edited(grad)]
-        checksum = grad_state.checksum(readable) if reduced else None
+        grads, report = [grad for grad, _ in held], None
+        if self.params and self.params[0].is_cuda:
+            edits = hash(tuple(map(GradState.edits, self.states, [param.grad for param in self.params])))
+            if reduced and loss is None and self.steady.skip_step(edits, grads):
+                self.passes, self._sample, self._synchronized = 0, None, True
+                return None
+            report = self.steady.report(edits)
+        checksum = grad_state.checksum(grads) if reduced else None
         suspect = any(each.in_step or each.share != 1 or each.edited_while_local() for each in self.states)
-        call = group.call("optimizer step", self.name, note=(checksum, self.presence(), suspect, loss))
-        notes = group.engine.run(call)
-        checksums, presences, suspects, losses = zip(*distinct(notes), strict=True)
-        if None in checksums or len(set(checksums)) > 1 or len(set(presences)) > 1:
+        note = checksum, self.presence(), suspect, loss, report
+        notes = group.engine.run(group.call("optimizer step", self.name, note=note))
+        checksums, presences, suspects, losses, reports = zip(*distinct(notes), strict=True)
+        equal = None not in checksums and len(set(checksums)) == 1 and len(set(presences)) == 1
+        if all(reports):
+            self.steady.review(mapped(lambda note: note[4], notes), equal and len(notes) == group.size)
+        if not equal:
             if any(suspects):
+                self.steady.regular = False
                 self.apply(decision := self.compare(group, in_backward=False))
                 if decision.undo:  # that may have changed which gradients exist
                     return self.synchronize(loss)
@@ -244,12 +264,12 @@ class Gradients:
         presences: Sequence[bytes],
         backup: bool = False,
         adding: bool = False,
-        ready: Container[GradState] = (),
+        ready: Mapping[GradState, Tensor] = {},
         agreed: bool = False,
     ) -> None:
         """Reduce every gradient that some member has. With `backup`, that can be undone.
 
-        Those that are `ready` have been reduced into their spares. `agreed` is for use inside a call's
+        Some results may be `ready`. `agreed` is for use inside a call's
         `perform`, where all members have shown the same `outline`.
         """
         kinds = presences[0] if len(set(presences)) == 1 else _combine(presences, len(self.params))
@@ -270,12 +290,14 @@ class Gradients:
         else:
             owners = [param for param, state, kind in present if kind == _DENSE and state not in ready]
             self.reduce_dense(group, rest, self.options.op, owners)
+        if done := [
+            (grad.data, ready[state]) for state, grad in zip(states, grads, strict=True) if state in ready
+        ]:
+            copy_all(*zip(*done, strict=True))
         for (param, state, kind), own in zip(present, backups, strict=True):
             if kind != _DENSE:
                 param.grad = self._reduce_sparse(group, param, kind - _DENSE)
             grad: Any = param.grad
-            if state in ready:
-                grad.data.copy_(state.spare)
             state.mark_reduced(grad, share, own, adding)
         if self.feedback:
             self.feedback.keep([param for param, _, _ in present])

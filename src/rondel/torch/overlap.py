@@ -30,10 +30,10 @@ from rondel.transport import streams
 _BUCKETS = 12  # each costs a round of control messages, and the last cannot overlap
 _LEAST_BYTES = 1 << 20
 # Other compressors may keep state, so they must see each gradient just once.
-_SENT_AS = {Compression.none: None, Compression.fp16: torch.float16, Compression.bf16: torch.bfloat16}
-_SENT_AS[Compression.int8] = None  # its state changes only once a result is used
+CASTS = {Compression.none: None, Compression.fp16: torch.float16, Compression.bf16: torch.bfloat16}
+_SENT_AS = {**CASTS, Compression.int8: None}  # its state changes only once a result is used
 
-Claim = tuple[int, list[str]]  # the number of a rank's pass, and the names of its buckets that are intact
+Claim = tuple[int, list[Any]]  # the number of a rank's pass, and the names of its buckets that are intact
 _pass_numbers = itertools.count()
 
 
@@ -106,14 +106,14 @@ class Buckets:
         """What the other members need to know."""
         return self._number, [bucket.name for bucket in self._offered if bucket.intact()]
 
-    def agreed(self, claims: Notes) -> set[GradState]:
-        """The states whose spare holds the reduced gradient. All members get the same answer.
+    def agreed(self, claims: Notes) -> dict[GradState, Tensor]:
+        """The reduced gradients that can be used. All members get the same ones.
 
         Each posted its buckets before its claim, so those that all have claimed are finished by now.
         """
         numbers = mapped(lambda claim: claim and claim[0], claims)
         return {
-            state
+            state: state.spare
             for bucket, call in self._offered.items()
             if all(claim and bucket.name in claim[1] for claim in distinct(claims)) and call.result == numbers
             for _, state, _, _ in bucket.held
