@@ -76,7 +76,13 @@ NB_MODULE(_core, module) {
   nb::class_<Segment>(module, "Segment").def(nb::init<int, int, int, double>());
 
   nb::class_<Reduction>(module, "Reduction")
-      .def(nb::init<std::string_view, std::string_view, double, double, int64_t, std::string_view>());
+      .def(nb::init<std::string_view, std::string_view, double, double, int64_t, std::string_view>())
+      .def("combine", [](const Reduction& how, const std::vector<std::tuple<Address, Address, Address, size_t>>& given) {
+        for (const auto& [first, second, target, bytes] : given) {
+          const char* sources[] = {pointer(first), pointer(second)};
+          how.kernel(how, sources, 2, pointer(target), bytes / how.item_bytes);
+        }
+      }, Released());
 
   nb::class_<Log>(module, "Log")
       .def(nb::init<Segment&>(), nb::keep_alive<1, 2>())

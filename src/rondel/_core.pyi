@@ -20,6 +20,8 @@ class Reduction:
     def __init__(
         self, dtype: str, op: str, prescale: float, postscale: float, divisor: int, widest: str, /
     ) -> None: ...
+    def combine(self, operands: Sequence[tuple[int, int, int, int]], /) -> None:
+        """For each: two sources, a target, and the size of all three."""
 
 class Log:
     def __init__(self, segment: Segment, /) -> None: ...

@@ -869,6 +869,17 @@ def test_a_loop_gives_the_weights_of_one_process(ranks, transport, name):
     check(ranks(3, transport), 3, LOOPS[name])
 
 
+def test_loops_on_two_hosts_of_one_rank_give_the_weights_of_one_process(ranks):
+    names = "gan gradients_that_share_memory layers_that_some_or_all_ranks_skip saliency_on_one_rank"
+    names += " ranks_lay_out_a_weight_differently channels_last_and_lazy_layers summed_over_several_passes"
+    for name in [*names.split(), "reentrant_checkpoints", "complex_weights", "saliency_after_clearing"]:
+        print(name)
+        check(ranks(2, "hosts"), 2, LOOPS[name])
+    for seed in range(10):
+        print("seed", seed)
+        check(ranks(2, "hosts"), 2, random_loop, seed)
+
+
 def test_random_loops_give_the_weights_of_one_process(ranks, transport):
     for seed in range(60 if transport == "shm" else 15):
         print("seed", seed)

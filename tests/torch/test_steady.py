@@ -60,6 +60,26 @@ def test_a_step_agrees_once_and_adds_no_wait_and_few_launches(ranks, compression
             assert sum(call.bytes for call in nccl) == pytest.approx(80 * 65 * 64 * width, rel=0.01)
 
 
+def test_optimizer_state_goes_from_gpu_to_gpu(ranks):
+    def body():
+        torch.manual_seed(0)
+        model = nn.Conv2d(8, 8, 3).cuda().to(memory_format=torch.channels_last)
+        optimizer, reference = (optim.Adam(model.parameters()) for _ in range(2))
+        model(torch.ones(1, 8, 3, 3, device="cuda")).sum().backward()
+        for each in [reference, optimizer][: 1 + (hvd.rank() == 1)]:
+            each.step()
+        hvd.allreduce(model.bias)  # a group's first CUDA call connects
+        if counted := simulated_gpu.installed():
+            simulated_gpu.reset()
+        hvd.broadcast_optimizer_state(optimizer, 1)
+        if counted:
+            _, waits, nccl = simulated_gpu.counts()
+            assert not waits and sum(call.bytes for call in nccl) == 2 * (8 * 8 * 9 + 8) * 4
+        assert_close(*[each.state_dict()["state"] for each in (optimizer, reference)], check_stride=True)
+
+    ranks(3, "nccl").run(body)
+
+
 def train(change, steps=6, **options):
     """Rank r's gradient is r, until `change(step, weight)`. Returns the weight, or the step that raised."""
     weight = torch.zeros(4, device="cuda", requires_grad=True)

@@ -118,3 +118,26 @@ def test_one_host_sends_no_buckets_and_keeps_no_spares(ranks):
         return gradients(params), [grad_state.of(param).spare for param in params]
 
     assert ranks(3).run(body) == [([1, 1, 1], [None] * 3)] * 3
+
+
+def test_two_hosts_swap_buckets_in_the_background_and_repeat_to_the_bit(ranks):
+    def run():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*[torch.nn.Linear(600, 600) for _ in range(4)])
+        optimizer, started = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1)), []
+
+        def look(_):
+            settle()
+            hvd.allreduce(torch.ones(100_000))  # it passes the swaps that nobody has waited for
+            started.append(all(bucket.swap for bucket in optimizer._stepper.hook.buckets._offered))
+
+        batches = torch.randn(2, 3, 600)
+        losses = [model(batch).square().mean() / 2 for batch in batches]
+        want = [torch.autograd.grad(loss, [*model.parameters()]) for loss in losses]
+        (hidden := model[0](batches[hvd.rank()])).register_hook(look)
+        model[1:](hidden).square().mean().backward()
+        for param, *halves in zip(model.parameters(), *want, strict=True):
+            assert torch.equal(param.grad, sum(halves))
+        return started
+
+    assert ranks(2, "hosts").run(run) == [[True]] * 2

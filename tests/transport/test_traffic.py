@@ -47,6 +47,26 @@ def test_an_allreduce_leaves_each_host_once(ranks, size, dtype, share):
     assert ranks(size, "hosts").run(body) == pytest.approx([share] * size, rel=0.1)
 
 
+@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("compression", ["fp16", "bf16"])
+def test_16_bit_compression_halves_the_bytes_however_many_ranks_a_host_has(ranks, size, compression):
+    def body():
+        counter = Path("/sys/class/net", job.current.info.interface, "statistics/tx_bytes")
+        params = [torch.zeros(count, requires_grad=True) for count in (3, 700_001, 1_300_000, 5)]
+        chosen, before = getattr(hvd.Compression, compression), int(counter.read_text())
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params), None, chosen)
+        values = torch.arange(2_000_009) % 8 * 4096.0  # so that a host's sum is too large for float16
+        own = values + 4096 * hvd.rank()
+        (torch.cat(params) * own).sum().backward()
+        optimizer.step()
+        for got in torch.cat([param.grad for param in params]), hvd.allreduce(own, compression=chosen):
+            assert torch.equal(got, values + 2048 * (size - 1))
+        hvd.barrier()
+        return (int(counter.read_text()) - before) / (2 * values.nbytes)
+
+    assert ranks(size, "hosts").run(body) == pytest.approx([0.5] * size, rel=0.1)
+
+
 def test_a_reduce_between_two_hosts_travels_one_way(ranks):
     def body():
         import rondel.backend  # noqa: F401

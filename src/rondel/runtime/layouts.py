@@ -89,6 +89,11 @@ def note(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> list[tuple[int
     return layouts if any(layouts) else None
 
 
+def alike(notes: Sequence[Sequence[tuple[int, ...]]]) -> bool:
+    """Whether every tensor is dense, and is laid out alike on the ranks whose `note`s these are."""
+    return _SCATTERED not in notes[0] and notes.count(notes[0]) == len(notes)
+
+
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
     if tensor.nbytes <= _PIECE_BYTES:
         yield tensor

@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 
 from rondel.agreement.events import MOST_TENSORS
 from rondel.compat.serialization import ignore_default_device, tree_map_only
-from rondel.runtime import collectives
+from rondel.runtime import collectives, layouts
 from rondel.runtime.group import Group
 
 _SHORT = 248  # bytes
+_PICKLED_BYTES = 64  # a CPU tensor as small as a step count is not worth sending apart
 
 
 def _tensor(data: bytes) -> Tensor:
@@ -58,27 +59,43 @@ def broadcast_tensors(group: Group, named: Iterable[tuple[Any, Tensor]], root: i
             group.engine.run(collectives.broadcast(group, "parameters", tensors, root, labels))
 
 
-class _FromGpu:
-    """A GPU tensor would be unpickled on the root's GPU, so it travels on the CPU, in this wrapper."""
+class _Outline:
+    """Takes a tensor's place in a pickle, where one from a GPU would open the root's GPU on every rank."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor.cpu()
+        self.on_cpu, self.form = tensor.is_cpu, None
+        plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.requires_grad
+        if plain and layouts.is_dense(tensor) and (not self.on_cpu or tensor.nbytes > _PICKLED_BYTES):
+            self.form = tensor.shape, tensor.stride(), tensor.dtype  # its values follow the pickle
+        self.tensor: Any = None if self.form else tensor.cpu()
+
+    def allocate(self, gpu: torch.device) -> Tensor:
+        assert self.form
+        shape, stride, dtype = self.form
+        self.tensor = torch.empty_strided(shape, stride, dtype=dtype, device="cpu" if self.on_cpu else gpu)
+        return self.tensor
 
 
-def _to_gpu(state: Any, device: torch.device) -> Any:
-    return tree_map_only(_FromGpu, lambda wrapper: wrapper.tensor.to(device), state)
+def _filled(state: Any, device: torch.device) -> Any:
+    return tree_map_only(_Outline, lambda each: each.tensor if each.on_cpu else each.tensor.to(device), state)
 
 
 @torch.inference_mode(False)
 def broadcast_optimizer(group: Group, optimizer: Optimizer, root: int = 0) -> None:
-    is_root = root == group.engine.rank
+    """The state's structure goes as a pickle, and its tensors from memory to memory, or from GPU to GPU."""
+    is_root, outlines = root == group.engine.rank, dict[Tensor, _Outline]()
+    params = [param for each in optimizer.param_groups for param in each["params"]]
+    gpu = next((param.device for param in params if not param.is_cpu), torch.device("cuda"))
     state = optimizer.state_dict() if is_root else None
-    state = tree_map_only(Tensor, lambda tensor: tensor if tensor.is_cpu else _FromGpu(tensor), state)
-    state = broadcast(group, state, root, "optimizer state")
+    state = tree_map_only(Tensor, lambda tensor: outlines.setdefault(tensor, _Outline(tensor)), state)
+    apart = {tensor: each for tensor, each in outlines.items() if each.form}
+    state, coming = broadcast(group, (state, [*apart.values()]), root, "optimizer state")
+    sent = [tensor if tensor.is_cpu else tensor.to(gpu) for tensor in apart]
+    broadcast_tensors(group, enumerate(sent if is_root else [each.allocate(gpu) for each in coming]), root)
     if not is_root:
-        optimizer.load_state_dict(_to_gpu(state, optimizer.param_groups[0]["params"][0].device))
+        optimizer.load_state_dict(_filled(state, params[0].device))
         for param, entries in state_by_param(optimizer, state):
-            optimizer.state[param] = _to_gpu(entries, param.device)
+            optimizer.state[param] = _filled(entries, param.device)
 
 
 def state_by_param(optimizer: Optimizer, state_dict: Any) -> Iterator[tuple[Tensor, Any]]:

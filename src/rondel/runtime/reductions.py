@@ -11,9 +11,11 @@ from rondel.runtime.group import Group
 from rondel.transport.interface import Reduction, Transport
 from rondel.transport.packing import BITWISE, flat
 from rondel.transport.pair import Pair
+from rondel.transport.tiers import Tiers
 
 _KERNELS = {"Average": "sum", "Sum": "sum", "Min": "min", "Max": "max", "Product": "product"}
 _BITWISE = {"And": "and", "Or": "or", "Xor": "xor"}  # rare enough that most transports do them by gathering
+_HALVES = torch.float16, torch.bfloat16
 _NEGLIGIBLE = 1e-150  # a squared norm that Adasum takes for zero
 
 
@@ -21,8 +23,11 @@ class Op(NamedTuple):
     name: str  # Average, Sum, Adasum, Min, Max, Product, And, Or or Xor
     prescale: float = 1.0
     postscale: float = 1.0
+    rounded: bool = False  # whether a host's sum of 16-bit floats may be rounded before it leaves the host
 
     def options(self) -> dict[str, Any]:
+        if self.rounded:
+            return {"op": self.name, "prescale": self.prescale, "postscale": self.postscale, "rounded": True}
         if self.prescale == 1 and self.postscale == 1:
             return {"op": self.name}
         return {"op": self.name, "prescale": self.prescale, "postscale": self.postscale}
@@ -92,7 +97,11 @@ def allreduce(group: Group, op: Op, sources: Sequence[Tensor], targets: Sequence
             continue
         if dtype.is_complex:
             sources, targets = [*map(_real, sources)], [*map(_real, targets)]
-        transport.allreduce(sources, targets, op.reduction(group.size))
+        how = op.reduction(group.size)
+        if op.rounded and isinstance(transport, Tiers) and how.op == "sum" and dtype in _HALVES:
+            transport.allreduce_rounded(sources, targets, how)
+        else:
+            transport.allreduce(sources, targets, how)
 
 
 def reducescatter(group: Group, op: Op, sources: Sequence[Tensor], target: Tensor) -> None:

@@ -107,7 +107,7 @@ class BackwardHook:
             isinstance(buckets, nccl_buckets.Buckets) and (found := buckets.alone()) and gradients.fresh()
         ):
             return False
-        gradients.reduce(group, [found[0]] * group.size, ready=found[1])
+        gradients.reduce(group, [found[0]] * group.size, deliver=found[1])
         gradients.steady.skip_pass()
         return True
 
@@ -235,6 +235,9 @@ def _meet(
         offers = mapped(_Offer._make, notes)
         alike = all([note[:6] == own[:6] for note in distinct(notes)])  # up to the digests
         if waiting or not alike or len(notes) < group.size or None in own.outlines.values():
+            for hook in hooks.values():
+                if hook.buckets:
+                    hook.buckets.wait()  # here, where a peer that stalls is reported
             return offers
         _reduce(group, hooks, offers, agreed=True)
         return None
@@ -250,11 +253,11 @@ def _reduce(group: Group, hooks: dict[str, BackwardHook], offers: Notes, agreed:
     everyone = [*distinct(offers)]
     doubt = not agreed and _in_doubt(everyone)
     for name, hook in _wanted(hooks, everyone).items():
-        ready = hook.buckets.agreed(mapped(partial(_claim, name), offers)) if hook.buckets else {}
+        deliver = hook.buckets.agreed(mapped(partial(_claim, name), offers)) if hook.buckets else None
         # Before the first step no position is known. A GPU has no memory to spare for that doubt.
         backup = doubt or (not hook.stepped and hook.gradients.params[0].is_cpu)
         presences = listed(mapped(partial(_presence, name), offers))
-        hook.gradients.reduce(group, presences, backup, doubt and not hook.counts[1], ready, agreed)
+        hook.gradients.reduce(group, presences, backup, doubt and not hook.counts[1], deliver, agreed)
 
 
 def _claim(name: str, offer: _Offer) -> overlap.Claim | None:

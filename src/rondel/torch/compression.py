@@ -63,3 +63,14 @@ class Compression:
     fp16 = FP16Compressor
     bf16 = BF16Compressor
     int8 = Int8Compressor
+
+
+def cast_of(compression: Any) -> torch.dtype | None:
+    """The type in which floats travel, if that is all that `compression` does."""
+    return (
+        torch.float16
+        if compression is FP16Compressor
+        else torch.bfloat16
+        if compression is BF16Compressor
+        else None
+    )

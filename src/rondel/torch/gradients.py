@@ -4,7 +4,7 @@ import warnings
 import weakref
 import zlib
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 
 from rondel.agreement.events import MOST_TENSORS
 from rondel.agreement.notes import distinct, listed, mapped
-from rondel.compat.serialization import copy_all
 from rondel.errors import MismatchError
 from rondel.runtime import collectives, int8, layouts, profile, reductions
 from rondel.runtime.group import Group
@@ -22,12 +21,14 @@ from rondel.runtime.lines import user_line
 from rondel.runtime.reductions import Op
 from rondel.text.tables import table
 from rondel.torch import grad_check, grad_state, no_compile
-from rondel.torch.compression import Compression
+from rondel.torch.compression import Compression, cast_of
 from rondel.torch.grad_check import Decision, GradRecord, RankReport
 from rondel.torch.grad_state import GradState
 from rondel.torch.process_sets import ProcessSet, refuse
 from rondel.torch.steady import Steady
 
+# Given gradients by their states, it writes the results that it has into them, and returns those states.
+Deliver = Callable[[dict[GradState, Tensor]], Container[GradState]]
 _ABSENT, _DENSE = 0, 1  # a sparse gradient is _DENSE plus its number of sparse dimensions
 _SAMPLE_SIZE = 256
 _name_counts: Counter[int] = Counter()  # how many optimizers have been made with each digest
@@ -170,7 +171,8 @@ class Gradients:
         """A digest of types, shapes and strides. If all ranks have it, `reduce` needs no call of its own."""
         group = self.options.process_set._group
         # A timeline shows gradients in a row of their own, so there they move in a call of their own.
-        if group and (self.compression(group) is not Compression.none or group.engine.timeline):
+        cast = cast_of(self.options.compression)
+        if group and (not (cast or self.compression(group) is Compression.none) or group.engine.timeline):
             return None
         traits = [None if (grad := param.grad) is None else layouts.traits(grad) for param in self.params]
         if traits != self._outlined[0]:
@@ -178,7 +180,7 @@ class Gradients:
             digest = None
             if () not in traits and all(map(layouts.is_dense, grads)):
                 reductions.check(self.options.op, grads)
-                digest = zlib.crc32(repr([traits, self.options.op]).encode())
+                digest = zlib.crc32(repr([traits, self.options.op, cast]).encode())
             self._outlined = traits, digest
         return self._outlined[1]
 
@@ -264,13 +266,13 @@ class Gradients:
         presences: Sequence[bytes],
         backup: bool = False,
         adding: bool = False,
-        ready: Mapping[GradState, Tensor] = {},
+        deliver: Deliver | None = None,
         agreed: bool = False,
     ) -> None:
         """Reduce every gradient that some member has. With `backup`, that can be undone.
 
-        Some results may be `ready`. `agreed` is for use inside a call's
-        `perform`, where all members have shown the same `outline`.
+        `deliver` has those that have travelled in buckets. `agreed` is for use inside a call's `perform`,
+        where all members have shown the same `outline`.
         """
         kinds = presences[0] if len(set(presences)) == 1 else _combine(presences, len(self.params))
         present = [each for each in zip(self.params, self.states, kinds, strict=True) if each[2] != _ABSENT]
@@ -282,18 +284,10 @@ class Gradients:
         backups = [state.take_backups() if backup else None for _, state, _ in present]
         states = [state for _, state, kind in present if kind == _DENSE]
         grads = _dense_gradients([param for param, _, kind in present if kind == _DENSE])
+        ready = deliver(dict(zip(states, grads, strict=True))) if deliver else ()
         rest = [grad for state, grad in zip(states, grads, strict=True) if state not in ready]
-        if agreed:
-            for batch in _batches(rest):
-                with profile.allreduce_event(batch):
-                    reductions.allreduce(group, self.options.op, batch, batch)
-        else:
-            owners = [param for param, state, kind in present if kind == _DENSE and state not in ready]
-            self.reduce_dense(group, rest, self.options.op, owners)
-        if done := [
-            (grad.data, ready[state]) for state, grad in zip(states, grads, strict=True) if state in ready
-        ]:
-            copy_all(*zip(*done, strict=True))
+        owners = [param for param, state, kind in present if kind == _DENSE and state not in ready]
+        self.reduce_dense(group, rest, self.options.op, owners, agreed)
         for (param, state, kind), own in zip(present, backups, strict=True):
             if kind != _DENSE:
                 param.grad = self._reduce_sparse(group, param, kind - _DENSE)
@@ -309,7 +303,7 @@ class Gradients:
         )
 
     def reduce_dense(
-        self, group: Group, tensors: list[Tensor], op: Op, params: Sequence[Tensor] = ()
+        self, group: Group, tensors: list[Tensor], op: Op, params: Sequence[Tensor] = (), agreed: bool = False
     ) -> None:
         """In place, through the compressor. int8 needs the `params` whose gradients they are."""
         compression = self.compression(group)
@@ -317,13 +311,23 @@ class Gradients:
             for batch, owners in zip(_batches(tensors), _batches(list(params)), strict=True):
                 group.engine.run(self.feedback.allreduce(group, "gradients", owners, batch, batch, op))
             return
+        if cast_of(compression):
+            op = op._replace(rounded=True)
+
+        def allreduce(batch: Sequence[Tensor]) -> None:
+            if agreed:
+                with profile.allreduce_event(batch):
+                    reductions.allreduce(group, op, batch, batch)
+            else:
+                group.engine.run(collectives.allreduce(group, "gradients", batch, batch, op))
+
         for batch in _batches(tensors):
             if compression is Compression.none:
-                group.engine.run(collectives.allreduce(group, "gradients", batch, batch, op))
+                allreduce(batch)
                 continue
             with torch.no_grad():
                 packed, contexts = zip(*[compression.compress(each.detach()) for each in batch], strict=True)
-                group.engine.run(collectives.allreduce(group, "gradients", packed, packed, op))
+                allreduce(packed)
                 for tensor, result, context in zip(batch, packed, contexts, strict=True):
                     tensor.data.copy_(compression.decompress(result, context))
 

@@ -8,6 +8,7 @@ the rest. Buckets are copies, so they change nothing unless their results are us
 import zlib
 from collections import deque
 from collections.abc import Collection
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -21,9 +22,10 @@ from rondel.compat.serialization import copy_all
 from rondel.runtime import direct, layouts
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
+from rondel.torch.compression import Compression, cast_of
 from rondel.torch.grad_state import GradState
-from rondel.torch.gradients import Gradients
-from rondel.torch.overlap import CASTS, Claim
+from rondel.torch.gradients import Deliver, Gradients
+from rondel.torch.overlap import Claim, copy_results
 from rondel.torch.steady import Summaries
 
 # As in DDP: a small bucket starts the network early.
@@ -63,7 +65,8 @@ class Plan:
 
     def __init__(self, gradients: Gradients) -> None:
         self.gradients, self.buckets = gradients, list[_Bucket]()
-        self.possible = any(gradients.options.compression is each for each in CASTS)  # if NCCL is the route
+        compression = gradients.options.compression
+        self.possible = compression is Compression.none or bool(cast_of(compression))  # if NCCL is the route
         self.passes = 0
         self.repeated: set[int] = set()  # parameters that have had several gradients in one pass
         self._arrivals: dict[int, None] = {}  # of the parameters that have had dense gradients here
@@ -109,7 +112,7 @@ class Plan:
         return Buckets(self, group, queue, trusted=alike and complete and willing)
 
     def _arrange(self, order: list[int]) -> None:
-        params, cast = self.gradients.params, CASTS[self.gradients.options.compression]
+        params, cast = self.gradients.params, cast_of(self.gradients.options.compression)
         order = [index for index in dict.fromkeys(order) if self._traits[index]]
         runs: list[tuple[list[int], torch.dtype]] = []
         filling: dict[torch.dtype, tuple[list[int], int]] = {}  # with the room that is left
@@ -147,7 +150,7 @@ def _digest(traits: list[Any], gradients: Gradients) -> int:
     plain = all(type(param.data) is Tensor and layouts.is_dense(param) for param in trained)
     if not plain or len({param.device for param in trained}) != 1:
         return 0
-    options = gradients.options.op, CASTS[gradients.options.compression]
+    options = gradients.options.op, cast_of(gradients.options.compression)
     return 1 + zlib.crc32(repr([options, [each and each[1:] for each in traits]]).encode())
 
 
@@ -207,7 +210,7 @@ class Buckets:
         self._sent.append(held)
         self._works.append(self._queue.allreduce(bucket.flat, Op(op.name), "gradients"))
 
-    def close(self) -> None:
+    def wait(self) -> None:
         """Send what is owed, and have the current stream wait for the results."""
         while self in self._turns:
             first = self._turns.popleft()
@@ -218,6 +221,8 @@ class Buckets:
             work.wait()
             if (factor := self._gradients.options.op.postscale) != 1:
                 bucket.flat.mul_(factor)
+
+    close = wait
 
     def _is_intact(self, index: int, held: tuple[Tensor, int] | None) -> bool:
         grad, state = self._params[index].grad, self._states[index]
@@ -236,20 +241,20 @@ class Buckets:
             at for at, (each, held) in pairs if all(map(self._is_intact, each.indices, held))
         ]
 
-    def agreed(self, claims: Notes) -> dict[GradState, Tensor]:
+    def agreed(self, claims: Notes) -> Deliver | None:
         """The reduced gradients that can be used. All members get the same ones."""
         everyones = distinct(claims)
         if not all(claim and claim[0] == self._number for claim in everyones):
-            return {}
+            return None
         return self._results(
             [at for at in range(len(self._buckets)) if all(at in each[1] for each in everyones)]
         )
 
-    def _results(self, chosen: Collection[int]) -> dict[GradState, Tensor]:
+    def _results(self, chosen: Collection[int]) -> Deliver:
         pairs = [zip(self._buckets[at].indices, self._buckets[at].places, strict=True) for at in chosen]
-        return {self._states[index]: place for each in pairs for index, place in each}
+        return partial(copy_results, {self._states[i]: place for each in pairs for i, place in each})
 
-    def alone(self) -> tuple[bytes, dict[GradState, Tensor]] | None:
+    def alone(self) -> tuple[bytes, Deliver] | None:
         """Which gradients exist on any rank, and their results, if this rank can tell without asking."""
         if not self._trusted:
             return None

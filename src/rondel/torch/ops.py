@@ -16,7 +16,7 @@ from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
 from rondel.torch import arguments, differentiable, handles, no_compile
 from rondel.torch.arguments import OPS, Average, reduce_op, scatter_op
-from rondel.torch.compression import Compression
+from rondel.torch.compression import Compression, cast_of
 from rondel.torch.process_sets import ProcessSet, global_process_set, refuse
 
 __all__ = ["allreduce", "allreduce_", "allreduce_async", "allreduce_async_", "sparse_allreduce_async"]
@@ -50,6 +50,8 @@ def _compressed(
 ) -> list[Tensor]:
     if compression is Compression.int8 and collective is differentiable.allreduce:
         return list(differentiable.allreduce_int8(_group(process_set), name, tensors, op))
+    if cast_of(compression) and collective is differentiable.allreduce:
+        op = op._replace(rounded=True)
     packed = [compression.compress(tensor) for tensor in tensors]
     results = collective(_group(process_set), name, [tensor for tensor, _ in packed], op)
     return [compression.decompress(result, ctx) for result, (_, ctx) in zip(results, packed, strict=True)]

@@ -102,21 +102,25 @@ class GlooPair(Gloo):
     workers = 0
 
     def swap(self, outbox: Tensor | None, inbox: Tensor | None) -> Finish:
-        """Starts to send one flat array and to receive another. Swaps are finished in order."""
-        group, unfinished = self._group, self._unfinished
-        peer, before = 1 - group.rank(), len(unfinished)
+        """Starts to send one flat array and to receive another. The result may be called repeatedly."""
+        group, works = self._group, []
+        peer = 1 - group.rank()
         if inbox is not None and inbox.nbytes:
-            unfinished.append(group.recv([inbox], peer, 0))
+            works.append(group.recv([inbox], peer, 0))
+            self._unfinished.append(works[-1])
         if outbox is not None and outbox.nbytes:
-            unfinished.append(group.send([outbox], peer, 0))
-        return functools.partial(self._wait, len(unfinished) - before)
+            works.append(group.send([outbox], peer, 0))
+            self._unfinished.append(works[-1])
+        return functools.partial(self._wait, works)
 
-    def _wait(self, count: int) -> None:
+    def _wait(self, works: list[Any]) -> None:
+        if not works:
+            return
         try:
             self._tick(None)  # a failure that came before the swap has not interrupted it
-            for _ in range(count):
-                self._unfinished[0].wait(NEVER)
-                del self._unfinished[0]
+            while works:
+                works[0].wait(NEVER)
+                self._unfinished.remove(works.pop(0))
         except BaseException:
             self.close()
             raise

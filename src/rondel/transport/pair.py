@@ -4,8 +4,10 @@ Data goes straight from and into the caller's tensors, and always in its own typ
 """
 
 import ctypes
+import functools
 import operator
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,17 +17,37 @@ from rondel.transport.gloo import GlooPair
 from rondel.transport.interface import Finish, Reduction
 from rondel.transport.packing import flat, raw
 
+if TYPE_CHECKING:
+    from rondel.transport.swaps import Swap
+
 _BATCH_BYTES = 8 << 20
 _ROUND_BYTES = 1 << 20  # so that it is still in the cache when it is reduced
 
 
 class Pair:
-    def __init__(self, me: int, link: GlooPair) -> None:
+    def __init__(self, me: int, link: GlooPair, native: bool) -> None:
         self._me, self._other, self._swap = me, 1 - me, link.swap
         self._memory: Tensor | None = None
+        self._start = None
+        if native:
+            from rondel.transport import swaps
+
+            self._start = functools.partial(swaps.Swap, link, me, [])
+
+    def start_sum(self, sources: Sequence[Tensor]) -> "Swap | None":
+        """Begin an allreduce that goes on in the background, unless there is no kernel for it."""
+        return self._start(sources) if self._start and sources[0].is_floating_point() else None
+
+    def allreduce(self, sources: Sequence[Tensor], targets: Sequence[Tensor], how: Reduction) -> None:
+        short = how.op == "sum" and sum([source.nbytes for source in sources]) <= _ROUND_BYTES
+        if short and (swap := self.start_sum(sources)):
+            return swap.finish(sources, targets, how)
+        self._allreduce_in_rounds(sources, targets, how)
 
     @torch.inference_mode()
-    def allreduce(self, sources: Sequence[Tensor], targets: Sequence[Tensor], how: Reduction) -> None:
+    def _allreduce_in_rounds(
+        self, sources: Sequence[Tensor], targets: Sequence[Tensor], how: Reduction
+    ) -> None:
         arrays, dtype = [*map(flat, sources)], sources[0].dtype
         results = arrays if all(map(operator.is_, sources, targets)) else [*map(flat, targets)]
         # Otherwise the sign of a zero or the bits of a NaN can depend on the CPU, so only one may reduce.

@@ -119,7 +119,7 @@ class Routes:
         if members in transports:
             return transports[members]
         if len(members) == 2 and not self._mpi:
-            return transports.setdefault(members, Pair(me, self.gloo.get(GlooPair, owner, members)))
+            return transports.setdefault(members, Pair(me, self.gloo.get(GlooPair, owner, members), NATIVE))
         hosts: dict[int, list[int]] = {}
         for index, rank in enumerate(members):
             hosts.setdefault(self._host_of[rank] if self.host else rank, []).append(index)

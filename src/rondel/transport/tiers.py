@@ -92,6 +92,31 @@ class Tiers:
             with torch.inference_mode():
                 packing.spread(result, places)
 
+    @torch.inference_mode()
+    def allreduce_rounded(self, sources: Sequence[Tensor], targets: Sequence[Tensor], how: Reduction) -> None:
+        """A sum of 16-bit floats in which each host's own is rounded to 16 bits, and so travels in them."""
+        if (most := max(map(len, self._hosts))) == 1:
+            return self.allreduce(sources, targets, how)
+        scale = 1 << (most - 1).bit_length()  # so that a host's sum cannot overflow; a power of two is exact
+        first = Reduction("sum", how.prescale, 1 / scale)
+        second = Reduction("sum", 1, how.postscale * scale, how.divisor)
+        across = Tiers([[host] for host in range(len(self._hosts))], self._host, None, lambda _: self._lane())
+        arrays, results = [*map(flat, sources)], [*map(flat, targets)]
+        for pieces, places in packing.batches(arrays, results, self._round_bytes * self._lanes):
+            array = packing.join(pieces)
+            total = places[0] if len(places) == 1 else array
+            lanes = max(1, min(self._lanes, total.nbytes // _LANE_BYTES))
+            mine = self._slices(total, lanes)[self._local_rank]
+            if self._inner:
+                self._inner.reducescatter(self._slices(array, lanes), mine, first)
+            else:
+                torch.mul(array, how.prescale / scale, out=mine)
+            if self._local_rank < lanes:
+                across.allreduce([mine], [mine], second)
+            if self._inner:
+                self._inner.allgather(mine, self._slices(total, lanes))
+            packing.spread(total, places)
+
     def _reduce(self, sources: list[Tensor], targets: list[Tensor], how: Reduction) -> Finish:
         """Each lane takes one slice: reduces it within the host, then between hosts, and hands it round."""
         array, dtype, first = packing.join(sources), sources[0].dtype, Reduction(how.op)
