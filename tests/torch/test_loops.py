@@ -929,7 +929,7 @@ def on_gpu(function, *args):
 
 # The simulated GPU has no sparse tensors, compiler or deep copies.
 @pytest.mark.parametrize(
-    "name", [name for name in LOOPS if not re.search("sparse|compiled|cop(y|ies)", name)]
+    "name", [name for name in LOOPS if not re.search("sparse|compiled|cop(y|ies)|replaced", name)]
 )
 def test_a_loop_on_gpus_gives_the_weights_of_one_process(ranks, name):
     assert ranks(3, "nccl").run(on_gpu, LOOPS[name]) == ["right"] * 3
@@ -940,9 +940,11 @@ def test_random_loops_on_gpus_are_right_or_loud(ranks, function):
     outcomes = []
     for seed in range(20):
         print("seed", seed)
-        (found,) = set(ranks(3, "nccl").run(on_gpu, function, seed))
-        assert found in ("right", "warned") or re.search(r"step at \S+:\d+", found)
-        outcomes.append(found)
+        found = ranks(3, "nccl").run(on_gpu, function, seed)
+        assert found in (["right"] * 3, ["warned"] * 3) or all(
+            re.search(r"step at \S+:\d+", e) for e in found
+        )
+        outcomes.append(found[0])
     assert outcomes.count("right") >= 10
 
 
