@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor import empty as empty_dtensor
 
 from rondel.compat.serialization import is_checkpoint_record
+from rondel.elastic.checkpoint import CheckpointError
 
 Written = tuple[dcp.SavePlan, list[Any]]  # what one rank has written, and where in its file
 
@@ -53,7 +54,9 @@ class Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if not is_checkpoint_record(module, name):
-            raise pickle.UnpicklingError(f"an index of shards may not name {module}.{name}")
+            raise CheckpointError(
+                f"an index of shards may not name {module}.{name}, since loading runs no code."
+            )
         return super().find_class(module, name)
 
 
@@ -70,7 +73,7 @@ class _Planner(dcp.DefaultLoadPlanner):
 
 @torch.inference_mode(False)
 def read(folder: Path, target: Callable[[str, torch.Size, torch.dtype], Tensor | None]) -> dict[str, Any]:
-    """Fill the tensor that `target` gives for each key. Only the parts that this rank holds are read."""
+    """Fill the tensor that `target` gives for each key, unless it is None. Only local shards are read."""
     reader, planner = _Reader(folder), _Planner(flatten_state_dict=False)
     index, found = reader.read_metadata(), dict[str, Any]()
     for key, entry in index.state_dict_metadata.items():
@@ -81,7 +84,7 @@ def read(folder: Path, target: Callable[[str, torch.Size, torch.dtype], Tensor |
     planner.set_up_planner(found, index)
     reader.set_up_storage_reader(index, False)
     reader.read_data(planner.create_local_plan(), planner).wait()
-    return found
+    return dict.fromkeys(index.state_dict_metadata) | found
 
 
 def whole(key: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
