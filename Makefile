@@ -38,9 +38,12 @@ bench: venv
 	python benchmarks/cpu.py
 	rondel run -np 2 python benchmarks/health.py
 	python benchmarks/data.py
+	python benchmarks/recovery.py
+	python benchmarks/commit.py
 
 soak: venv
 	python benchmarks/soak.py
+	python benchmarks/soak_elastic.py
 
 faults: venv
 	pytest tests/health/faults.py

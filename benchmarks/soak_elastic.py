@@ -1,4 +1,4 @@
-"""Kills ranks of elastic DDP and FSDP2 jobs at seeded moments, and compares the weights with undisturbed ones.
+"""Kills ranks of elastic DDP and FSDP2 jobs at seeded moments, and checks the weights that they end with.
 
     python benchmarks/soak_elastic.py [--kills 100] [--seed 0] [--only ddp]
 
@@ -56,7 +56,11 @@ def train(kind: str) -> None:
     nn, victim = torch.nn, Victim()
     model = nn.Sequential(nn.Linear(8, 100), nn.Tanh(), nn.Linear(100, 100), nn.Tanh(), nn.Linear(100, 1))
     model = model.double()
-    model = fully_shard(model) if kind == "fsdp" else nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
+    model = (
+        fully_shard(model)
+        if kind == "fsdp"
+        else nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
+    )
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
 
@@ -95,7 +99,9 @@ def train(kind: str) -> None:
             raise
 
     samples = rondel.elastic.PerRank(0, resize=lambda counts: sum(counts) * (dist.get_rank() == 0))
-    state = rondel.elastic.TorchState(model, optimizer, schedule=schedule, step=0, samples=samples, sizes=Counter())
+    state = rondel.elastic.TorchState(
+        model, optimizer, schedule=schedule, step=0, samples=samples, sizes=Counter()
+    )
     try:
         if victim.done():  # the job is resuming, or this worker is about to join it
             begin("reset", 0)
@@ -139,7 +145,10 @@ def soak(python: list[str], kind: str, kills: int, seed: int) -> int:
         wrong += not right
         sizes = ", ".join(f"{count} steps on {size} ranks" for size, count in sorted(got["sizes"].items()))
         print(f"{kind}, seed {number}: {sizes}; off by {off:.1g}{'' if right else ', WRONG'}", flush=True)
-    print(f"{kind}: {hits.total()} kills, " + ", ".join(f"{count} {where}" for where, count in sorted(hits.items())))
+    print(
+        f"{kind}: {hits.total()} kills, "
+        + ", ".join(f"{count} {where}" for where, count in sorted(hits.items()))
+    )
     return wrong
 
 

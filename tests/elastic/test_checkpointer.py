@@ -1,5 +1,6 @@
 """Checkpoints, restarts and signals, with real ranks."""
 
+import os
 import runpy
 import shlex
 import signal
@@ -8,6 +9,8 @@ import time
 from pathlib import Path
 
 import pytest
+
+import rondel
 
 ROOT = Path(__file__).parents[2]
 CHECKPOINTS = "--checkpoint-dir", "saved"
@@ -110,7 +113,7 @@ def test_sigterm_saves_one_commit_for_all_and_a_second_job_is_refused(launcher, 
     out, err = job.communicate(timeout=60)
     first, second = told(subprocess.CompletedProcess([], job.returncode, out, err), 143)
     assert first == second and err.count("mine") == 2
-    assert f"SIGTERM: saved commit {first} in" in err and "restart" not in err
+    assert f"SIGTERM: saved commit {first} in" in err and "restart" not in err and "warning" not in err
     assert max((launcher.directory / "saved").glob("*.ckpt")).name == f"commit-{first:09}.ckpt"
 
 
@@ -129,6 +132,61 @@ def test_a_warning_to_one_rank_ends_all_within_the_grace_time_though_no_commit_c
     result = launcher.run(*flags, *python, script(hooks, COUNT))
     assert result.returncode == 128 + signal.SIGUSR1
     assert "the job was ended by SIGUSR1." in result.stderr and "restart" not in result.stderr
+
+
+def test_a_handler_that_exits_does_so_after_the_last_commit(launcher, python, script):
+    hooks = """
+        def begin(state):
+            signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
+        def after(state):
+            if state.step == 3:
+                signal.raise_signal(signal.SIGUSR1)
+        import atexit
+        atexit.register(lambda: print(sorted(os.listdir("saved"))))
+    """
+    result = launcher.run("-np", 1, *CHECKPOINTS, *python, script(hooks, COUNT))
+    assert "SIGUSR1: saved commit 4 in" in result.stderr and "commit-000000004.ckpt" in result.stdout
+
+
+def test_submitit_requeues_a_job_once_its_last_commit_is_saved(python, script, tmp_path):
+    submitit = pytest.importorskip("submitit")
+
+    class Job:
+        def __call__(self):
+            import torch.distributed as dist
+
+            submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False)
+            os.environ.update(RONDEL_CHECKPOINT_DIR=str(tmp_path / "saved"))
+            dist.init_process_group("rondel")
+            return rondel.elastic.run(self.train)(rondel.elastic.TorchState(step=0))
+
+        def train(self, state):
+            while not hasattr(self, "saved_at_requeue"):
+                if state.step == 3:
+                    signal.raise_signal(signal.SIGUSR2)
+                state.step += 1
+                state.commit()
+            return state.step, self.saved_at_requeue
+
+        def checkpoint(self):
+            self.saved_at_requeue = rondel.elastic.load(tmp_path / "saved")["step"]
+            return submitit.helpers.DelayedSubmission(self)
+
+    task = script("from submitit.core import submission; submission.process_job(sys.argv[-1])")
+    executor = submitit.LocalExecutor(tmp_path / "logs", python=shlex.join([*python, str(task)]))
+    executor.update_parameters(tasks_per_node=2, timeout_min=4)
+    job = executor.submit(Job())
+    assert job.results() == [(4, 4)] * 2
+    assert "SIGUSR2: saved commit 4" in job.stderr() and "Traceback" not in job.stderr()
+
+
+def test_the_directory_may_be_a_file_url_and_a_script_that_never_commits_gets_a_warning(launcher):
+    show = "printenv", "RONDEL_CHECKPOINT_DIR", "RONDEL_CHECKPOINT_SECONDS"
+    result = launcher.run("-np", 1, "--checkpoint-dir", "file:///x/a%20b", "--checkpoint-interval", 60, *show)
+    assert result.stdout == "[0]<stdout>:/x/a b\n[0]<stdout>:60\n"
+    assert "warning: nothing has been saved in the checkpoint directory." in result.stderr
+    result = launcher.run("-np", 1, "true", env={"RONDEL_CHECKPOINT_DIR": "s3://bucket/x"})
+    assert result.returncode == 2 and "not the URL 's3://bucket/x'" in result.stderr
 
 
 def test_a_full_disk_is_an_error_that_harms_no_checkpoint(launcher, python, script, told):

@@ -1,25 +1,31 @@
 """Elastic jobs that use torch.distributed, under the real launcher."""
 
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
 
+import simulated_gpu
+
 DATA = """
     import torch.distributed as dist
     import rondel
+    DEVICE = "cpu"
     def network(seed):
         torch.manual_seed(seed)
         return torch.nn.Sequential(torch.nn.Linear(2, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1)).double()
     def loss(model, step, rank=0, size=1):
         generator = torch.Generator().manual_seed(step)
-        inputs = torch.randn(12, 2, dtype=torch.double, generator=generator)[rank::size]
+        inputs = torch.randn(12, 2, dtype=torch.double, generator=generator)
+        inputs = inputs[rank::size].to(DEVICE)
         return (model(inputs) - inputs.prod(1, keepdim=True)).square().mean()
 """
 TRAIN = """
     dist.init_process_group(BACKEND)
     worker, first_group, hooked = int(os.environ["RONDEL_WORKER"]), dist.group.WORLD, []
-    model = torch.nn.parallel.DistributedDataParallel(network(worker), bucket_cap_mb=1e-5, **OPTIONS)
+    module = network(worker).to(DEVICE)
+    model = torch.nn.parallel.DistributedDataParallel(module, bucket_cap_mb=1e-5, **OPTIONS)
     everyone = dist.new_group()
     def hook(group, bucket):
         hooked.append(group.size())
@@ -30,7 +36,7 @@ TRAIN = """
     optimizer = torch.optim.Adam(model.parameters(), 0.1)
     own = rondel.elastic.PerRank([])
     shares = rondel.elastic.PerRank(0, resize=lambda values: sum(values) * (dist.get_rank() == 0))
-    state = rondel.elastic.TorchState(model.module, optimizer, step=0, sizes=[], own=own, shares=shares)
+    state = rondel.elastic.TorchState(module, optimizer, step=0, sizes=[], own=own, shares=shares)
 
     @rondel.elastic.run
     def train(state):
@@ -100,6 +106,28 @@ def test_ddp_goes_on_without_ranks_lost_in_a_step_and_in_a_commit(launcher, pyth
         assert sizes[:5] == [4, 4, 4, 3, 3] and sizes[6:] == [2, 2] and weights == undisturbed()
         assert hooked == [2, 3, 4] * ("True," in how) and own == [[worker, step] for step in range(8)]
     assert "survivors keep their own state.own, and new workers have the script's." in result.stderr
+
+
+def test_ddp_on_gpus_goes_on_without_a_lost_rank(launcher, python, script, told):
+    if torch.cuda.is_available() or simulated_gpu.obstacle():
+        pytest.skip("needs the simulated GPU")
+    simulated_gpu.build()
+    faults = f"""
+        sys.path.append({str(Path(__file__).parents[1])!r})
+        import simulated_gpu
+        simulated_gpu.install()
+        BACKEND, HOOK, OPTIONS, DEVICE = "rondel", False, {{}}, "cuda"
+        set_up, commit = simulated_gpu.reset, lambda step: state.commit()
+        def disturb(step):
+            if step == 3 and worker == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if step == 6:
+                simulated_gpu.reset()
+            assert step != 7 or simulated_gpu.counts()[2], "the new job does not use NCCL"
+    """
+    reports = told(launcher.run("-np", 3, "--min-np", 2, *python, script(DATA, faults, TRAIN)))
+    assert [report[1] for report in reports] == [[3] * 3 + [2] * 5] * 2
+    assert all(report[-1] == undisturbed() for report in reports)
 
 
 # The new worker sets up until the others have trained on, and they wait for it at step 5.

@@ -1,11 +1,13 @@
 """States and the sampler, in a job of one rank."""
 
 import argparse
+import math
 import os
 import random
 import signal
 import sys
 import threading
+import time
 from collections import deque
 
 import pytest
@@ -17,7 +19,7 @@ from horovod.common.exceptions import HostsUpdatedInterrupt
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.elastic.state import StateHandler, get_handler_registry, set_handler_registry
 from rondel.data import Loader
-from rondel.elastic import checkpoint, world
+from rondel.elastic import checkpoint, reading, world
 from rondel.errors import DeadlockError, MismatchError, PeerError
 from rondel.torch.elastic import CheckpointError
 
@@ -274,6 +276,77 @@ def test_a_subclass_is_told_that_what_it_saves_itself_is_in_no_checkpoint(tmp_pa
     for kind in (Inheriting, Saving):
         hvd.elastic.run(State.commit)(kind(step=0))
         assert (f"keywords of this {kind.__name__}" in capfd.readouterr().err) == (kind is Saving)
+
+
+def test_buffers_that_have_changed_shape_or_were_none_roll_back_and_resume():
+    def build():
+        model = torch.nn.Module()
+        model.register_buffer("grown", torch.zeros(0))
+        model.register_buffer("late", None)
+        return model, hvd.elastic.TorchState(model)
+
+    model, state = build()
+    model.grown = model.late = torch.ones(2)
+    trained = model.state_dict()
+    state.restore()
+    assert model.grown.shape == (0,) and model.late is None
+    model, state = build()
+    state._load({"model": trained})
+    assert model.grown.tolist() == model.late.tolist() == [1, 1]
+
+
+def test_the_last_finite_checkpoint_outlives_any_number_of_others(tmp_path, monkeypatch, capfd):
+    def train(state):
+        for _ in range(12):
+            state.weight += math.nan if state.weight == 2 else 1
+            state.commit()
+            state._job_checkpointer.flush()
+
+    monkeypatch.setenv("RONDEL_CHECKPOINT_DIR", str(tmp_path))
+    for _ in range(2):
+        state = hvd.elastic.TorchState(weight=torch.zeros(()), mask=torch.tensor(-math.inf))
+        state._state_number = 1  # as in a new process
+        hvd.elastic.run(train)(state)
+    finite, *others = sorted(tmp_path.glob("*.ckpt"))
+    assert hvd.elastic.load(finite)["weight"] == 2
+    assert [path.name for path in others] == [f"commit-0000000{n}.nonfinite.ckpt" for n in (22, 23, 24)]
+    said = capfd.readouterr().err
+    assert f"state.weight has come to hold NaN or infinity. The last finite checkpoint, {finite}, is" in said
+    assert "To go back to the last finite one, remove *.nonfinite.ckpt." in said
+
+
+def test_a_write_goes_on_during_a_commit_and_the_next_is_of_that_commit(tmp_path, monkeypatch):
+    """So the newest file is never older than two writes, however much of the time goes to commits."""
+
+    class Slow(hvd.elastic.TorchState):
+        def save(self):
+            if self.step == 3:
+                go.set()
+                self._job_checkpointer.flush()
+                assert [entry.commit for entry in reading.entries(tmp_path)] == [1]
+            super().save()
+
+    def train(state):
+        for state.step in 1, 2, 3:
+            state.commit()
+            assert writing.wait(60)
+        while len(reading.entries(tmp_path)) < 2:
+            time.sleep(0.01)
+
+    writing, go, write = threading.Event(), threading.Event(), checkpoint.write
+    monkeypatch.setattr(checkpoint, "write", lambda *args: (writing.set(), go.wait(60), write(*args)))
+    monkeypatch.setenv("RONDEL_CHECKPOINT_DIR", tmp_path.as_uri())
+    state = Slow(step=0)
+    state._state_number = 1
+    hvd.elastic.run(train)(state)
+    assert hvd.elastic.load(tmp_path) == {"model": None, "optimizer": None, "step": 3}
+
+
+def test_training_with_a_directory_and_no_commit_gives_a_warning(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("RONDEL_CHECKPOINT_DIR", str(tmp_path))
+    for train in print, State.commit:
+        hvd.elastic.run(train)(hvd.elastic.TorchState())
+        assert ("never called state.commit()" in capfd.readouterr().err) == (train is print)
 
 
 def test_the_sampler_deals_out_what_is_left_at_any_size(monkeypatch):

@@ -123,7 +123,8 @@ if __name__ == "__main__":
     import torch
 
     import horovod.torch  # noqa: F401
-    import rondel.data  # noqa: F401
+    import rondel.data
+    import rondel.elastic.shards  # noqa: F401
 
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports as much again
     gc.freeze()
