@@ -70,7 +70,7 @@ def _cut(tensor: Tensor, counts: list[int]) -> Sequence[Tensor]:
     return (tensor if tensor.dim() == 1 else tensor.view(-1)).split_with_sizes(counts)
 
 
-def _shares(kind: str, group: Group, whole: Tensor, part: Tensor) -> list[int]:
+def shares(kind: str, group: Group, whole: Tensor, part: Tensor) -> list[int]:
     """The elements of `whole` for each member."""
     _alike(kind, [whole, part])
     if whole.numel() != part.numel() * group.size:
@@ -152,7 +152,7 @@ def _allgather(group: Group, tensor: Tensor, targets: Sequence[Tensor]) -> Call:
 
 
 def allgather_single(group: Group, output: Tensor, tensor: Tensor) -> Call:
-    counts = _shares("allgather", group, output, tensor)
+    counts = shares("allgather", group, output, tensor)
     return writing([output], lambda targets: _allgather(group, tensor, _cut(targets[0], counts)))
 
 
@@ -179,9 +179,9 @@ def _with_counts(
 ) -> Call:
     """A call whose parts may differ in size. Each member checks that all get as much as they expect."""
 
-    def perform(notes: Notes) -> None:
+    def check(notes: Notes) -> None:
         if isinstance(notes, Uniform) and len({*notes.note[1], *notes.note[2]}) == 1:  # all parts are equal
-            return move(notes)
+            return
         sent = zip(*[notes[rank][1] for rank in group.members], strict=True)
         for receiver, coming in zip(group.members, sent, strict=True):
             if coming != (due := notes[receiver][2]):
@@ -191,12 +191,17 @@ def _with_counts(
                     f"ranks disagree on {kind}.\n  {sender} sends {coming[at]} elements to {taker}, which "
                     f"has room for {due[at]}.\nGive each part the same size on both sides."
                 )
+
+    def perform(notes: Notes) -> None:
+        check(notes)
         move(notes)
 
     # The note: the size that the description leaves open, the elements for each member, and those from each.
     counts = tuple([source.numel() for source in sources])
     note = [max(counts)], counts, tuple([target.numel() for target in targets])
-    return group.call(kind, None, perform, options, counted(sources[0], -1), note)
+    call = group.call(kind, None, perform, options, counted(sources[0], -1), note)
+    call.check = check
+    return call
 
 
 def _exchange(
@@ -260,7 +265,7 @@ def gather(group: Group, outputs: Sequence[Tensor], tensor: Tensor, root: int) -
 def gather_single(group: Group, output: Tensor, tensor: Tensor, root: int) -> Call:
     if root != group.index:
         return gather(group, [], tensor, root)
-    counts = _shares("gather", group, output, tensor)
+    counts = shares("gather", group, output, tensor)
     return writing([output], lambda targets: gather(group, _cut(targets[0], counts), tensor, root))
 
 
@@ -287,7 +292,7 @@ def _reducescatter(
 
 
 def reducescatter_single(group: Group, output: Tensor, tensor: Tensor, op: Op) -> Call:
-    counts = _shares("reducescatter", group, tensor, output)
+    counts = shares("reducescatter", group, tensor, output)
     return _reducescatter(
         group, output, _cut(layouts.plain(tensor), counts), op, op.options(), tensor.numel()
     )

@@ -30,6 +30,25 @@ class Finished(dist.Work):
 FINISHED = Finished()
 
 
+class Batch(dist.Work):
+    """For torch's coalescing manager: collects the calls that are started while it is open."""
+
+    def __init__(self, works: list[dist.Work] | None = None) -> None:
+        super().__init__()
+        self.works = works
+
+    def add(self, work: dist.Work) -> dist.Work:
+        if self.works is not None:
+            self.works.append(work)
+        return work
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout or timedelta(0)) for work in self.works or ())
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self.works or ())
+
+
 class Work(dist.Work):
     """`outputs` are the value of its future."""
 

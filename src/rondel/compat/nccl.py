@@ -34,8 +34,8 @@ def set_timeout(group: Any, timeout: timedelta) -> None:
     backend(group)._set_default_timeout(timeout)
 
 
-def options(op: Any) -> Any:
-    made = dist.ReduceScatterOptions()
+def options(kind: Any, op: Any) -> Any:
+    made = kind()
     made.reduceOp = op
     return made
 

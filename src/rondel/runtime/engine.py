@@ -157,9 +157,9 @@ class Engine:
             self.fail(*self.inquire(self.rank, fault))
         self.tick()
 
-    def settle(self) -> None:
+    def settle(self, space: str | None = None) -> None:
         """Wait until all calls that the current stream depends on are known to have worked on this rank."""
-        self.await_checks()
+        self.await_checks(space)
         if self.launched:
             streams.finish(lambda _: self.check_gpu())
         self.tick()

@@ -6,15 +6,14 @@ import copy
 import os
 import sys
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from rondel import settings
 from rondel.agreement.client import Agreement, MonitorClient
 from rondel.agreement.replay import Replay
 from rondel.bootstrap import banner, placement, rendezvous
-from rondel.errors import HorovodInternalError, StartError, brief, name_ranks
-from rondel.runtime import collectives, monitor_client, objects, threads
+from rondel.errors import StartError, brief, name_ranks
+from rondel.runtime import collectives, direct, monitor_client, objects, threads
 from rondel.runtime.engine import Engine
 from rondel.runtime.group import Group
 from rondel.runtime.timeline import Timeline
@@ -73,11 +72,10 @@ class Job:
 
     def close(self) -> None:
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        clean = not isinstance(error, Exception | KeyboardInterrupt) and self._ends_well(
-            self.engine.await_checks
-        )
+        clean = bool(self.routes.nccl) and not isinstance(error, Exception | KeyboardInterrupt)
+        clean = clean and direct.ends_well(self.engine, checks_only=True)  # leaving would orphan them
         self.engine.leave(f"has left after {brief(error)}" if isinstance(error, Exception) else "has left.")
-        if not (clean := clean and self._ends_well(lambda: self.engine.launched.wait(self.engine.check_gpu))):
+        if not (clean := clean and direct.ends_well(self.engine)):
             self.routes.nccl.abort()
         self.health.leave()
         # Other ranks may go on without this one. They need its store, and Slurm would end its host's monitor.
@@ -89,17 +87,6 @@ class Job:
         self.health.close(sys.exc_info()[1])
         self.routes.close(clean)
         self._outlast_others(client) if client else self.info.close()
-
-    def _ends_well(self, wait: Callable[[], None]) -> bool:
-        """Waits for calls that have run ahead on the GPU, and tells an error that no call will raise."""
-        if self.engine.has_raised() or not self.routes.nccl:
-            return False
-        try:
-            wait()
-        except HorovodInternalError as error:
-            say(f"rank {self.rank} leaves with failed calls on its GPU. {type(error).__name__}: {error}")
-            return False
-        return not self.engine.failure
 
     def _outlast_others(self, client: MonitorClient) -> None:
         """The script goes on, but the process does not exit until the other ranks have left."""

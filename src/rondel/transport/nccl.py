@@ -192,8 +192,8 @@ class Native(Tiers):
         if not even or (op := self._operation(target, how)) is None:
             return super().reducescatter(sources, target, how)
         whole = _whole(sources)
-        array, options = packing.join([*map(flat, sources)]) if whole is None else whole, nccl.options(op)
-        group = self._communicator.group
+        array = packing.join([*map(flat, sources)]) if whole is None else whole
+        group, options = self._communicator.group, nccl.options(dist.ReduceScatterOptions, op)
         self._communicator.track(nccl.reduce_scatter_single(group, flat(target), array, options))()
 
     @torch.inference_mode()
