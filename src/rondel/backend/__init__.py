@@ -17,8 +17,8 @@ from rondel.text.messages import say_once
 __all__: list[str] = []
 
 
-def _create(options: Any) -> Any:
-    return import_module("rondel.backend.start").create(options)
+def _create(options: Any, pg_options: Any) -> Any:
+    return import_module("rondel.backend.start").create(options, pg_options)
 
 
 def _rendezvous(url: str) -> Any:

@@ -130,12 +130,12 @@ class _World:
 _world: _World | None = None
 
 
-def create(options: Any) -> ProcessGroupRondel:
+def create(options: Any, pg_options: Any) -> ProcessGroupRondel:
     global _world
     name, ranks = options.group_id, options.global_ranks_in_group
     _world = _world or _World(options.store, options.group_rank, options.group_size, ranks)
     group, close = _world.open(name, ranks, options.timeout.total_seconds())
-    return ProcessGroupRondel(group, name, close)
+    return ProcessGroupRondel(group, name, close, pg_options)
 
 
 def _rejoin() -> dist.Store:

@@ -15,7 +15,20 @@ class OwnBackend(_ProcessGroup):
     None is registered with the C++ base, which would hand it any method that the subclass lacks.
     """
 
-    supports_splitting = supports_coalescing = False
+    supports_coalescing = False
+    # torch passes `device_id` on only to a backend that claims this. `bound_device_id` stays unset, or
+    # DeviceMesh would go on to split the group.
+    supports_splitting = True
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        self.supports_splitting = False
+        self.bind(device)
+
+    def _start_coalescing(self, _: torch.device) -> None:
+        self.start_coalescing()
+
+    def _end_coalescing(self, _: torch.device) -> dist.Work:
+        return self.end_coalescing()
 
     @property
     def _device_types(self) -> list[torch.device]:

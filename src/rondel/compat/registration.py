@@ -19,7 +19,7 @@ from typing import Any
 class LazyBackend:
     """`rendezvous(url)` returns the store, the rank and the size, or None to leave that to torch."""
 
-    def __init__(self, name: str, create: Callable[[Any], Any], rendezvous: Callable[[str], Any]) -> None:
+    def __init__(self, name: str, create: Callable[..., Any], rendezvous: Callable[[str], Any]) -> None:
         import torch.distributed as dist
 
         self._name, self._create, self._rendezvous, self._dist = name, create, rendezvous, dist
@@ -44,7 +44,7 @@ class LazyBackend:
         found = self._rendezvous(url)
         return iter([found]) if found else self._handlers["env"](url, **options)
 
-    def _create_group(self, options: Any, _: Any) -> Any:
+    def _create_group(self, options: Any, pg_options: Any) -> Any:
         self._restore_handler()
         self._dist.Backend._plugins.pop(self._name.upper(), None)
-        return self._create(options)
+        return self._create(options, pg_options)

@@ -22,7 +22,7 @@ from rondel.runtime.engine import Engine
 from rondel.runtime.group import Group
 from rondel.runtime.lines import user_line
 from rondel.runtime.reductions import Op
-from rondel.text.messages import say
+from rondel.text.messages import say_once
 from rondel.transport import nccl
 
 _ABORT_SECONDS = 1.0  # in which torch's watchdog reports the calls that had finished
@@ -87,7 +87,8 @@ def ends_well(engine: Engine, space: str | None = None, checks_only: bool = Fals
             engine.launched.wait(engine.check_gpu, space)
         engine.tick()
     except HorovodInternalError as error:
-        say(f"rank {engine.rank} has failed calls on its GPU. {type(error).__name__}: {error}")
+        engine.fail_alone(error)
+        say_once(f"rank {engine.rank} has failed calls on its GPU. {type(error).__name__}: {error}")
         return False
     return True
 

@@ -17,9 +17,9 @@ from rondel.agreement.client import PATIENCE, Agreement, MonitorClient
 from rondel.agreement.decisions import Decision
 from rondel.agreement.events import Key, Spec
 from rondel.agreement.notes import Notes
-from rondel.compat import profiler
+from rondel.compat import autograd, profiler
 from rondel.errors import DeadlockError, HorovodInternalError, MismatchError, PeerError
-from rondel.runtime import profile
+from rondel.runtime import autograd_thread, profile
 from rondel.runtime.call import Call, keep_notes
 from rondel.runtime.launched import Launched
 from rondel.runtime.lines import user_line
@@ -85,6 +85,7 @@ class Engine:
         self._callers: set[int] = set()
         self._closed = self._raised = self._left = False
         self._peer_errors: deque[BaseException] = deque(maxlen=256)
+        autograd_thread.trainer = threading.get_ident()
         self._progress = threading.Thread(target=self._make_progress, name="rondel-progress", daemon=True)
         self._progress.start()
 
@@ -138,7 +139,7 @@ class Engine:
 
     def _conclude(self, call: Call) -> None:
         if isinstance(call.error, HorovodInternalError):
-            self._fail_alone(call.error)
+            self.fail_alone(call.error)
 
     def await_checks(self, space: str | None = None) -> None:
         """For all that were announced, or those of one group."""
@@ -265,10 +266,14 @@ class Engine:
                 call.result = self._run(call)
             call.done = True
             return call.result
-        call.thread = thread = threading.get_ident()
+        call.thread, thread = autograd_thread.caller(), threading.get_ident()
         self._waiting[thread] = call
         try:
-            self._block(call)
+            if call.thread == thread or call.done:
+                self._block(call)
+            else:
+                with autograd_thread.interruptible():
+                    self._block(call)
         except BaseException:
             if not self.failure and not call.done:  # interrupted; the progress thread takes over
                 with self.lock:
@@ -318,10 +323,12 @@ class Engine:
         if self.failure:
             self._raised |= threading.current_thread() is not self._progress
             raise type(self.failure)(*self.failure.args)
+        if autograd_thread.watcher:
+            autograd_thread.check()
         if call := self.current:
             call.awaited = call.awaited if awaited is None else awaited
             if not self._pending and threading.current_thread() is not self._progress:
-                call.thread = threading.get_ident()
+                call.thread = autograd_thread.caller()
         if awaited is not None and self.lock.acquire(blocking=False):
             try:
                 self._read()  # that rank may be blocked on a full log until this one reads on
@@ -336,7 +343,7 @@ class Engine:
             self._blame(rank, text)
             self.log.wake(self.rank)
 
-    def _fail_alone(self, error: HorovodInternalError) -> None:
+    def fail_alone(self, error: HorovodInternalError) -> None:
         """End all calls with an error that the other members come to by themselves."""
         self.failure, self.idle = self.failure or type(error)(*error.args), False
         self.log.wake(self.rank)
@@ -437,7 +444,11 @@ class Engine:
         for thread in threading.enumerate():
             if thread in (threading.current_thread(), self._progress) or not thread.is_alive():
                 continue
-            if not thread.daemon or thread.native_id in self._callers:
+            if thread.ident in autograd_thread.seen and autograd.graph_task_id() < 0:  # no backward pass runs
+                continue
+            # A thread that waits in `backward` for this one may still run the pass's CPU part: like a daemon.
+            in_backward = thread.ident == autograd_thread.caller() and thread.ident not in self._waiting
+            if not in_backward and (not thread.daemon or thread.native_id in self._callers):
                 return False
             if waited < DAEMON_THREAD_SECONDS and not thread.name.startswith("rondel-"):
                 return False
@@ -507,7 +518,7 @@ class Engine:
                 self._blame(rank, text)
             self._finish(call, error := PeerError(f"{who([rank], self.hosts)} {text}"))
             if self.launched:  # a kernel may wait for that rank too
-                self._fail_alone(error)
+                self.fail_alone(error)
         else:
             self._finish(call)
 

@@ -40,7 +40,7 @@ class Job:
         self.engine: Engine = Engine(self.rank, info.host_names, agreement, self._blame)
         self.engine.stand_in = lambda key, spec, notes: collectives.stand_in(self.group(key[0]), spec, notes)
         self.engine.checked = self.routes.checked
-        self.health = monitor_client.Health(monitor, self.engine, self.routes.nccl.abort)
+        self.health = monitor_client.Health(monitor, self.engine, self.routes.nccl)
         self.engine.inquire = self.health.inquire
         banner.announce(info, self.routes.name, self.routes.rdma)
         if path := settings.timeline():

@@ -10,6 +10,8 @@ from types import FrameType
 import torch
 import typing_extensions
 
+from rondel.runtime import autograd_thread
+from rondel.system import frames
 from rondel.system.packages import is_installed
 
 _PLUMBING = (
@@ -23,7 +25,10 @@ _PLUMBING = (
 def user_line(frame: FrameType | None = None) -> str:
     """The innermost line outside installed packages. If all are installed, outside rondel and torch."""
     start = frame or sys._getframe(1)
-    found = _innermost(start, _is_library) or _innermost(start, _is_plumbing) or start
+    found = _innermost(start, _is_library)
+    if not found and not frame and autograd_thread.is_current():
+        return user_line(frames.of_threads().get(autograd_thread.trainer, start))
+    found = found or _innermost(start, _is_plumbing) or start
     return f"{found.f_code.co_filename.rpartition(os.sep)[2]}:{found.f_lineno}"
 
 

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 from rondel import settings
@@ -28,6 +27,7 @@ from rondel.runtime.activity import SAMPLE_SECONDS, Activity
 from rondel.runtime.engine import Engine
 from rondel.system.processes import package_homes
 from rondel.text.messages import say
+from rondel.transport.nccl import Communicators
 
 _NEWS_SECONDS = 1.5  # for which a rank waits to learn why another has gone, or to be heard itself
 _STUCK_SECONDS = 3.0  # from a failure until a transfer that has not ended counts as one that cannot
@@ -105,7 +105,7 @@ def connect(info: JobInfo, with_relay: bool) -> tuple[wire.Channel, list[wire.Ch
 
 
 class Health:
-    def __init__(self, link: wire.Channel, engine: Engine, abort_gpu: Callable[[], None]) -> None:
+    def __init__(self, link: wire.Channel, engine: Engine, nccl: Communicators) -> None:
         global _watched
         if _watched:
             _watched._release()
@@ -113,7 +113,7 @@ class Health:
         self._link, self._engine, self._activity = link, engine, Activity(engine)
         self._monitor = Connection(link, self._act, inline=True)  # only `_watch` may use `_activity`
         self._tell = self._monitor.send
-        self._abort_gpu, self._gpu_failed_at = abort_gpu, math.inf
+        self._nccl, self._gpu_failed_at = nccl, math.inf
         self._warning = _warning_time()
         self._blamed: tuple[int, str] | None = None
         self._gone: dict[int, str] = {}  # ranks that have ended without leaving, perhaps with status 0
@@ -206,7 +206,7 @@ class Health:
             failed_at = min(failed_at, now) if self._blamed and engine.failure else math.inf
             if now - failed_at > _STUCK_SECONDS and self._blamed and engine.current and not (aware or raised):
                 self._tell("fatal", *(raised := self._blamed))  # as in MPI_Comm_create_group, which blocks
-            if engine.launched and not self._left:
+            if self._nccl and not self._left:
                 self._watch_gpu(aware or bool(raised), now)
             if self._left or engine.failure:
                 continue
@@ -232,11 +232,12 @@ class Health:
         engine = self._engine
         if fault := engine.launched.sweep():
             engine.fail(*next(iter(self._gone.items()), (engine.rank, fault)))
-        if not engine.failure or not engine.launched:
+        if not engine.failure or not (engine.launched or self._nccl.connecting):
             return
         self._gpu_failed_at = min(self._gpu_failed_at, now)
-        if aware or (elastic_client.is_worker() and isinstance(engine.failure, PeerError)):
-            self._abort_gpu()
+        recovers = elastic_client.is_worker() and isinstance(engine.failure, PeerError)
+        if (aware or recovers) and not self._nccl.connecting:  # nothing interrupts that
+            self._nccl.abort()
         elif now - self._gpu_failed_at > _GPU_STUCK_SECONDS:
             error = f"{type(engine.failure).__name__}: {engine.failure}"
             say(f"rank {engine.rank} ends, since its GPU cannot finish its calls. {error}")

@@ -113,6 +113,7 @@ class Communicators:
         self._info, self._tick, self._launched = info, tick, launched
         self._open: dict[Hashable, Communicator] = {}
         self._made: dict[Hashable, int] = {}
+        self.connecting = False
 
     def __bool__(self) -> bool:
         return bool(self._open)
@@ -135,7 +136,11 @@ class Communicators:
             group = nccl.group(store, members, info.rank, f"rondel {len(self._open)}", options)
         communicator = self._open[key] = Communicator(group, store, device, self._launched)
         communicator.set_timeout(timeout or settings.nccl_timeout())
-        nccl.connect(group, device)
+        self.connecting = True
+        try:
+            nccl.connect(group, device)
+        finally:
+            self.connecting = False
         return communicator
 
     def abort(self) -> None:
