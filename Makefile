@@ -7,7 +7,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: openmpi4 demo test lint format installable sanitize bench soak faults frameworks torch-suite check venv
+.PHONY: openmpi4 demo test lint format installable sanitize bench soak faults gpu-check frameworks torch-suite check venv
 
 demo: venv
 	horovodrun -np 2 python examples/fashion_mnist.py
@@ -47,6 +47,12 @@ soak: venv
 
 faults: venv
 	pytest tests/health/faults.py
+
+# Installs nothing, so it needs no network: `python` must have a GPU build of torch, rondel, pytest and its timeout plug-in.
+gpu-check:
+	python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
+	python benchmarks/gpu_step.py; speed=$$?; \
+	python -m pytest -k 'cuda or nccl or gpu' $$(grep -rlE '"nccl"|on_gpus' tests --include='test_*.py') && exit $$speed
 
 frameworks: venv
 	$(INSTALL) torch==2.13.0 --editable '.[frameworks]'

@@ -1,16 +1,19 @@
 """The benchmarks check their results and report them whole. No test here depends on a time."""
 
+import argparse
 import contextlib
 import io
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from rondel.bench import options
+from rondel.bench import display, options
 from rondel.bench.timing import WrongResult, compare
 from rondel.bench.workloads import Workload
 from rondel.cli import main
@@ -112,3 +115,27 @@ def test_make_bench_gives_the_ratio_to_every_peer_and_what_a_rank_costs(tmp_path
     step = {row["library"]: row["seconds"] for row in report["training"]}
     assert means["DDP on rondel over Gloo"] == pytest.approx(step["Gloo"] / step["rondel"], abs=0.006)
     assert (tmp_path / "plot.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize(("gpus", "libraries"), [("nccl", ["rondel", "NCCL"]), ("shared gpu", ["rondel"])])
+def test_cuda_tensors_are_timed_beside_plain_nccl(ranks, gpus, libraries):
+    text, *_ = ranks(3, gpus).run(run_command, "--json", "--device", "cuda", "--sizes", "600000")
+    report = json.loads(text)
+    assert (report["device"], len(report["gpus"]), "NCCL" in report["absent"]) == ("cuda", 3, gpus != "nccl")
+    assert [row["library"] for row in report["collectives"]] == libraries * len(options.KINDS)
+    assert f"float32 on {report['gpus'][0]}" in display.heading(report)
+    assert "float32, medians" in display.heading(
+        json.loads(Path(__file__).with_name("report_v1.json").read_text())
+    )
+
+
+def test_make_gpu_check_trains_a_resnet_50_in_all_three_ways(ranks):
+    def body():
+        script = runpy.run_path(str(RUN.with_name("gpu_step.py")))
+        with torch.device("meta"):
+            sizes = [each.numel() for each in script["resnet50"]().parameters()]
+        tiny = argparse.Namespace(batch=2, pixels=64, width=1, steps=1, rounds=1)
+        return len(sizes), sum(sizes), {name: agree for name, (_, agree) in script["measure"](tiny).items()}
+
+    ways = dict.fromkeys(["DDP on NCCL", "DDP on rondel", "DistributedOptimizer"], True)
+    assert ranks(3, "nccl").run(body) == [(161, 25_557_032, ways)] * 3

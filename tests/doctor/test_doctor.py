@@ -177,3 +177,19 @@ def test_a_start_that_fails_is_a_fault_with_a_fix(cluster):
 def test_one_healthy_process_passes(cluster, warm):
     done = cluster.run("node1", *warm, RONDEL, "doctor")
     assert done.returncode == 0 and done.stdout.endswith("No fault found.\n"), done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("used", "words"), [("IB", "on InfiniBand or RoCE"), ("Socket", "on sockets")])
+def test_nccls_network_is_read_from_its_log_and_sockets_beside_infiniband_are_a_warning(used, words):
+    from rondel.doctor import gpus
+
+    log = f"a:7:7 [0] NCCL INFO NET/IB : No device found.\na:7:7 [0] NCCL INFO Using network {used}\n"
+    report = copy.deepcopy(HEALTHY)
+    with_infiniband(report["hosts"])
+    trial = {**GPU, "index": 0, "nccl": True, "network": gpus.network(log), "busbw": {}, "error": None}
+    report["cuda"] = [trial | {"rank": rank} for rank in range(report["size"])]
+    assert words in "".join(printing.lines(report))
+    warned = [each.hosts for each in findings.of_gpu_trial(report)]
+    assert warned == [["node1", "node2", "node3"]] * (used == "Socket")
+    report["cuda"][1]["error"] = "unhandled system error"
+    assert next(findings.of_gpu_trial(report)).level == "fault"

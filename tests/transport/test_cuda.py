@@ -1,10 +1,13 @@
 """CUDA tensors, over NCCL and through host memory. `torch.cuda._sleep` holds a stream back, to open races."""
 
 import copy
+import json
 import os
 import signal
 import sys
 import time
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +18,8 @@ from torch.testing import assert_close
 import horovod.torch as hvd
 import simulated_gpu
 from ranks import on_gpus
+from rondel.doctor import gpus as doctor
+from rondel.doctor import printing
 from rondel.runtime import job
 
 LONG = 200_000_000  # clock cycles
@@ -139,3 +144,16 @@ def test_a_rank_that_dies_inside_nccl_ends_the_wait_of_its_peer():
         time.sleep(0.1)
     pool.close()
     assert "without finishing. 2.0" in output, output
+
+
+def test_the_doctor_names_each_ranks_gpu_and_measures_beside_plain_nccl(ranks, gpus):
+    def body():
+        with mock.patch.object(doctor, "BYTES", 1 << 16), mock.patch.dict(os.environ):
+            return doctor.try_allreduce()
+
+    trials = ranks(3, gpus).run(body)
+    report = json.loads(Path(__file__).parents[1].joinpath("doctor/doctor-1.json").read_text())
+    text = "\n".join(printing.lines(report | {"cuda": trials}))
+    assert [trial["error"] for trial in trials] == [None] * 3
+    assert f"rank 2 on cuda:{trials[2]['index']}, {trials[2]['name']} {trials[2]['uuid']}" in text
+    assert ("over NCCL" in text) == (", NCCL " in text) == (gpus == "nccl") and "allreduce: rondel " in text

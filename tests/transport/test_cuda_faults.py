@@ -28,22 +28,23 @@ simulated = pytest.mark.skipif(torch.cuda.is_available(), reason="only the simul
 
 
 @contextlib.contextmanager
-def own_job(**variables):
+def own_job(checked=False, timeout=0):
     """With a default group. The job that the shared ranks had is formed again afterwards."""
-    with mock.patch.dict(os.environ, variables):
-        if variables.get("RONDEL_CUDA_CALLS"):
-            hvd.shutdown()
-            hvd.init()
-        dist.init_process_group("rondel")
-        dist.all_reduce(torch.ones(1, device="cuda"))
-        hvd.allreduce(torch.ones(1, device="cuda"))
-        dist.barrier()
-        hvd.barrier()
-        if simulated_gpu.installed():
-            simulated_gpu.reset()
-        yield
-        dist.destroy_process_group()
+    if checked:
         hvd.shutdown()
+        with mock.patch.dict(os.environ, RONDEL_CUDA_CALLS="checked"):
+            hvd.init()
+    dist.init_process_group("rondel")
+    dist.all_reduce(torch.ones(1, device="cuda"))
+    hvd.allreduce(torch.ones(1, device="cuda"))
+    job.current.engine.launched.wait(job.current.engine.check_gpu)
+    dist.barrier()
+    if simulated_gpu.installed():
+        simulated_gpu.reset()
+    with mock.patch.dict(os.environ, RONDEL_NCCL_TIMEOUT_SECONDS=str(timeout)):
+        yield
+    dist.destroy_process_group()
+    hvd.shutdown()
     simulated_gpu.device.hung = simulated_gpu.device.broken = False
     hvd.init()
 
@@ -79,7 +80,7 @@ def test_a_mismatch_is_raised_by_a_later_wait_and_frees_the_gpu(ranks):
 
 def test_checked_calls_are_agreed_first_and_have_finished_when_they_return(ranks):
     def body():
-        with own_job(RONDEL_CUDA_CALLS="checked"):
+        with own_job(checked=True):
             with pytest.raises(rondel.MismatchError):
                 dist.all_reduce(torch.ones(1 + hvd.rank(), device="cuda"))
             # In bfloat16 each 1 would vanish beside the 256.
@@ -112,12 +113,9 @@ def test_a_rank_that_never_comes_is_named_at_the_timeout(ranks):
 )
 def test_a_collective_that_fails_on_the_gpu_raises_and_is_aborted_not_shut_down(ranks, fault, words):
     def body():
-        with own_job(RONDEL_NCCL_TIMEOUT_SECONDS="0.2" if fault == "hung" else "0"):
+        with own_job(timeout=0.2 if fault == "hung" else 0):
             setattr(simulated_gpu.device, fault, hvd.rank() == 1)
-            with (
-                pytest.raises(rondel.PeerError, match=words),
-                mock.patch.object(monitor_client, "_NEWS_SECONDS", 0),
-            ):
+            with pytest.raises(rondel.PeerError, match=words):
                 hvd.allreduce(torch.ones(1, device="cuda"), name="loss")
                 job.current.engine.settle()
                 hvd.barrier()
@@ -129,7 +127,7 @@ def test_a_collective_that_fails_on_the_gpu_raises_and_is_aborted_not_shut_down(
 @simulated
 def test_an_elastic_worker_is_freed_from_its_gpu_and_commits_no_garbage(ranks):
     def body():
-        with own_job(RONDEL_NCCL_TIMEOUT_SECONDS="0.2"):
+        with own_job(timeout=0.2):
             model = nn.Linear(1, 1, bias=False).cuda()
             nn.init.ones_(model.weight)
             state = hvd.elastic.TorchState(model)
@@ -154,6 +152,7 @@ def test_any_other_script_that_is_stuck_on_its_gpu_ends_before_it_sees_garbage()
 
     pool = on_gpus(1, "nccl", RONDEL_NCCL_TIMEOUT_SECONDS="0.1")
     pool.send(body)
+    pool.hang_up()
     status, output = pool._launcher.wait(60), pool.output()
     pool.close()
     assert status and "the script saw" not in output

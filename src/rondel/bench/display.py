@@ -6,6 +6,7 @@ from typing import Any
 Report = dict[str, Any]
 
 _COLOURS = {"rondel": "#0b6fb8", "rondel hvd": "#5ab4e5", "Gloo": "#e69f00", "Horovod": "#cc79a7"}
+_COLOURS["NCCL"] = "#009e73"
 _OTHER_COLOUR = "#4d4d4d"  # MPI, whose name is its library's
 
 
@@ -30,10 +31,10 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> s
 
 
 def heading(report: Report) -> str:
-    return (
-        "rondel {rondel}, torch {torch}; ranks: {ranks}, hosts: {hosts}; {transport} on {interface}; "
-        "float32, medians."
-    ).format(**report) + "".join(f"\n{name} is absent: {why}." for name, why in report["absent"].items())
+    text = "rondel {rondel}, torch {torch}; ranks: {ranks}, hosts: {hosts}; {transport} on {interface}; "
+    gpus = f" on {', '.join(dict.fromkeys(report['gpus']))}" if "gpus" in report else ""
+    absent = "".join(f"\n{name} is absent: {why}." for name, why in report["absent"].items())
+    return f"{text.format(**report)}float32{gpus}, medians.{absent}"
 
 
 def grouped(results: Iterable[dict[str, Any]], key: str) -> dict[Any, list[dict[str, Any]]]:

@@ -12,6 +12,7 @@ import rondel.backend
 from rondel.bench import timing
 from rondel.bench.libraries import mpi_variants, torch_variants
 from rondel.bench.workloads import BUS_FACTORS, Workload, aligned_size
+from rondel.errors import StartError
 from rondel.runtime import job
 
 
@@ -24,12 +25,14 @@ def gather(value: Any) -> list[Any]:
 class Runner:
     """Collective to construct, as are its methods. `report` is what has been found so far."""
 
-    def __init__(self, rounds: int) -> None:
+    def __init__(self, rounds: int, device: str = "cpu") -> None:
+        if device == "cuda" and not torch.cuda.is_available():
+            raise StartError("torch sees no GPU. Leave out --device cuda, or ask `rondel doctor` why.")
         torch.set_num_threads(1)
         dist.init_process_group("rondel")
         assert job.current
         info, everyone = job.current.info, job.current.group()
-        self.rank, self.size, self.rounds = info.rank, info.size, rounds
+        self.rank, self.size, self.rounds, self.device = info.rank, info.size, rounds, device
         self.barrier = lambda: everyone.engine.run(everyone.call("bench", None))
         os.environ["GLOO_SOCKET_IFNAME"] = info.interface  # the network that rondel uses
         self.gloo = dist.new_group(backend="gloo")
@@ -42,13 +45,28 @@ class Runner:
             "hosts": len(info.hosts),
             "transport": job.current.routes.name,
             "interface": info.interface,
+            "device": device,
             "absent": {},
             "collectives": [],
         }
-        if isinstance(mpi := mpi_variants(info), str):
+        if device == "cuda":
+            self._use_gpus(info.host.index(info.rank))
+        elif isinstance(mpi := mpi_variants(info), str):
             self.report["absent"]["MPI"] = mpi
         else:
             self.libraries[mpi[0]] = mpi[1]
+
+    def _use_gpus(self, local_rank: int) -> None:
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())
+        dist.all_reduce(torch.zeros(1, device="cuda"))  # which chooses the route
+        assert job.current
+        del self.libraries["Gloo"]
+        if job.current.routes.nccl:
+            self.report["transport"] = "NCCL"
+            self.libraries["NCCL"] = torch_variants(dist.new_group(backend="nccl"))
+        else:
+            self.report["absent"]["NCCL"] = "the ranks share a GPU, or have been told to use Gloo"
+        self.report["gpus"] = gather(torch.cuda.get_device_name())
 
     def measure(self, kind: str, sizes: Iterable[int], **external: Callable[[int], list[float]]) -> None:
         """`external` are libraries that run in other processes. Each times a given size."""
@@ -56,7 +74,7 @@ class Runner:
             self._measure(kind, size, external)
 
     def _measure(self, kind: str, size: int, external: dict[str, Callable[[int], list[float]]]) -> None:
-        load = Workload(kind, size, self.rank, self.size)
+        load = Workload(kind, size, self.rank, self.size, self.device)
         timers = {
             (name, index): load.timer(name, bind, self.barrier)
             for name, variants in self.libraries.items()

@@ -38,13 +38,14 @@ def aligned_size(kind: str, size: int, ranks: int) -> int:
 class Workload:
     """float32 arrays of an aligned size. Small ones are timed in batches, with an array for each call."""
 
-    def __init__(self, kind: str, size: int, rank: int, ranks: int) -> None:
+    def __init__(self, kind: str, size: int, rank: int, ranks: int, device: str = "cpu") -> None:
         self.kind, self._rank, self._ranks = kind, rank, ranks
         self.size, self._batch = size, max(1, min(32, _BATCH_BYTES // size))
         parts = ranks if kind in _SPLIT else 1
         # Small whole numbers, so that any order of summing gives the same bits.
         self._pattern = torch.arange(self._batch * size // 4, dtype=torch.int32).remainder_(251).float()
-        self._pattern = self._pattern.view(self._batch, parts, -1)
+        self._pattern = self._pattern.view(self._batch, parts, -1).to(device)
+        self._finish = torch.cuda.synchronize if device == "cuda" else lambda: None
         self._targets = self._sources = torch.zeros_like(self._pattern)
         if kind == "allgather":
             self._sources = self._targets[:, rank : rank + 1]
@@ -60,7 +61,7 @@ class Workload:
         kind, rank, ranks, offset, pattern = self.kind, self._rank, self._ranks, self._offset, self._pattern
         if kind in _SPLIT:
             pattern = pattern[:, 0 if kind == "allgather" else rank, None]
-        offsets = torch.arange(offset, offset + ranks, dtype=torch.float32)[:, None]
+        offsets = torch.arange(offset, offset + ranks, dtype=torch.float32, device=pattern.device)[:, None]
         if kind in ("allreduce", "reducescatter"):
             return torch.add(offsets.sum(), pattern, alpha=ranks, out=self._scratch)
         if kind not in _SPLIT:
@@ -73,11 +74,13 @@ class Workload:
 
         def sample() -> float:
             self._refresh()
+            self._finish()
             barrier()
             barrier()  # a rank that fell asleep in the first has woken by now
             start = time.perf_counter()
             for call in calls:
                 call()
+            self._finish()
             seconds = (time.perf_counter() - start) / len(calls)
             barrier()  # so that no check takes memory bandwidth from a rank that is still timed
             if not torch.equal(self._targets.view(torch.int32), self._expected().view(torch.int32)):

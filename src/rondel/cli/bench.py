@@ -13,7 +13,7 @@ from rondel.text.messages import say, stdout_to_stderr
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rondel bench",
-        description="Time collectives of float32 CPU tensors beside Gloo and MPI, and check their results. "
+        description="Time collectives of float32 tensors beside Gloo, MPI or NCCL, and check the results. "
         "Start it as you start a training script: `rondel run -np 2 rondel bench`, `srun rondel bench`, "
         "`torchrun --nproc-per-node 2 -m rondel bench`, or `mpirun -np 2 rondel bench`, which adds MPI. "
         "Sizes and bandwidths are those of nccl-tests.",
@@ -35,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="LIST",
         help=f"some of {', '.join(options.KINDS)}, joined by commas (default: all)",
     )
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="where the tensors are (default: cpu)")
     add("--rounds", type=options.count, default=5, metavar="N", help="timings of each library (default: 5)")
     return parser
 
@@ -67,7 +68,7 @@ def _measure(args: argparse.Namespace) -> display.Report | None:
     """The report, on rank 0."""
     from rondel.bench.runner import Runner
 
-    runner = Runner(args.rounds)
+    runner = Runner(args.rounds, args.device)
     if runner.size == 1:
         say("one rank alone sends nothing. Use a launcher, as in `rondel run -np 2 rondel bench`.")
     for kind in args.collectives:

@@ -14,6 +14,8 @@ import rondel
 from rondel.bootstrap.rendezvous import JobInfo
 from rondel.system import machine, network
 
+_VISIBLE = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+
 
 def of_rank(info: JobInfo) -> dict[str, Any]:
     """Binding, limits and visible GPUs, which a launcher may set differently for each rank."""
@@ -33,7 +35,7 @@ def of_rank(info: JobInfo) -> dict[str, Any]:
         "cores": sum(map(len, machine.numa_nodes())),
         "memlock_bytes": None if locked == resource.RLIM_INFINITY else locked,
         "gpus": gpus,
-        "cuda_visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
+        "cuda_visible_devices": next((os.environ[name] for name in _VISIBLE if name in os.environ), None),
         "torch_error": error,
     }
 
@@ -55,7 +57,7 @@ def of_host(info: JobInfo) -> dict[str, Any]:
         "cpu": model[1] if model else platform.machine(),
         "cores": sum(map(len, nodes)),
         "numa_nodes": len(nodes),
-        "gpu_devices": len(glob.glob("/dev/nvidia[0-9]*")),
+        "gpu_devices": len(glob.glob("/dev/nvidia[0-9]*") or glob.glob("/dev/kfd")),  # ROCm has one for all
         "interfaces": [{**each._asdict(), "in_use": each.address == info.address} for each in present],
         "infiniband": [port._asdict() for port in network.infiniband_ports()],
         "verbs_devices": len(glob.glob("/dev/infiniband/uverbs*")),

@@ -40,6 +40,23 @@ def diagnose(report: Facts) -> list[Finding]:
     return sorted(found, key=lambda finding: finding.level != "fault")
 
 
+def of_gpu_trial(report: Facts) -> Iterator[Finding]:
+    trials, hosts = report["cuda"], report["hosts"]
+    if error := next((trial["error"] for trial in trials if trial["error"]), None):
+        fix = "Try NCCL_IB_DISABLE=1, NCCL_P2P_DISABLE=1 or NCCL_SOCKET_IFNAME, to learn what is at fault."
+        yield Finding("fault", [], f"a trial allreduce on the GPUs failed: {error}", fix)
+    on_sockets = [
+        host["name"]
+        for host in hosts
+        if hosts[1:] and any(port["state"] == "ACTIVE" for port in host["infiniband"])
+        if any(trials[rank["rank"]]["network"] == "Socket" for rank in host["ranks"])
+    ]
+    if on_sockets:
+        problem = f"{fold_hosts(on_sockets)}: NCCL uses sockets, though an RDMA port is active."
+        fix = "Unset NCCL_IB_DISABLE, check NCCL_IB_HCA, and install libibverbs with the adapter's provider."
+        yield Finding("warning", on_sockets, problem, fix)
+
+
 def _in_use(host: Facts) -> Facts:
     return next((each for each in host["interfaces"] if each["in_use"]), {"name": "?", "mbits": 0, "mtu": 0})
 
@@ -83,7 +100,7 @@ def _gpus(host: Facts) -> Iterator[tuple[str, str, str]]:
     ]
     cards = {gpu["uuid"] for rank in ranks for gpu in rank["gpus"]}
     if host["gpu_devices"] and not cards:
-        fix = "Install a CUDA build of torch that suits the driver, and ask for GPUs in the job."
+        fix = "Install a CUDA or ROCm build of torch that suits the driver, and ask for GPUs in the job."
         yield "warning", "there are GPUs, but torch sees none.", fix
     if 0 < len(cards) < len(ranks):
         problem = f"{len(ranks)} ranks share {len(cards)} GPUs, so gradients go through host memory."

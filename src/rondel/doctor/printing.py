@@ -28,11 +28,28 @@ def lines(report: Facts) -> Iterator[str]:
         width = max(len(row[0]) for row in rows)
         yield ""
         yield from (f"{name:{width}}" + "".join(f"{cell:>13}" for cell in cells) for name, *cells in rows)
+    if trials := report.get("cuda"):
+        yield from _gpus(trials, len(hosts))
     yield ""
     for finding in report["findings"]:
         yield f"{finding['level']}: {finding['problem']}\n  fix: {finding['fix']}"
     if report["ok"]:
         yield "No fault found."
+
+
+def _gpus(trials: list[Facts], hosts: int) -> Iterator[str]:
+    yield ""
+    for trial in trials:
+        way = "through host memory"
+        if trial["nccl"]:
+            network = {"IB": "InfiniBand or RoCE", "Socket": "sockets"}.get(
+                trial["network"], trial["network"]
+            )
+            way = "over NCCL" + f", between hosts on {network or 'an unknown network'}" * (hosts > 1)
+        yield f"rank {trial['rank']} on cuda:{trial['index']}, {trial['name']} {trial['uuid']}: {way}"
+    if trials[1:] and not any(trial["error"] for trial in trials):
+        speeds = {name: min(trial["busbw"][name] for trial in trials) for name in trials[0]["busbw"]}
+        yield "bus bandwidth of allreduce: " + ", ".join(f"{n} {s:.3g} GB/s" for n, s in speeds.items())
 
 
 def _host(host: Facts) -> Iterator[tuple[str, str]]:

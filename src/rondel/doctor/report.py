@@ -22,6 +22,9 @@ def collect() -> Facts | None:
             if errors := [text for text in info.exchange("doctor/allreduce", error) if text]:
                 fix = "Try RONDEL_TRANSPORT=gloo, to learn whether the transport or the network is at fault."
                 found.insert(0, Finding("fault", [], f"a trial allreduce failed: {errors[0]}", fix))
+            elif all(rank["gpus"] for host in report["hosts"] for rank in host["ranks"]):
+                report["cuda"] = info.exchange("doctor/cuda", _try_gpus())
+                found += findings.of_gpu_trial(report)
     if not report["rdma"] and (unused := banner.unused_infiniband(uses, info.failed_probes)):
         found.append(Finding("warning", [use["host"] for use in uses if use["ports"]], *unused))
     if info.failed_probes:
@@ -78,5 +81,16 @@ def _try_allreduce() -> tuple[str | None, bool, str | None]:
         return routes.name, routes.rdma, None if right else "the sum is wrong"
     except (HorovodInternalError, StartError) as error:
         return None, False, str(error)
+    finally:
+        hvd.shutdown()
+
+
+def _try_gpus() -> Facts:
+    import rondel.torch as hvd
+    from rondel.doctor import gpus
+
+    hvd.init()
+    try:
+        return gpus.try_allreduce()
     finally:
         hvd.shutdown()

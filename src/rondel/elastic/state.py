@@ -72,6 +72,7 @@ class State:
         self.check_host_updates()
 
     def _save_on_all_ranks(self) -> None:
+        world.settle()
         if self._own_values:
             self._own_values.prepare()
         self.save()

@@ -41,6 +41,14 @@ def exchange(note: Any, name: str) -> Notes:
     return cast(Notes, group.engine.run(group.call("elastic", name, note=note)))
 
 
+def settle() -> None:
+    """Collective. Raise unless all ranks' GPU calls have worked: an abort leaves garbage on peers too."""
+    if joined := job.current:
+        joined.engine.settle()
+        if joined.routes.may_run_ahead:
+            exchange(None, "GPU calls")
+
+
 def gather(note: Any, name: str, roots: tuple[int, ...]) -> dict[int, Any]:
     """Each rank's `note` on the `roots`, and nothing elsewhere. A rank that has joined has none.
 
@@ -73,6 +81,7 @@ for _collective in (
     broadcast_object,
     allgather_object,
     exchange,
+    settle,
     gather,
     broadcast_tensors,
     broadcast_optimizer,

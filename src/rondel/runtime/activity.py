@@ -45,6 +45,7 @@ class Activity:
     def sample(self, elapsed: float) -> float:
         """Age the calls, and enforce their timeouts. Returns for how long the rank has been stalled."""
         engine, counted = self._engine, min(elapsed, _LONGEST_GAP)
+        engine.launched.sweep()
         calls, position = engine.calls(), engine.log.position()
         self._samples.append((elapsed, counted * engine.blocked()))
         self._log_silence = self._log_silence + counted if calls and position == self._position else 0

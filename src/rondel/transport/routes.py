@@ -58,9 +58,11 @@ class Routes:
         self._links: dict[tuple[int, ...], Link] = {}
         self._host_of = {rank: host[0] for host in info.hosts for rank in host}
         mpi_launcher = info.launcher in placement.MPI_LAUNCHERS
-        own = [settings.transport(), settings.checked_cuda_calls(), None if NATIVE else _NO_CORE]
-        requests, checked, lacks = zip(*info.exchange("transport", own), strict=True)
+        own: list[Any] = [settings.transport(), None if NATIVE else _NO_CORE]
+        own += [settings.checked_cuda_calls(), torch.backends.cuda.is_built()]
+        requests, lacks, checked, built = zip(*info.exchange("transport", own), strict=True)
         self._requested, self.checked = set(requests), any(checked)
+        self.may_run_ahead = any(built) and not self.checked  # whether any rank's calls may, on a GPU
         self.host = None if "gloo" in self._requested else self._share_memory(list(lacks))
         self.local = self.host is not None and len(info.hosts) == 1
         wanted = "mpi" in self._requested or (mpi_launcher and self._requested == {"auto"})
