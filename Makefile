@@ -52,7 +52,7 @@ faults: venv
 gpu-check:
 	python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
 	python benchmarks/gpu_step.py; speed=$$?; \
-	python -m pytest -k 'cuda or nccl or gpu' $$(grep -rlE '"nccl"|on_gpus' tests --include='test_*.py') && exit $$speed
+	python -m pytest -k 'cuda or nccl or gpu or steady' $$(grep -rlE '"nccl"|on_gpus' tests --include='test_*.py') && exit $$speed
 
 frameworks: venv
 	$(INSTALL) torch==2.13.0 --editable '.[frameworks]'

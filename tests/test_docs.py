@@ -37,7 +37,7 @@ def test_every_relative_link_leads_somewhere():
 
 def test_the_make_targets_in_the_docs_exist():
     targets = {
-        target for page in PAGES for target in re.findall(r"(?:^|`)make (\w+)", page.read_text(), re.M)
+        target for page in PAGES for target in re.findall(r"(?:^|`)make ([\w-]+)", page.read_text(), re.M)
     }
     assert {"demo", "test"} <= targets
     subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True)
