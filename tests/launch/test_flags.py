@@ -1,5 +1,6 @@
 """From a command line to a job, with no process started."""
 
+import argparse
 import os
 import random
 import shlex
@@ -222,3 +223,14 @@ def test_horovodrun_answers_questions_without_a_job(flag, said, monkeypatch, cap
     with pytest.raises(SystemExit) as end:
         run_commandline()
     assert (end.value.code, said in capsys.readouterr().out) == (0, True)
+
+
+@pytest.mark.parametrize(("library", "mark"), [("cuda", "X"), ("hip", "X"), ("cpu", " ")])
+def test_check_build_finds_nccl_in_cuda_and_rocm_builds(library, mark, tmp_path, monkeypatch, capsys):
+    from rondel.cli import run
+
+    (tmp_path / "lib").mkdir()
+    (tmp_path / f"lib/libtorch_{library}.so").touch()
+    monkeypatch.setattr(run.importlib.util, "find_spec", lambda _: argparse.Namespace(origin=tmp_path / "x"))
+    run.main(["--check-build"])
+    assert f"[{mark}] NCCL" in capsys.readouterr().out

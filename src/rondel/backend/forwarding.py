@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from rondel.agreement import reports
 from rondel.backend import calls
 from rondel.backend.work import FINISHED, Batch
 from rondel.compat import nccl
@@ -38,7 +39,7 @@ class Enqueued(dist.Work):
 
     def __init__(self, engine: Engine, call: Call, work: Any, outputs: Tensors, future: Any) -> None:
         super().__init__()
-        self._engine, self._title, self._work = engine, call.title, work
+        self._engine, self._key, self._kind, self._work = engine, call.key, call.spec[0], work
         self._outputs, self._future = outputs, future
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -53,7 +54,7 @@ class Enqueued(dist.Work):
         self._engine.check_gpu()
         if timeout and not self._work.is_completed():
             raise HorovodInternalError(
-                f"{self._title} did not finish within {timeout.total_seconds():g} s. "
+                f"{reports.title(self._key, self._kind)} did not finish within {timeout.total_seconds():g} s. "
                 "It goes on, and can be waited for again."
             )
         return bool(self._work.wait())
@@ -72,7 +73,9 @@ class Enqueued(dist.Work):
         return list(self._outputs)
 
     def get_future(self) -> Future[Any]:
-        return self._future or self._work.get_future()
+        future, outputs = self._future or self._work.get_future(), list(self._outputs)
+        # NCCL may have been given views. DDP's allreduce is spared the callback.
+        return future if self._future or self._kind == "allreduce" else future.then(lambda _: outputs)
 
     def get_future_result(self) -> Future[Any]:
         return self._work.get_future_result()
@@ -141,8 +144,6 @@ class Forwarder:
         if copied:
             future = Future[Any](devices=list({output.device for output in outputs}))
             future.set_result(list(outputs))
-        elif call.spec[0] != "allreduce":  # NCCL may have been given views
-            future = work.get_future().then(lambda _: list(outputs))
         return self._batch.add(Enqueued(self._group.engine, call, work, outputs, future))
 
     def _sources(self, inputs: Tensors, outputs: Tensors) -> Tensors:

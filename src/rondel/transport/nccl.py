@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import queue
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -72,8 +73,10 @@ class Communicator:
         self, group: Any, store: JobStore, device: torch.device, launched: Callable[[dist.Work], None]
     ) -> None:
         self.group, self.device, self._launched = group, device, launched
-        self._ending: threading.Thread | None = None
-        self._once = threading.Lock()
+        # Started now, since Python 3.12 starts no thread once the script has ended.
+        self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._ending = threading.Thread(target=lambda: self._orders.get()(), name="rondel-nccl", daemon=True)
+        self._ending.start()
         # The destructor joins torch's threads, which after an error, or in a forked child, may never end.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((group, store)))
 
@@ -98,12 +101,9 @@ class Communicator:
 
         Only the first of these happens: a shutdown that waits for a dead peer holds a lock that abort needs.
         """
-        with self._once:
-            if not self._ending:
-                end = self.group.shutdown if flush else self.group.abort
-                self._ending = threading.Thread(target=end, name="rondel-nccl", daemon=True)
-                self._ending.start()
-            return self._ending
+        if self._orders.empty():
+            self._orders.put(self.group.shutdown if flush else self.group.abort)
+        return self._ending
 
 
 class Communicators:
