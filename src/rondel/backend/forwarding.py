@@ -54,8 +54,8 @@ class Enqueued(dist.Work):
         self._engine.check_gpu()
         if timeout and not self._work.is_completed():
             raise HorovodInternalError(
-                f"{reports.title(self._key, self._kind)} did not finish within {timeout.total_seconds():g} s. "
-                "It goes on, and can be waited for again."
+                f"{reports.title(self._key, self._kind)} did not finish within "
+                f"{timeout.total_seconds():g} s. It goes on, and can be waited for again."
             )
         return bool(self._work.wait())
 
