@@ -14,7 +14,7 @@ import time
 from multiprocessing.connection import Client, Listener
 
 WAYS = {"Gloo": "gloo", "adopted": "rondel", "named": "rondel", "ceiling": None}  # with what must run it
-TURNS, STEPS = 25, 6  # the first step of a turn is not counted
+TURNS, STEPS = 20, 6  # the first step of a turn is not counted
 
 
 def train(way, folder, link):
@@ -41,7 +41,7 @@ def train(way, folder, link):
         folder, per_device_train_batch_size=2, max_steps=(TURNS + 1) * STEPS, **quiet
     )
     Trainer(model, arguments, train_dataset=samples, callbacks=[Turns()]).train()
-    assert (dist.group.WORLD.name() if dist.is_initialized() else None) == WAYS[way]
+    assert (dist.group.WORLD.name() if arguments.world_size == 2 else None) == WAYS[way]
     link.send(sum(parameter.double().sum().item() for parameter in model.parameters()))
 
 

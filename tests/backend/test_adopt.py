@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 
 from rondel.bootstrap import torch_variables
 
@@ -32,6 +34,38 @@ def test_groups_run_on_rondel_under_the_names_that_they_asked_for():
 def test_without_the_flag_a_job_stays_on_gloo_and_is_told_once():
     lines, errors = run(SCRIPT, "gloo")
     assert lines == ["gloo on gloo, gloo on gloo, gloo on gloo: 1.5"] and errors.count(HINT) == 1
+
+
+@pytest.mark.parametrize("gpus", ["nccl", "shared gpu"])
+def test_an_adopted_nccl_group_trains_on_cuda_tensors(ranks, gpus):
+    def train():
+        device = torch.device("cuda", torch.cuda.current_device())
+        dist.init_process_group("nccl", device_id=device)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(device))
+        model(torch.tensor([dist.get_rank() + 1.0], device=device)).backward()
+        dist.all_reduce(total := torch.ones(1, device=device), group=dist.new_group())
+        dist.all_reduce(on_cpu := torch.ones(1))
+        dist.barrier(device_ids=[device.index])
+        names = dist.get_backend(), dist.group.WORLD.name()
+        dist.destroy_process_group()
+        return *names, round(model.module.weight.grad.item(), 5), total.item(), on_cpu.item()
+
+    def adopted():
+        from rondel.backend import start
+        from rondel.compat import adoption
+
+        c10d, handlers = (
+            dist.distributed_c10d,
+            sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers,
+        )
+        torchs = c10d._new_process_group_helper, handlers["env"]
+        adoption.adopt(start.rendezvous)
+        try:
+            return train()
+        finally:  # other tests share these ranks
+            c10d._new_process_group_helper, handlers["env"] = torchs
+
+    assert ranks(3, gpus).run(adopted) == [("nccl", "rondel", 2, 3, 3)] * 3
 
 
 def added(monkeypatch, variables):
