@@ -14,7 +14,9 @@ import time
 from multiprocessing.connection import Client, Listener
 
 WAYS = {"Gloo": "gloo", "adopted": "rondel", "named": "rondel", "ceiling": None}  # with what must run it
-TURNS, STEPS = 20, 6  # the first step of a turn is not counted
+TURNS, STEPS = 14, 4  # the first step of a turn is not counted
+# Whether glibc returns freed tensors to the kernel depends on a process's past. Have all jobs keep them.
+KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 def train(way, folder, link):
@@ -51,7 +53,7 @@ def start(way, folder, stack):
     env |= {"RONDEL_ADOPT": str(int(way == "adopted")), "ACCELERATE_USE_CPU": str(way != "ceiling")}
     listener = stack.enter_context(Listener(f"{folder}/{way}.socket"))
     command = [sys.executable, "-m", "rondel", "run", "-np", "2", __file__, way, folder]
-    stack.enter_context(subprocess.Popen(command, env=env, stdout=sys.stderr))
+    stack.enter_context(subprocess.Popen(command, env=env | KEEP_MEMORY, stdout=sys.stderr))
     return [stack.enter_context(listener.accept()) for _ in range(2)]
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from pathlib import Path
 
 from rondel.bench import display, options
@@ -66,6 +67,7 @@ def main(argv: list[str]) -> int:
 
 def _measure(args: argparse.Namespace) -> display.Report | None:
     """The report, on rank 0."""
+    os.environ.pop("RONDEL_ADOPT", None)  # before torch loads, or "Gloo" would be rondel too
     from rondel.bench.runner import Runner
 
     runner = Runner(args.rounds, args.device)
