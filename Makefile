@@ -40,6 +40,7 @@ bench: venv
 	python benchmarks/data.py
 	python benchmarks/recovery.py
 	python benchmarks/commit.py
+	python benchmarks/sharded_memory.py
 
 soak: venv
 	python benchmarks/soak.py

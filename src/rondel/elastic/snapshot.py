@@ -27,6 +27,7 @@ _PLAIN = frozenset((type(None), bool, int, float, str))
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+_TRAITS = attrgetter("dtype", "shape", "device")
 DTYPES = {dtype_name(kind): kind for kind in vars(torch).values() if type(kind) is torch.dtype}
 
 
@@ -110,6 +111,7 @@ class Snapshot:
     """
 
     reserved = False  # by the checkpoint writer, so not to be overwritten
+    _layouts: list[Any] | None = None  # of the tensors that were last copied
     placements: dict[str, list[Any]] | None = None  # None if nothing is sharded
 
     def __init__(self, tree: Any = None, tensors: list[Tensor] | None = None, placements: Any = None) -> None:
@@ -126,6 +128,9 @@ class Snapshot:
 
     def take(self, value: Any, keep: Callable[[Any], Any]) -> None:
         """Copy `value` into the memory of the last copy: allocating would cost more than copying."""
+        if type(value) in _PLAIN and not (self.tensors or self.opaque or self.sharded):
+            self.tree = value
+            return
         sources: list[Tensor] = []
         opaque, sharded, partitioned = [], dict[str, Any](), False
 
@@ -140,9 +145,14 @@ class Snapshot:
             if (tag := _TAGS.get(kind)) in _SEQUENCES:
                 return [tag, [describe(item, (*path, index)) for index, item in enumerate(value)]]
             if tag:
-                items = [describe(item, (*path, key)) for key, item in value.items()]
-                versions = describe(getattr(value, MODULE_VERSIONS, None), path)
-                return [tag, [describe(key, path) for key in value], items, versions]
+                keys, items = list(value), list(value.values())
+                if not _PLAIN.issuperset(map(type, items)):
+                    items = [describe(item, (*path, key)) for key, item in value.items()]
+                if (versions := getattr(value, MODULE_VERSIONS, None)) is not None:
+                    versions = describe(versions, path)
+                if not _PLAIN.issuperset(map(type, keys)):
+                    keys = [describe(key, path) for key in keys]
+                return [tag, keys, items, versions]
             if codec := _codec(value):
                 tag, simplify, _ = codec
                 return [tag, describe(simplify(value), path)]
@@ -161,7 +171,9 @@ class Snapshot:
 
         tree, old = describe(value, ()), iter(self.tensors)
         with torch.no_grad():
-            tensors = [_buffer_for(source, next(old, None)) for source in sources]
+            tensors, layouts = self.tensors, [*map(_TRAITS, sources), *map(Tensor.stride, sources)]
+            if layouts != self._layouts:
+                tensors = [_buffer_for(source, next(old, None)) for source in sources]
             if sources:
                 copy_all(tensors, sources)
             self.shards = {key: _copy_shard(shard, self.shards.get(key)) for key, shard in sharded.items()}
@@ -170,7 +182,7 @@ class Snapshot:
             self.placements = {
                 key: _placements(key, each) for key, each in sharded.items() if is_dtensor(each)
             }
-        self.tree, self.tensors, self.opaque = tree, tensors, opaque
+        self.tree, self.tensors, self.opaque, self._layouts = tree, tensors, opaque, layouts
 
     @torch.inference_mode(False)  # or the tensors could not be trained or changed later
     def value(
