@@ -68,9 +68,8 @@ def main() -> None:
                 command = [*run, *python, os.path.abspath(__file__), "--rank"]
                 outputs = [subprocess.check_output(command, text=True) for _ in range(2)]
             commit, resume = (float(output.rpartition(":")[2]) for output in outputs)
-            print(
-                f"{size:5} {12 * LAYERS * WIDTH * (WIDTH + 1) / size / 1e6:9.0f} {commit:10.0f} {resume:10.0f}"
-            )
+            shard = 12 * LAYERS * WIDTH * (WIDTH + 1) / size / 1e6  # with the two moments of Adam
+            print(f"{size:5} {shard:9.0f} {commit:10.0f} {resume:10.0f}")
 
 
 if __name__ == "__main__":

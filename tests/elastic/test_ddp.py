@@ -90,6 +90,8 @@ def test_ddp_goes_on_without_ranks_lost_in_a_step_and_in_a_commit(launcher, pyth
         if BACKEND != "rondel":  # as RONDEL_ADOPT=1 does when torch is imported
             import rondel.backend.start, rondel.compat.adoption
             rondel.compat.adoption.adopt(rondel.backend.start.rendezvous)
+        else:  # both APIs share the job
+            hvd.init()
         set_up = lambda: None
         def disturb(step):
             if step == 3 and worker == 0:

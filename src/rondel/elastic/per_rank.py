@@ -60,9 +60,6 @@ class OwnValues:
         self._prepared = False
         self.save()
 
-    def objects(self) -> list[Any]:
-        return [self._namespace[name] for name in self._resize]
-
     def _current(self, name: str) -> Any:
         value = self._namespace[name]
         return value.state_dict() if in_place.has_state_dict(value) else value
