@@ -15,7 +15,7 @@ from pathlib import Path
 from hosts import CORES, links
 
 PARTS = ("speed", "accuracy")
-ROUND, OVERLAP = 32, 8
+ROUND, OVERLAP = 32, 4
 STEPS, SCORED_AT = 640, (32, 64, 128, 192, 288, 384, 512, 640)
 TURN = 3  # steps, for a way that has no rounds
 LIMIT, DDP = "no communication", "DDP on Gloo"
@@ -67,7 +67,7 @@ def ways(groups):
         found["DDP, 1 MB buckets", index] = partial(ddp, group, megabytes=1)
         found["DDP, fp16 hook", index] = partial(ddp, group, hook=fp16)
         found["DDP, fp16 hook, 1 MB buckets", index] = partial(ddp, group, hook=fp16, megabytes=1)
-        # In one bucket: with more, the hook's calls can reach Gloo in another order on each rank, which aborts.
+        # In one bucket: with the default ones, this hook aborted the job on Gloo.
         found["DDP, PowerSGD", index] = partial(
             ddp, group, hook=powerSGD_hook.powerSGD_hook, state=low_rank, megabytes=100
         )
@@ -84,14 +84,20 @@ def ways(groups):
 
 
 class Run:
-    def __init__(self, runner, name, way, task, seed=0, **options):
+    def __init__(self, runner, name, way, task, seed=0, tuned=False):
         import torch
 
         import learning
+        import rondel.cpu
 
         torch.manual_seed(seed)
         self.runner, self.name, self.loss, self.model = runner, name, learning.loss, task.model()
-        plain = task.optimizer(self.model.parameters(), **options)
+        plain = task.optimizer(self.model.parameters())
+        if tuned:  # only so that scoring takes less time
+            example = task.data("train")[0][: task.batch]
+            rondel.cpu.optimize(
+                self.model, plain, example, choice=["keep_memory", "onednn_linear", "fused_optimizer"]
+            )
         self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(plain, STEPS)
         self.forward, self.optimizer = way(self.model, plain)
         self.batches = learning.batches(task, seed, runner.rank, runner.size)
@@ -155,7 +161,7 @@ def accuracy(runner, results, task_name, seeds, *names):
     task, found = learning.TASKS[task_name], ways([runner.gloo])
     for seed in json.loads(seeds):
         for name in names or SCORED:
-            run, curve = Run(runner, name, found[name, 0], task, seed, fused=True), []
+            run, curve = Run(runner, name, found[name, 0], task, seed, tuned=True), []
             for done, step in zip((0, *SCORED_AT), SCORED_AT, strict=False):
                 run.train(step - done)
                 if step == STEPS:
