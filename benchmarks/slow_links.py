@@ -161,6 +161,9 @@ def accuracy(runner, results, task_name, seeds, *names):
     task, found = learning.TASKS[task_name], ways([runner.gloo])
     for seed in json.loads(seeds):
         for name in names or SCORED:
+            scores = results["scores"].setdefault(task_name, {}).setdefault(name, {})
+            if str(seed) in scores:
+                continue
             run, curve = Run(runner, name, found[name, 0], task, seed, tuned=True), []
             for done, step in zip((0, *SCORED_AT), SCORED_AT, strict=False):
                 run.train(step - done)
@@ -168,7 +171,7 @@ def accuracy(runner, results, task_name, seeds, *names):
                     run.finish()
                 if runner.rank == 0 and (task_name == "MLP" or step == STEPS):
                     curve.append(learning.evaluate(task, run.model))
-            results["scores"].setdefault(task_name, {}).setdefault(name, {})[str(seed)] = curve
+            scores[str(seed)] = curve
             yield
 
 
@@ -278,7 +281,7 @@ def main():
     parser.add_argument("--tasks", nargs="+", default=["MLP", "CNN", "transformer"], help="what is scored")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="of weights and batches")
     parser.add_argument("--ways", nargs="+", default=[], help="only these, named as in the tables")
-    parser.add_argument("--results", type=Path, default="slow-links.json", help="each run adds to this file")
+    parser.add_argument("--results", type=Path, default="slow-links.json", help="scores that it has are kept")
     parser.add_argument("--plot", type=Path, help="draw the MLP's accuracy against time there")
     args = parser.parse_args()
     if args.parts:
