@@ -299,3 +299,19 @@ def test_bad_arguments_and_states_are_refused(ranks):
             run.optimizer.load_state_dict(saved)
 
     ranks(2, "hosts").run(body)
+
+
+def test_a_stored_state_of_version_1_goes_on_as_it_did(ranks):
+    """Two hosts' states from step 9, with an exchange under way, and their weights at step 14."""
+
+    def body(stored):
+        run = Run(compression=INT8, overlap=2)
+        for name in ("model", "optimizer", "scheduler"):
+            getattr(run, name).load_state_dict(stored["ranks"][hvd.rank()][name])
+        run.train(9, 14)
+        return run.finish()
+
+    stored = torch.load(Path(__file__).with_name("local_steps_v1.pt"))
+    assert stored["ranks"][1]["optimizer"]["local_steps"]["int8"]["errors"]
+    for got in ranks(2, "hosts").run(body, stored):
+        assert_close(got, stored["end"], rtol=0, atol=0.002)

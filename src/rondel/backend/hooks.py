@@ -28,9 +28,7 @@ class Int8State:
                 'Int8State takes a DistributedDataParallel on the backend "rondel". '
                 'Call dist.init_process_group("rondel"), and pass the wrapped model.'
             )
-        self._subgroup = (
-            None if group is dist.group.WORLD else group
-        )  # an elastic job gets new default groups
+        self._subgroup = None if group is dist.group.WORLD else group  # so that the model still pickles
         self._params: list[Tensor] = [*model.parameters()]
         self._feedback = int8.Feedback()
 
