@@ -77,6 +77,9 @@ def ways(groups):
         ("rondel, fp16", 0): partial(horovod, hvd.Compression.fp16),
         ("rondel, int8", 0): partial(horovod, int8),
         ("DDP on rondel, int8 hook", 0): partial(ddp, None, hook=int8_hook, state=Int8State),
+        ("DDP on rondel, int8 hook, 1 MB buckets", 0): partial(
+            ddp, None, hook=int8_hook, state=Int8State, megabytes=1
+        ),
         ("rondel, local steps", 0): local,
         ("rondel, local steps, int8", 0): partial(local, compression=int8),
         ("rondel, local steps, int8, overlap", 0): partial(local, compression=int8, overlap=OVERLAP),

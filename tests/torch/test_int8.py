@@ -65,7 +65,9 @@ def operands(rank):
 def test_an_allreduce_of_any_shapes_and_types_is_close_and_the_same_on_all_ranks(on_hosts):
     def body(device):
         tensors = [each.to(device) for each in operands(hvd.rank())]
-        sums = hvd.grouped_allreduce(tensors, op=hvd.Sum, prescale_factor=0.5, compression=INT8)
+        with torch.inference_mode():
+            copies = [*map(torch.clone, tensors)]
+            sums = hvd.grouped_allreduce(copies, op=hvd.Sum, prescale_factor=0.5, compression=INT8)
         return [each.cpu() for each in [*sums, hvd.allreduce(tensors[0], compression=INT8)]]
 
     results = on_hosts(body)
@@ -238,6 +240,18 @@ def test_a_rollback_repeats_to_the_bit_and_a_sync_leaves_each_rank_its_own_error
             return found
 
     assert_same_bits([weights for found in ranks(4, "hosts").run(body) for weights in found])
+
+
+def test_a_parameter_that_sits_out_keeps_its_errors_and_no_more_memory(ranks):
+    def body():
+        with training("hvd", "cpu") as (model, forward, optimizer, _):
+            train(forward, optimizer, "cpu", 1)
+            before = optimizer.state_dict()["int8"]["errors"][1].clone()
+            train(lambda _: model.parts[0].sum(), optimizer, "cpu", 2)
+            after = optimizer.state_dict()["int8"]["errors"][1]
+            assert before.any() and after.equal(before) and after.untyped_storage().nbytes() == after.nbytes
+
+    ranks(2, "hosts").run(body)
 
 
 def test_a_state_of_another_model_or_a_later_release_is_refused(ranks):

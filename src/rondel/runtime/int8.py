@@ -15,6 +15,8 @@ from rondel.runtime.call import Call
 from rondel.runtime.group import Group
 from rondel.runtime.reductions import Op
 from rondel.transport import int8
+from rondel.transport.interface import Reduction
+from rondel.transport.pair import Pair
 
 _VERSION = 1
 
@@ -44,6 +46,23 @@ def check(op: Op) -> None:
         raise ValueError(f"Compression.int8 needs op=hvd.Average or op=hvd.Sum, not {op.name}.")
 
 
+@torch.inference_mode(False)  # the errors go into state dicts
+def _joined(sources: Sequence[Tensor], carried: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """Their sums in whole blocks of float32, and each one's place there, which its rounding errors take."""
+    reals = [*map(_real, sources)]
+    values = reals[0].new_zeros((sum(map(int8.block_count, reals)), int8.BLOCK), dtype=torch.float32)
+    copy_all(places := int8.places(values, reals), reals)
+    if carried:
+        add_all(places, list(carried))
+    return values, places
+
+
+def _decode(rows: Tensor, targets: Sequence[Tensor], how: Reduction) -> Tensor:
+    """Returns whether the sums are finite."""
+    int8.decode(rows, how.prescale * how.postscale / how.divisor, [*map(_real, targets)])
+    return int8.scales(rows).amax().isfinite() if rows.numel() else rows.new_ones((), dtype=torch.bool)
+
+
 def allreduce(
     group: Group,
     name: str | None,
@@ -55,18 +74,13 @@ def allreduce(
     """For floats on one device, in a group that `crosses_hosts`. The `carried` errors are added to them."""
     options, described = {**op.options(), "compression": "int8"}, tuple(map(layouts.describe, sources))
     reductions.check(op, sources)
-    reals, results, how = [*map(_real, sources)], [*map(_real, targets)], op.reduction(group.size)
     connect = partial(group.routes.find, device=sources[0].device, owner=group.owner)
 
     @torch.inference_mode()
     def perform(_: Notes) -> _Rounding:
-        values = reals[0].new_zeros((sum(map(int8.block_count, reals)), int8.BLOCK), dtype=torch.float32)
-        copy_all(errors := int8.places(values, reals), reals)
-        if carried:
-            add_all(errors, list(carried))
+        values, errors = _joined(sources, carried)
         rows = int8.exchange(values, _hosts(group), group.engine.rank, connect)
-        int8.decode(rows, how.prescale * how.postscale / how.divisor, results)
-        return _Rounding(errors, int8.scales(rows).isfinite().all())
+        return _Rounding(errors, _decode(rows, targets, op.reduction(group.size)))
 
     return group.call("allreduce", name, perform, options, described)
 
@@ -76,6 +90,7 @@ class Feedback:
 
     def __init__(self) -> None:
         self._errors: dict[Tensor, Tensor] = {}
+        self._kept: set[Tensor] = set()  # the parameters of the last `keep`
         self._pending: dict[Tensor, tuple[Tensor, Tensor]] = {}  # the latest error, and its call's `finite`
 
     def allreduce(
@@ -92,27 +107,36 @@ class Feedback:
         move = call.perform
 
         def perform(notes: Notes) -> Sequence[Tensor]:
-            errors, finite = move(notes)
-            self._pending.update(zip(params, [(error, finite) for error in errors], strict=True))
+            self._note(params, move(notes))
             return targets
 
         call.perform = perform
         return call
 
-    @torch.inference_mode()
+    def _note(self, params: Sequence[Tensor], rounding: _Rounding) -> None:
+        self._pending.update(
+            zip(params, [(error, rounding.finite) for error in rounding.errors], strict=True)
+        )
+
+    @torch.inference_mode(False)
     def keep(self, params: Sequence[Tensor]) -> None:
         """The latest sums of these parameters are a step's gradients, so carry their errors on.
 
         Those of a step with an overflow are dropped: GradScaler skips it, and they may be huge.
         """
         pending, self._pending = self._pending, {}
-        for device in {param.device for param in params if param in pending}:
-            used = [param for param in params if param in pending and param.device == device]
+        if not (params := [param for param in params if param in pending]):
+            return
+        for param in self._kept.difference(params):  # its errors are a view, which holds a whole bucket
+            self._errors[param] = self._errors[param].clone()
+        self._kept = set(params)
+        for device in {param.device for param in params}:
+            used = [param for param in params if param.device == device]
             errors, flags = zip(*[pending[param] for param in used], strict=True)
-            copy_all(kept := [*map(self._error, used)], errors)
+            self._errors.update(zip(used, errors, strict=True))
             finite = torch.stack([*set(flags)]).all()
             if not (finite.is_cpu and finite):  # to ask a GPU would make the host wait
-                multiply_all(kept, finite)
+                multiply_all(errors, finite)
             for tensor in {*errors, *flags} if finite.is_cuda else ():  # made on rondel's own stream
                 tensor.record_stream(torch.cuda.current_stream(device))
 
@@ -140,4 +164,24 @@ class Feedback:
             if index >= len(params) or error.shape != _real(params[index]).shape:
                 raise ValueError(f"this int8 state is of another model: parameter {index} does not match.")
             errors[params[index]] = error.to(params[index].device, copy=True)
-        self._errors, self._pending = errors, {}
+        self._errors, self._kept, self._pending = errors, set(), {}
+
+
+class Swap:
+    """`Feedback.allreduce` between two ranks, with the same result. It travels while the caller computes."""
+
+    waited = 0.0
+
+    @torch.inference_mode()
+    def __init__(
+        self, feedback: Feedback, pair: Pair, me: int, params: Sequence[Tensor], sources: Sequence[Tensor]
+    ) -> None:
+        values, self._errors = _joined(sources, [*map(feedback._error, params)])
+        self._rows, self._note = int8.room(values, 2, len(values)), partial(feedback._note, params)
+        int8.encode_(values, self._rows[me])
+        self.wait = self.close = pair.start_swap(self._rows[me].view(-1), self._rows[1 - me].view(-1))
+
+    @torch.inference_mode()
+    def finish(self, _: Sequence[Tensor], targets: Sequence[Tensor], how: Reduction) -> None:
+        self.wait()
+        self._note(_Rounding(self._errors, _decode(self._rows, targets, how)))

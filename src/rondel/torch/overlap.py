@@ -51,7 +51,7 @@ class _Bucket:
     held: list[tuple[Tensor, GradState, Tensor, int]] = field(default_factory=list)  # with grad and version
     spares: list[Tensor] = field(default_factory=list)
     name: str = ""
-    swap: "Swap | None" = None  # between two ranks, the call only starts this
+    swap: "Swap | int8.Swap | None" = None  # between two ranks, the call only starts this
 
     def intact(self) -> bool:
         return all([p.grad is grad and autograd.version(grad) == was for p, _, grad, was in self.held])
@@ -97,19 +97,23 @@ class Buckets:
             copy_all(spares, sources)
             sources = spares
         bucket.name = f"gradients {self._gradients.name} {zlib.crc32(repr(bucket.indices).encode()):08x}"
-        swappable = False
-        if (feedback := self._gradients.feedback) and int8.crosses_hosts(group):
-            params = [param for param, _, _, _ in bucket.held]
+        params, swappable = [param for param, _, _, _ in bucket.held], group.size == 2 and sources[0].is_cpu
+        feedback = self._gradients.feedback
+        if feedback and not int8.crosses_hosts(group):
+            feedback = None
+        if feedback:
             call = feedback.allreduce(group, bucket.name, params, sources, spares, self._op)
         else:
             call = collectives.allreduce(group, bucket.name, sources, spares, self._op)
-            swappable = group.size == 2 and sources[0].is_cpu
         move = call.perform
 
         def perform(notes: Notes) -> Notes:
             if swappable and len(notes) == 2 and layouts.alike([note[:-1] for note in distinct(notes)]):
                 pair = group.transport(sources[0].device)
-                bucket.swap = pair.start_sum(sources) if isinstance(pair, Pair) else None
+                if isinstance(pair, Pair) and feedback:
+                    bucket.swap = int8.Swap(feedback, pair, group.index, params, sources)
+                elif isinstance(pair, Pair):
+                    bucket.swap = pair.start_sum(sources)
             if not bucket.swap:
                 move(notes)
             return mapped(lambda note: note[-1], notes)

@@ -42,7 +42,7 @@ def _codes(blocks: Tensor) -> Tensor:
     return blocks.view(torch.int8)[..., _SCALE_BYTES:]
 
 
-def _room(like: Tensor, *shape: int) -> Tensor:
+def room(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty((*shape, _BLOCK_BYTES), dtype=torch.uint8)
 
 
@@ -96,7 +96,7 @@ def exchange(
         inner.reducescatter(parts, parts[place], Reduction("sum"))
         for part in parts[:place] + parts[place + 1 :]:
             part.zero_()
-    rows = _room(values, 2 if len(hosts) == 2 else 1, len(values))
+    rows = room(values, 2 if len(hosts) == 2 else 1, len(values))
     by_row = [*map(slices, rows)]
     if len(parts[place]):
         lane, host = connect(tuple([host[place] for host in hosts])), hosts.index(local)
@@ -114,7 +114,7 @@ def _sum_in_shares(lane: Transport, hosts: int, me: int, values: Tensor, blocks:
     """Each host sums one share and rounds it again, so it sends under 2 bytes a value at any size."""
     encode_(values, blocks)
     shares, errors = blocks.tensor_split(hosts), values.tensor_split(hosts)[me]
-    received, total = _room(values, hosts, len(errors)), torch.empty_like(errors)
+    received, total = room(values, hosts, len(errors)), torch.empty_like(errors)
     lane.alltoall(shares, received.unbind(), shares[0].nbytes)
     decode(received, 1.0, [total])
     encode_(errors.add_(total), shares[me])

@@ -38,6 +38,10 @@ class Pair:
         """Begin an allreduce that goes on in the background, unless there is no kernel for it."""
         return self._start(sources) if self._start and sources[0].is_floating_point() else None
 
+    def start_swap(self, outbox: Tensor, inbox: Tensor) -> Finish:
+        """Begin to exchange two flat arrays in the background."""
+        return self._swap(outbox, inbox)
+
     def allreduce(self, sources: Sequence[Tensor], targets: Sequence[Tensor], how: Reduction) -> None:
         short = how.op == "sum" and sum([source.nbytes for source in sources]) <= _ROUND_BYTES
         if short and (swap := self.start_sum(sources)):
