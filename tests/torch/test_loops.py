@@ -887,15 +887,16 @@ def test_random_loops_give_the_weights_of_one_process(ranks, transport):
 
 
 # The seeds of irregular loops that may raise, and of those that warn. A change must not add any.
-RAISING = [8, 10, 13, 14, 21, 23, 25, 28, 29, 39, 40, 48, 50, 53, 54, 57, 58, 59, 60, 63, 65, 66, 68, 71, 72]
-RAISING += [73, 74, 76, 79, 83, 85, 87, 89, 91, 92, 98]
-WARNING = [12, 31, 44, 51, 99]
+RAISING = [8, 10, 13, 14, 21, 23, 29, 39, 40, 48, 50, 53, 54, 57, 58, 60, 65, 66, 68, 71, 72, 73, 74, 76, 79]
+RAISING += [83, 85, 87, 89, 91, 92, 98]
+WARNING = [12, 31, 44, 51, 99, 349]
 # Under Sum, `p.grad = p.grad + own` cannot be told from `p.grad = own`. These do the former, and only warn.
-ADDING_TO_A_SUM = [12, 51, 99]
+ADDING_TO_A_SUM = [12, 51, 99, 349]
 
 
 def test_irregular_loops_give_the_gradients_and_weights_of_one_process_or_say_why_not(ranks, transport):
-    for seed in range(100 if transport == "shm" else 12):
+    # The last three announce two passes, which reach different layers.
+    for seed in [*range(100 if transport == "shm" else 12), 166, 294, 349]:
         print("seed", seed)
         results, warned, errors = zip(*ranks(3, transport).run(outcome, irregular_loop, 3, seed), strict=True)
         if any(errors):

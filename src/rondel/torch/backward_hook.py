@@ -16,6 +16,7 @@ that is the step's only agreement (steady.py).
 """
 
 import weakref
+from collections import Counter
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -43,6 +44,7 @@ class _Offer(NamedTuple):
     known: int
     counts: tuple[int, bool]  # zero_grad calls since the last step, and whether the pass found no gradient
     site: int
+    patchy: bool  # see Gradients.patchy; such passes may not be one step's, so the reduction keeps backups
     waiting: bool  # whether the rank has its result, and only waits for those that returned first
     # The rest is by optimizer. Presences include those that are not due here, since they may be elsewhere.
     outlines: dict[str, int | None]
@@ -89,7 +91,7 @@ class BackwardHook:
         if not (group := self.gradients.options.process_set._group) or group.size == 1:
             return None
         own = _Offer(
-            _NEW, self.counts, autograd.main_thread_site(), False, {}, {}, {}, {}, {}, tuple(opening)
+            _NEW, self.counts, autograd.main_thread_site(), False, False, {}, {}, {}, {}, {}, tuple(opening)
         )
         call = group.call("backward", None, note=tuple(own))
         call.optional, call.limit = True, _PATIENCE_SECONDS
@@ -210,8 +212,7 @@ def _negotiate(group: Group, hooks: dict[str, BackwardHook], due: list[BackwardH
             waiting = False
             continue
         _reduce(group, hooks, offers, agreed=False)
-        waiting = _in_doubt(everyone) and own.standing > min(each.standing for each in everyone)
-        if not waiting:
+        if not (waiting := _in_doubt(everyone) and not _likeliest_private(own, offers)):
             return
 
 
@@ -223,6 +224,7 @@ def _meet(
         max([hook.known() for hook in due]),
         max([hook.counts for hook in due]),
         due[0].site,
+        any([hook.gradients.patchy() for hook in due]),
         waiting,
         {hook.gradients.name: hook.gradients.outline() for hook in due},
         {hook.gradients.name: hook.gradients.digest() for hook in due},
@@ -233,7 +235,7 @@ def _meet(
 
     def perform(notes: Notes) -> Notes | None:
         offers = mapped(_Offer._make, notes)
-        alike = all([note[:6] == own[:6] for note in distinct(notes)])  # up to the digests
+        alike = all([note[:7] == own[:7] for note in distinct(notes)])  # up to the digests
         if waiting or not alike or len(notes) < group.size or None in own.outlines.values():
             for hook in hooks.values():
                 if hook.buckets:
@@ -251,11 +253,11 @@ def _meet(
 
 def _reduce(group: Group, hooks: dict[str, BackwardHook], offers: Notes, agreed: bool) -> None:
     everyone = [*distinct(offers)]
-    doubt = not agreed and _in_doubt(everyone)
+    doubt, patchy = not agreed and _in_doubt(everyone), any([each.patchy for each in everyone])
     for name, hook in _wanted(hooks, everyone).items():
         deliver = hook.buckets.agreed(mapped(partial(_claim, name), offers)) if hook.buckets else None
         # Before the first step no position is known. A GPU has no memory to spare for that doubt.
-        backup = doubt or (not hook.stepped and hook.gradients.params[0].is_cpu)
+        backup = doubt or ((patchy or not hook.stepped) and hook.gradients.params[0].is_cpu)
         presences = listed(mapped(partial(_presence, name), offers))
         hook.gradients.reduce(group, presences, backup, doubt and not hook.counts[1], deliver, agreed)
 
@@ -278,6 +280,12 @@ def _in_doubt(offers: list[_Offer]) -> bool:
     return len({(each.standing, each.site) for each in offers}) > 1 and any(
         each.known != _KNOWN for each in offers
     )
+
+
+def _likeliest_private(own: _Offer, offers: Notes) -> bool:
+    """Of passes with the same standing, that is the one whose line the fewest ranks share."""
+    ranks = Counter((each.standing, each.site) for each in listed(offers))
+    return (own.standing, ranks[own.standing, own.site]) == min((key[0], n) for key, n in ranks.items())
 
 
 def _is_private(own: _Offer, offers: list[_Offer]) -> bool:

@@ -40,6 +40,7 @@ class GradState:
         self._param: Callable[[], Any] = weakref.ref(param)
         self._grad: Callable[[], Tensor | None] = lambda: None  # as a pass or a reduction last left it
         self._version = -1
+        self.passes = 0  # that have reached it in this step
         self._prehook: RemovableHandle | None = None
         self.reset()
 
@@ -71,6 +72,7 @@ class GradState:
     def end_step(self, by_hand: bool) -> None:
         """`by_hand` tells that the step had no backward pass, so the next may write through `.data`."""
         self.reset(self.share, grad := self._param().grad if self.reduced else None)
+        self.passes = 0
         if by_hand and self.share != 1 and grad is not None:
             self._expected = self._checksum(grad)
 
@@ -192,7 +194,7 @@ class GradState:
             if listener := reference():
                 listener.on_gradient(param, self)
         self._grad, self._version = weakref.ref(grad), autograd.version(grad)
-        self.reduced, self.local = False, True
+        self.reduced, self.local, self.passes = False, True, self.passes + 1
 
 
 _states = WeakIdKeyDictionary()

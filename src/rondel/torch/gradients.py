@@ -155,6 +155,10 @@ class Gradients:
         """Whether the pass that has just ended completes these gradients."""
         return self.passes >= self.options.passes and any(state.local for state in self.states)
 
+    def patchy(self) -> bool:
+        """Whether no parameter has been reached by as many passes as were announced."""
+        return self.options.passes > 1 and all(state.passes < self.options.passes for state in self.states)
+
     def digest(self) -> int:
         """If all ranks have the same one, they have done the same to their reduced gradients."""
         return hash(tuple([(index, each.checksum) for index, each in self._records(True).items()]))
