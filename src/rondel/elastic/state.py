@@ -13,7 +13,6 @@ from rondel.elastic.checkpointer import Checkpointer
 from rondel.elastic.per_rank import OwnValues
 from rondel.elastic.snapshot import ByRank, DoubleBuffer, Snapshot, by_reference, set_pickled_state
 from rondel.errors import HostsUpdatedInterrupt
-from rondel.runtime import job
 from rondel.text.messages import say_once
 
 _REMOVED, _ADDED = 1, 2  # the bits of `update_res`
@@ -78,12 +77,6 @@ class State:
         self.save()
 
     def _save_commit(self) -> int:
-        # Calls run ahead of the GPU, and one that fails leaves garbage on all ranks. That must not replace
-        # the last commit, which an elastic job would roll back to.
-        if job.current:
-            job.current.engine.settle()
-            if elastic_client.is_worker():
-                world.exchange(None, "settled")
         self._save_on_all_ranks()
         self._commits += 1
         return self._commits

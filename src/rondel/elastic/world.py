@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rondel.agreement.notes import Notes
-from rondel.bootstrap import placement
+from rondel.bootstrap import elastic_client, placement
 from rondel.compat import dynamo
 from rondel.runtime import doors, job, objects
 
@@ -15,7 +15,10 @@ from rondel.runtime import doors, job, objects
 def current() -> job.Job:
     doors.join_postponed()
     if not job.current:
-        raise ValueError('Horovod has not been initialized; use hvd.init(), or init_process_group("rondel").')
+        raise ValueError(
+            'Horovod has not been initialized; use hvd.init(), or init_process_group("rondel"). '
+            'A script that asks for "nccl" or "gloo" needs `rondel run --adopt`.'
+        )
     return job.current
 
 
@@ -42,10 +45,13 @@ def exchange(note: Any, name: str) -> Notes:
 
 
 def settle() -> None:
-    """Collective. Raise unless all ranks' GPU calls have worked: an abort leaves garbage on peers too."""
+    """Collective. Raise unless all ranks' GPU calls have worked.
+
+    An abort leaves garbage on peers too, which must not replace the last commit.
+    """
     if joined := job.current:
         joined.engine.settle()
-        if joined.routes.may_run_ahead:
+        if joined.routes.may_run_ahead or elastic_client.is_worker():
             exchange(None, "GPU calls")
 
 
