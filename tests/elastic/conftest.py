@@ -1,9 +1,14 @@
+import functools
 import json
+import os
+import subprocess
+import sys
 import textwrap
 
 import pytest
 
 from launch.conftest import launcher  # noqa: F401
+from ranks import Pools, Ranks
 
 # Scripts report with `tell`. `once(name)` is true for the first caller of all, over all starts.
 PRELUDE = """
@@ -19,6 +24,22 @@ def once(name):
     except FileExistsError:
         return False
 """
+
+
+@pytest.fixture(scope="module")
+def warm_ranks(python):
+    """Like `ranks`, but forked from `python`: each of those would take seconds to import FSDP."""
+
+    def launch(size, command, env, **options):
+        run = [sys.executable, "-m", "rondel", "run", "-np", str(size), *python, *command[1:]]
+        return subprocess.Popen(run, env={**os.environ, **env}, stdin=subprocess.DEVNULL, **options)
+
+    class WarmPools(Pools):
+        def _start(self, size, transport):
+            return Ranks(size, functools.partial(launch, size), {"RONDEL_TRANSPORT": transport})
+
+    with WarmPools() as pools:
+        yield pools.get
 
 
 @pytest.fixture

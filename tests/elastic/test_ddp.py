@@ -1,6 +1,7 @@
 """Elastic jobs that use torch.distributed, under the real launcher."""
 
 import itertools
+import os
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,9 @@ import simulated_gpu
 DATA = """
     import torch.distributed as dist
     import rondel
-    DEVICE = "cpu"
+    DEVICE, MEETING = "cpu", {}
+    BY_FILE = {"rank": int(os.environ.get("RANK", 0)), "world_size": int(os.environ.get("WORLD_SIZE", 1))}
+    BY_FILE["init_method"] = f"file://{os.getcwd()}/store"
     def network(seed):
         torch.manual_seed(seed)
         return torch.nn.Sequential(torch.nn.Linear(2, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1)).double()
@@ -22,16 +25,19 @@ DATA = """
         return (model(inputs) - inputs.prod(1, keepdim=True)).square().mean()
 """
 TRAIN = """
-    dist.init_process_group(BACKEND)
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+    dist.init_process_group(BACKEND, **MEETING)
     worker, first_group, hooked = int(os.environ["RONDEL_WORKER"]), dist.group.WORLD, []
     module = network(worker).to(DEVICE)
-    model = torch.nn.parallel.DistributedDataParallel(module, bucket_cap_mb=1e-5, **OPTIONS)
+    model = torch.nn.parallel.DistributedDataParallel(module, **{"bucket_cap_mb": 1e-5} | OPTIONS)
     everyone = dist.new_group()
-    def hook(group, bucket):
-        hooked.append(group.size())
-        return default_hooks.allreduce_hook(group, bucket)
-    if HOOK:
-        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+    def hook(given, bucket):
+        hooked.append(first_group.size())
+        reduce = powerSGD_hook.powerSGD_hook if HOOK == "PowerSGD" else default_hooks.allreduce_hook
+        return reduce(given, bucket)
+    if HOOK == "PowerSGD":  # at a rank that loses nothing
+        model.register_comm_hook(powerSGD_hook.PowerSGDState(None, 2, 2, min_compression_rate=0), hook)
+    elif HOOK:
         model.register_comm_hook(first_group, hook)
     optimizer = torch.optim.Adam(model.parameters(), 0.1)
     own = rondel.elastic.PerRank([])
@@ -65,7 +71,7 @@ TRAIN = """
 
 
 def undisturbed(steps=8):
-    names = {"torch": torch}
+    names = {"torch": torch, "os": os}
     exec("if True:" + DATA, names)
     with torch.random.fork_rng():
         model = names["network"](0)
@@ -90,8 +96,9 @@ def test_ddp_goes_on_without_ranks_lost_in_a_step_and_in_a_commit(launcher, pyth
         if BACKEND != "rondel":  # as RONDEL_ADOPT=1 does when torch is imported
             import rondel.backend.start, rondel.compat.adoption
             rondel.compat.adoption.adopt(rondel.backend.start.rendezvous)
-        else:  # both APIs share the job
+        else:  # both APIs share the job, and torch has a store of its own
             hvd.init()
+            MEETING = BY_FILE
         set_up = lambda: None
         def disturb(step):
             if step == 3 and worker == 0:
@@ -156,9 +163,14 @@ SLOW = """
 """
 
 
-def test_ddp_trains_on_while_a_new_worker_sets_up_and_then_takes_it_in(launcher, python, script, told):
-    options = """
-        BACKEND, HOOK, OPTIONS = "rondel", True, {"find_unused_parameters": True}
+@pytest.mark.parametrize(
+    "how",
+    ["True, {'find_unused_parameters': True}", "'PowerSGD', {'bucket_cap_mb': 25}"],
+    ids=["unused parameters", "PowerSGD"],
+)
+def test_ddp_trains_on_while_a_new_worker_sets_up_and_then_takes_it_in(launcher, python, script, told, how):
+    options = f"""
+        BACKEND, HOOK, OPTIONS = "rondel", {how}
         def dist_all(value):
             time.sleep(0.01)
             dist.all_reduce(flag := torch.tensor(int(value)), dist.ReduceOp.MIN)
@@ -202,6 +214,29 @@ def test_horovod_trains_on_while_a_new_worker_sets_up_and_gives_it_reshaped_buff
     places, shares, models = zip(*told(launcher.run(*flags, *python, script(SLOW, body))), strict=True)
     assert places == ([0, 2, 0], [1, 2, 1], [2, 3, 2]) and sorted(itertools.chain(*shares)) == list(range(6))
     assert models[0] == models[2] and (models[2]["0.max_val"], models[2]["seen"]) == ([5, 7, 9], [0, 1, 2, 3])
+
+
+def test_a_new_worker_that_could_not_set_up_alone_is_refused_and_the_job_goes_on(launcher, python, script):
+    body = """
+        if os.environ["RONDEL_WORKER"] == "1":
+            try:
+                dist.init_process_group("rondel", store=dist.HashStore(), rank=1, world_size=2)
+            except rondel.errors.StartError as error:
+                Path("refused").write_text(str(error))
+                raise
+        dist.init_process_group("rondel", **BY_FILE)
+        @rondel.elastic.run
+        def train(state):
+            Path("next").write_text("localhost:2")
+            Path("next").rename("hosts")
+            while not Path("refused").exists() or not Path("refused").read_text():
+                state.commit()
+                time.sleep(0.01)
+        train(rondel.elastic.TorchState())
+    """
+    (launcher.directory / "hosts").write_text("localhost:1")
+    result = launcher.run("-np", 1, "--host-discovery-script", "cat hosts", *python, script(DATA, body))
+    assert not result.returncode and "with no init_method" in (launcher.directory / "refused").read_text()
 
 
 def test_a_group_of_some_ranks_says_that_it_has_not_survived_a_reset(launcher, python, script):

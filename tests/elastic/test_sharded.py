@@ -16,7 +16,11 @@ import rondel.cli
 from rondel.elastic import CheckpointError, PerRank, TorchState, folder, load, run
 
 FOLDER_1 = Path(__file__).with_name("folder-1.ckpt")
-KINDS = "fsdp", "hsdp", "zero"
+
+
+@pytest.fixture
+def ranks(warm_ranks):
+    return warm_ranks
 
 
 def network():
@@ -206,6 +210,16 @@ def test_one_ranks_value_is_not_given_to_the_others_by_mistake(ranks, tmp_path):
         pickle.dumps({"inside": PerRank(1)})
 
 
+def test_the_first_fsdp_is_refused_since_its_shards_look_like_whole_tensors(ranks):
+    def body():
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        with job(""), pytest.raises(TypeError, match=r"Use torch\.distributed\.fsdp\.fully_shard"):
+            TorchState(FullyShardedDataParallel(network(), device_id=torch.device("cpu")))
+
+    ranks(2).run(body)
+
+
 def test_format_1_of_a_folder_opens():
     """Three steps of `train_to` with FSDP2 on two ranks, with the values of `count`."""
     values = load(FOLDER_1)
@@ -245,6 +259,10 @@ def test_the_command_lists_and_exports_both_kinds_of_checkpoint(tmp_path, capsys
     )
     assert "It holds model, optimizer" in command(tmp_path, "--export", tmp_path / "x", "--only", "net")[1]
     assert command(tmp_path / "none") == (1, f"rondel: {tmp_path}/none does not exist.\n")
+    assert "not a checkpoint of rondel" in command(tmp_path / "all.pt")[1]
+    for target in tmp_path / "commit-000000007.ckpt", tmp_path, tmp_path / "none/x.pt":
+        with pytest.raises(SystemExit, match="2"):
+            command(tmp_path, "--export", target)
 
 
 def test_an_elastic_fsdp_job_starts_again_from_disk_when_ranks_go_or_come_and_saves_on_a_signal(

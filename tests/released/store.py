@@ -65,6 +65,30 @@ def values():
     yield "errors", [*(kind("why") for kind in kinds), HostsUpdatedInterrupt(True)]
 
 
+def write_checkpoint():
+    """Two steps of three, with dropout. The weights after the third are in checkpoint_weights.pt."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(1, 4), nn.Dropout(), nn.Linear(4, 1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters()))
+    loader = data.Loader(torch.arange(12.0)[:, None], batch_size=2)
+    torch.manual_seed(hvd.rank())
+
+    @hvd.elastic.run
+    def train(state):
+        for batch in loader:
+            trained(model, optimizer, batch)
+            state.step += 1
+            if state.step == 2:
+                state.commit()
+
+    os.environ["RONDEL_CHECKPOINT_DIR"] = "checkpoints"
+    train(hvd.elastic.TorchState(model, optimizer, loader=loader, step=0))
+    del os.environ["RONDEL_CHECKPOINT_DIR"]
+    if hvd.rank() == 0:
+        os.remove("checkpoints/lock")
+        torch.save(model.state_dict(), "checkpoint_weights.pt")
+
+
 def write_data():
     np.save("rows.npy", np.arange(6).reshape(3, 2))
     writer = TFRecordWriter("shard.tfrecord")
@@ -91,6 +115,7 @@ def datasets():
 if __name__ == "__main__":
     hvd.init()
     os.chdir(sys.argv[1])
+    write_checkpoint()
     for name, value in (*models(), *values()):
         if hvd.rank() == 0:
             torch.save(value, f"{name}.pt")

@@ -1,7 +1,10 @@
 """What a release has stored still opens whole. `store.py` has written the files, with that release."""
 
+import os
 import pickle
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -107,6 +110,29 @@ def test_a_torch_state_rolls_back_and_commits(ranks, release):
         return state.model.weight.item(), state.sampler.epoch
 
     assert ranks(2).run(work, release / "torch_state.pt") == [(0.5, 2)] * 2
+
+
+def test_a_job_resumes_from_its_checkpoint_to_the_same_weights(ranks, release, tmp_path):
+    def work(directory):
+        model = nn.Sequential(nn.Linear(1, 4), nn.Dropout(), nn.Linear(4, 1))
+        optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters()))
+        loader = data.Loader(torch.arange(12.0)[:, None], batch_size=2)
+
+        @hvd.elastic.run
+        def train(state):
+            (batch,) = [*loader]
+            model(batch).square().sum().backward()
+            optimizer.step()
+
+        state = hvd.elastic.TorchState(model, optimizer, loader=loader, step=0)
+        state._state_number = 1  # as in a new process
+        with mock.patch.dict(os.environ, RONDEL_CHECKPOINT_DIR=str(directory)):
+            train(state)
+        return model.state_dict()
+
+    assert rondel.elastic.load(release / "checkpoints")["step"] == 2
+    for got in ranks(2).run(work, shutil.copytree(release / "checkpoints", tmp_path / "saved")):
+        torch.testing.assert_close(got, load(release / "checkpoint_weights.pt"))
 
 
 def test_options_and_errors_are_todays_classes(release):

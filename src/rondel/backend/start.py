@@ -53,7 +53,6 @@ def rendezvous(url: str) -> tuple[dist.Store, int, int] | None:
     if place.launcher in ("torchrun", "env") or (spawned and "MASTER_ADDR" in os.environ):
         return None
     if elastic_client.is_worker() and not spawned:
-        reset.watch_wrappers()
         # A late worker is a job of its own until it trains, so that nobody waits for it to set up.
         return _meet(0, 1) if elastic_client.is_late() else _meet_next_round()
     return _meet(rank, size)
@@ -133,6 +132,10 @@ _world: _World | None = None
 def create(options: Any, pg_options: Any) -> ProcessGroupRondel:
     global _world
     name, ranks = options.group_id, options.global_ranks_in_group
+    if elastic_client.is_worker():
+        reset.watch_wrappers()
+        if not job.current and not multiprocessing.parent_process() and elastic_client.is_late():
+            raise StartError("to join a running job, call init_process_group with no init_method or store.")
     _world = _world or _World(options.store, options.group_rank, options.group_size, ranks)
     group, close = _world.open(name, ranks, options.timeout.total_seconds())
     return ProcessGroupRondel(group, name, close, pg_options)

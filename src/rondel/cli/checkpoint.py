@@ -23,7 +23,7 @@ def main(argv: list[str]) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("path", help="a job's --checkpoint-dir, or one checkpoint in it")
-    parser.add_argument("--export", metavar="FILE", type=Path, help="write a file for torch.load")
+    parser.add_argument("--export", metavar="FILE", type=_target, help="write a file for torch.load")
     parser.add_argument("--only", metavar="NAME", help="export one value of the state, such as `model`")
     args = parser.parse_args(argv)
     if args.only and not args.export:
@@ -35,6 +35,15 @@ def main(argv: list[str]) -> int:
     except (CheckpointError, OSError, ValueError) as error:
         say(str(error))
         return 1
+
+
+def _target(given: str) -> Path:
+    path = Path(given).resolve()
+    if not (path.is_file() if path.exists() else path.parent.is_dir()):
+        raise argparse.ArgumentTypeError(f"{given} is not a plain file in a directory that exists")
+    if path.match("commit-*.ckpt"):
+        raise argparse.ArgumentTypeError(f"{given} is a checkpoint's name. Use another, such as state.pt")
+    return path
 
 
 def _list(given: str) -> int:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 from torch.nn.parallel import DistributedDataParallel
 
 _world: Any = dist.distributed_c10d._world
@@ -26,6 +27,12 @@ def renumber(kept: list[Any], store: dist.Store, size: int, named: int) -> None:
     _world.group_count = named
 
 
+def _start_over(state: PowerSGDState) -> None:
+    """It remembers by bucket, and all ranks must count its steps and draw its numbers alike."""
+    state.iter, state.error_dict, state.p_memory_dict, state.q_memory_dict = 0, {}, {}, {}
+    state.rng.seed(0)
+
+
 def rebuild_reducer(ddp: DistributedDataParallel) -> None:
     """As it was when new: with no pass under way, and with the buckets that a new worker has."""
     wrapper: Any = ddp
@@ -38,6 +45,8 @@ def rebuild_reducer(ddp: DistributedDataParallel) -> None:
     wrapper.require_forward_param_sync = True
     hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
     for function, state in hooks:
+        if isinstance(state, PowerSGDState):
+            _start_over(state)
         wrapper.register_comm_hook(state, function)
     if hook.startswith("BuiltinCommHookType."):
         wrapper._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, hook.partition(".")[2]))

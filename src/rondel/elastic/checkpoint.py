@@ -127,11 +127,13 @@ def _read_tensor(file: Any, dtype: str, shape: list[int], stride: list[int]) -> 
 
 def read(path: Path) -> Checkpoint:
     with path.open("rb") as file:
+        if not _MAGIC.startswith(os.pread(file.fileno(), len(_MAGIC), 0)):
+            raise CorruptCheckpoint(f"{path} is damaged, or is not a checkpoint of rondel.")
         if not _checksum_matches(file):
             raise CorruptCheckpoint(f"{path} is damaged: its checksum is wrong.")
         file.seek(0)
-        magic, version, length = _START.unpack(file.read(_START.size))
-        if magic == _MAGIC and version > VERSION:
+        _, version, length = _START.unpack(file.read(_START.size))
+        if version > VERSION:
             raise CheckpointError(
                 f"{path} has format {version}, and this rondel reads {VERSION}. Upgrade it."
             )

@@ -11,7 +11,6 @@ The ranks write into a folder of another name, and leave a receipt each. The las
 import functools
 import json
 import os
-import pickle
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -61,15 +60,14 @@ def write(folder: Path, part: Part, flawed: set[str]) -> set[str] | None:
         files[_COMMON] = Checkpoint(part.commit, part.values, [None] * part.size)
     for name, contents in files.items():
         checkpoint.write_new(folder / name, contents)
-    written, names = None, set(files)
+    names = set(files)
     if sharded := any(snapshot.sharded for snapshot in part.values.values()):
         tensors = {
             f"{name}{key}": shard for name, each in part.values.items() for key, shard in each.shards.items()
         }
-        written, shard_files = shards().write(folder, part.rank, tensors)
-        names |= shard_files
-    receipt = {name: _checksum(folder / name) for name in names}, sorted(flawed), written
-    (draft := folder / f"{part.rank}.draft").write_bytes(pickle.dumps(receipt))
+        names |= shards().write(folder, part.rank, tensors)
+    receipt = {name: _checksum(folder / name) for name in names}, sorted(flawed)
+    (draft := folder / f"{part.rank}.draft").write_text(json.dumps(receipt))
     draft.rename(draft.with_suffix(".receipt"))
     try:
         if len(receipts := [*folder.glob("*.receipt")]) < part.size:
@@ -78,24 +76,19 @@ def write(folder: Path, part: Part, flawed: set[str]) -> set[str] | None:
     except (FileExistsError, FileNotFoundError):  # another rank has finished at the same moment
         return None
     with manifest:
-        found = []
+        checksums: dict[str, int] = {}
         for path in receipts:
-            with path.open("rb") as file:
-                found.append(shards().Unpickler(file).load() if sharded else _PlainUnpickler(file).load())
+            their_checksums, their_flaws = json.loads(path.read_text())
+            checksums.update(their_checksums)
+            flawed = flawed.union(their_flaws)
             path.unlink()
-        checksums = {name: checksum for theirs, _, _ in found for name, checksum in theirs.items()}
         if sharded:
-            shards().write_index(folder, [written for _, _, written in found])
+            shards().write_index(folder, part.size)
             checksums[_INDEX] = _checksum(folder / _INDEX)
         json.dump({"version": VERSION, "size": part.size, "files": checksums}, manifest)
         manifest.flush()
         os.fsync(manifest.fileno())
-    return {name for _, theirs, _ in found for name in theirs}
-
-
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError(f"a receipt may not name {module}.{name}")
+    return flawed
 
 
 def is_one(path: Path) -> bool:

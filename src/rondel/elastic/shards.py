@@ -5,7 +5,7 @@ Its planner and writer are driven here without collectives, so that each rank ca
 
 import io
 import pickle
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,6 @@ from torch.distributed.tensor import empty as empty_dtensor
 from rondel.compat.serialization import is_checkpoint_record
 from rondel.elastic.checkpoint import CheckpointError
 
-Written = tuple[dcp.SavePlan, list[Any]]  # what one rank has written, and where in its file
-
 
 def _is_ours(value: Any) -> bool:
     """Of the ranks that hold the same shard, the first writes it. An empty shard is left out."""
@@ -35,21 +33,25 @@ def _is_ours(value: Any) -> bool:
     return first and bool(value.to_local().numel() or not value.numel())
 
 
-def write(folder: Path, rank: int, shards: Mapping[str, Any]) -> tuple[Written, set[str]]:
-    """Also returns the names of the files."""
+def write(folder: Path, rank: int, shards: Mapping[str, Any]) -> set[str]:
+    """Returns the names of the files. What they hold is noted for `write_index`."""
     planner, writer = dcp.DefaultSavePlanner(flatten_state_dict=False), dcp.FileSystemWriter(folder)
     planner.set_up_planner({key: value for key, value in shards.items() if _is_ours(value)})
     plans = [dcp.SavePlan([])] * rank + [planner.create_local_plan()]  # a plan's position names its file
     results = writer.write_data(writer.prepare_global_plan(plans)[rank], planner).wait()
-    return (plans[rank], results), {result.storage_data.relative_path for result in results}
+    (folder / f"{rank}.plan").write_bytes(pickle.dumps((plans[rank], results)))
+    return {result.storage_data.relative_path for result in results}
 
 
-def write_index(folder: Path, written: Iterable[Written]) -> None:
-    plans, results = zip(*written, strict=True)
+def write_index(folder: Path, size: int) -> None:
+    notes = [folder / f"{rank}.plan" for rank in range(size)]
+    plans, results = zip(*map(_unpickle, notes), strict=True)
     dcp.FileSystemWriter(folder).finish(create_default_global_save_plan(list(plans))[1], list(results))
+    for path in notes:
+        path.unlink()
 
 
-class Unpickler(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
     """torch's index is a pickle. This reads its records, and nothing else."""
 
     def find_class(self, module: str, name: str) -> Any:
@@ -60,10 +62,9 @@ class Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class _Reader(dcp.FileSystemReader):
-    def read_metadata(self, *_: Any, **__: Any) -> Any:
-        with Path(self.path, ".metadata").open("rb") as file:
-            return Unpickler(file).load()
+def _unpickle(path: Path) -> Any:
+    with path.open("rb") as file:
+        return _Unpickler(file).load()
 
 
 class _Planner(dcp.DefaultLoadPlanner):
@@ -74,8 +75,8 @@ class _Planner(dcp.DefaultLoadPlanner):
 @torch.inference_mode(False)
 def read(folder: Path, target: Callable[[str, torch.Size, torch.dtype], Tensor | None]) -> dict[str, Any]:
     """Fill the tensor that `target` gives for each key, unless it is None. Only local shards are read."""
-    reader, planner = _Reader(folder), _Planner(flatten_state_dict=False)
-    index, found = reader.read_metadata(), dict[str, Any]()
+    reader, planner = dcp.FileSystemReader(folder), _Planner(flatten_state_dict=False)
+    index, found = _unpickle(folder / ".metadata"), dict[str, Any]()
     for key, entry in index.state_dict_metadata.items():
         if not isinstance(entry, dcp.TensorStorageMetadata):
             found[key] = None

@@ -1,6 +1,7 @@
 """TorchState, and the handlers that save, restore and sync each kind of object in it."""
 
 import copy
+import sys
 from typing import Any
 
 import torch
@@ -23,6 +24,12 @@ __all__ += ["get_handler_registry", "set_handler_registry"]
 
 def _has_shards(value: Any) -> bool:
     return any(map(is_dtensor, tree_leaves(value)))
+
+
+def _has_flat_shards(module: Any) -> bool:
+    """Those of the first FSDP, which are plain tensors."""
+    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())  # a slow import
+    return isinstance(module, fsdp) and module.sharding_strategy.name != "NO_SHARD"
 
 
 class StateHandler:
@@ -103,6 +110,14 @@ class _GradientHandler(_DictHandler):
 
 
 class ModelStateHandler(_GradientHandler):
+    def __init__(self, value: Any) -> None:
+        if isinstance(value, torch.nn.Module) and any(map(_has_flat_shards, value.modules())):
+            raise TypeError(
+                "a state cannot hold a FullyShardedDataParallel, since all ranks would get rank 0's shard "
+                "of its optimizer. Use torch.distributed.fsdp.fully_shard."
+            )
+        super().__init__(value)
+
     def restore(self) -> None:
         self.value.zero_grad()
         self._load_all(self._double_buffer.get())
