@@ -146,8 +146,8 @@ def accuracy(args):
         for name, values in ("x", images), ("y", labels):
             np.save(f"{folder}/{name}.npy", values[labels.argsort(kind="stable")])
         dataset = NpyDataset({name: f"{folder}/{name}.npy" for name in "xy"})
-        orders = {"shuffle=True": {}, "blocks, as they come": {"shuffle": "blocks"}}
-        for size, window in (16, 256), (16, 64), (16, 16), (256, 64), (256, 16), (256, 4):
+        orders = {"shuffle=True": {}}
+        for size, window in (16, 64), (16, 16), (256, 64), (256, 16), (256, 4):
             orders[f"{window} runs of {size}"] = {"shuffle": "blocks", "block_size": size, "window": window}
         for name, options in orders.items():
             scores = [train(Loader(dataset, BATCH, seed=n, **options), test, n) for n in range(args.rounds)]

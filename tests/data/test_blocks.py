@@ -64,7 +64,7 @@ def test_each_host_reads_about_its_share_of_the_runs(total, size, hosts):
 def test_a_batch_mixes_a_file_that_is_sorted_by_class_and_each_epoch_is_new():
     first, second = (np.array(steps_of(102_400, 256, 1, Blocks(50, 256), epoch=n))[:, 0] for n in range(2))
     counts = np.array([np.bincount(batch // 10_240, minlength=10) for batch in first])
-    assert counts.std() < 1.2 * (256 * 0.1 * 0.9) ** 0.5  # that of a full shuffle
+    assert np.abs(counts - 25.6).max() < 2  # in a full shuffle, a count has a standard deviation of 4.8
     assert len(set(first[0]) & set(second[0])) < 10
     assert np.mean(np.abs(np.diff(first, axis=0)) == 1) < 0.1  # runs are not read in order
 

@@ -122,12 +122,18 @@ class RowGroups:
 
 @isolated
 def test_hugging_face_and_parquet(tmp_path):
-    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HOME=str(tmp_path / "home"))
+    os.environ.update(
+        HF_HUB_OFFLINE="1",
+        HF_DATASETS_OFFLINE="1",
+        HF_HUB_DISABLE_TELEMETRY="1",
+        HF_HOME=str(tmp_path / "home"),
+    )
     import datasets
     import pyarrow as pa
     import pyarrow.parquet as pq
     from datasets.distributed import split_dataset_by_node
 
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # 5 s at the end of each shuffled Parquet stream
     files = [str(tmp_path / f"{number}.parquet") for number in range(4)]
     for file, numbers in zip(files, np.split(np.arange(70), [30, 35, 62]), strict=True):
         pq.write_table(pa.table({"n": numbers}), file, row_group_size=6)

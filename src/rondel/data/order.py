@@ -64,41 +64,47 @@ def permute(positions: Any, length: int, rounds: tuple[int, ...]) -> Any:
     return indices
 
 
+def _permute_by(places: np.ndarray, owners: np.ndarray, length: int, rounds: tuple[int, ...]) -> np.ndarray:
+    """One shuffle of `range(length)`, which each owner rotates by an amount of its own."""
+    turns = _hash(owners.astype(np.uint32), rounds[2]) >> 4
+    return (permute(places, length, rounds) + turns) % max(length, 1)
+
+
 class Blocks(NamedTuple):
     """A shuffle that reads runs of `size` neighbouring samples, from `window` places at a time.
 
-    The dataset is rotated, and cut into runs. The runs are shuffled, and so are the samples within each. The
-    result is cut into `window` lanes of equal length, and positions are dealt to the lanes in turn. A lane
-    starts in the middle of a run, so lanes go on to their next runs at different times.
+    The dataset is rotated, and cut into `window` equal lanes. Each lane is cut into runs. A lane's runs are
+    shuffled, and so are the samples of each run. Positions are dealt to the lanes in turn. So every stretch
+    of an epoch draws evenly on the whole file, however that is sorted.
     """
 
     size: int
     window: int
 
-    def _places(self, positions: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """The place of each position's run among the shuffled runs, and its own place in that run."""
-        depths, lanes = np.divmod(positions, self.window)
+    def runs(
+        self, positions: np.ndarray, length: int, rounds: tuple[int, ...]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The first index and the size of each position's run, which may wrap around the dataset's end."""
+        depths, turns = np.divmod(positions, self.window)
         each, extra = divmod(length, self.window)
-        return np.divmod(lanes * each + np.minimum(lanes, extra) + depths, self.size)
-
-    def _runs(self, slots: np.ndarray, length: int, rounds: tuple[int, ...]) -> np.ndarray:
-        """Where each run starts. A last, short run keeps its place."""
-        runs, whole = slots.copy(), slots < length // self.size
-        runs[whole] = permute(slots[whole], length // self.size, rounds)
-        return runs * self.size + (rounds[0] << 30 ^ rounds[1]) % length
-
-    def starts(self, positions: np.ndarray, length: int, rounds: tuple[int, ...]) -> np.ndarray:
-        """The first index of each position's run. A run may wrap around the end of the dataset."""
-        return self._runs(self._places(positions, length)[0], length, rounds) % length
+        whole, rest = divmod(each, self.size)
+        lanes, slots = permute(turns, self.window, rounds), depths // self.size
+        starts, sizes = np.full_like(positions, whole * self.size), np.full_like(positions, rest)
+        inside = slots < whole  # a lane's last, short run keeps its place
+        starts[inside] = _permute_by(slots[inside], lanes[inside], whole, rounds) * self.size
+        sizes[inside] = self.size
+        last = depths == each  # the first `extra` lanes have one sample more
+        lanes[last], starts[last], sizes[last] = permute(turns[last], extra, rounds), each, 1
+        rotation = (rounds[0] << 30 ^ rounds[1]) % length
+        return (rotation + lanes * each + np.minimum(lanes, extra) + starts) % length, sizes
 
     def permute(self, positions: np.ndarray, length: int, rounds: tuple[int, ...]) -> np.ndarray:
-        slots, places = self._places(positions, length)
-        whole = slots < length // self.size
-        # All runs share one shuffle, which each rotates by an amount of its own.
-        turns = _hash(slots[whole].astype(np.uint32), rounds[2]) >> 4
-        places[whole] = (permute(places[whole], self.size, rounds[::-1]) + turns) % self.size
-        places[~whole] = permute(places[~whole], length % self.size, rounds[::-1])
-        return (self._runs(slots, length, rounds) + places) % length
+        starts, sizes = self.runs(positions, length, rounds)
+        places = positions // self.window % self.size
+        for size in {self.size, length // self.window % self.size} - {0, 1}:
+            chosen = sizes == size
+            starts[chosen] += _permute_by(places[chosen], starts[chosen], size, rounds[::-1])
+        return starts % length
 
     def by_lane(self, steps: range, length: int) -> np.ndarray:
         """The positions of each step, sorted so that a rank's part comes from the same lanes at every step.

@@ -6,7 +6,7 @@ there and the next, so a host holds two windows at most.
 
 import mmap
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import chain
 from typing import Any
 
@@ -26,6 +26,7 @@ _RUNS_A_TASK = 8
 _SPARSEST = 16  # for a Subset with fewer than one sample in this many, single reads are faster
 _DONE = mmap.MADV_DONTNEED  # unmaps the pages, which makes them the first that the kernel takes back
 
+Run = tuple[int, int]  # its first sample, and the one after its last
 Span = tuple[FileDataset, int, int]
 
 
@@ -59,26 +60,23 @@ class ReadAhead:
         self._reader, self._plan, self._blocks, self._epoch = reader, plan, blocks, epoch
         self._loading = (mmap.MADV_WILLNEED, MADV_POPULATE_READ)[: 1 + mapping]
         self._threads = ThreadPoolExecutor(_THREADS, "rondel-read-ahead")
-        self._runs: dict[int, tuple[list[Span], Future[None]]] = {}  # by first sample
+        self._runs: dict[Run, tuple[list[Span], Future[None]]] = {}
         self._lanes: np.ndarray | None = None
         self._until = 0
 
-    def _starts(self, lanes: np.ndarray, first: int, last: int) -> list[int]:
+    def _between(self, lanes: np.ndarray, first: int, last: int) -> list[Run]:
         """The runs that `lanes` read between two positions, soonest first, on into the next epoch."""
         (size, window), length = self._blocks, self._plan.length
-        ends = (length - 1 - lanes) // window  # each lane's last depth, or -1 if it is empty
-        starts = []
+        runs = list[Run]()
         for epoch, offset in (self._epoch, 0), (self._epoch + 1, length):
-            if last >= offset:
-                low, high = max(first - offset, 0) // window, min(last - offset, length) // window
-                depths = np.minimum(np.append(np.arange(low, high, size), high)[:, None], ends)
-                positions = (depths * window + lanes)[depths >= 0]
-                starts += self._blocks.starts(positions, length, keys(self._plan.seed, epoch)).tolist()
-        return list(dict.fromkeys(starts))
+            low, high = max(first - offset, 0) // window, min((last - offset) // window + 1, length // window)
+            positions = (np.arange(low // size * size, high, size)[:, None] * window + lanes).ravel()
+            starts, sizes = self._blocks.runs(positions, length, keys(self._plan.seed, epoch))
+            runs += zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+        return runs
 
-    def _spans_of(self, start: int) -> list[Span]:
+    def _spans_of(self, start: int, stop: int) -> list[Span]:
         length, spans = self._plan.length, list[Span]()
-        stop = start + min(self._blocks.size, length)
         for first, end in (start, min(stop, length)), (0, stop - length):
             if first < end:
                 low, high = self._reader.stored_at(np.array([first, end - 1])).tolist()
@@ -95,20 +93,18 @@ class ReadAhead:
             enough = steps[: 8 + 8 * self._blocks.window // steps.step]
             self._lanes = np.unique(plan.positions(enough) % self._blocks.window)
         window = self._blocks.size * self._blocks.window
-        self._until = position + max(window // 8, steps.step)
-        wanted = self._starts(self._lanes, position, position + max(window, 4 * steps.step))
-        done = [span for start in self._runs.keys() - wanted for span in self._runs.pop(start)[0]]
+        self._until = (position // window + 1) * window - steps.step + 1  # a step that enters the next window
+        wanted = self._between(self._lanes, position, position + max(window, 4 * steps.step))
+        done = [span for run in self._runs.keys() - wanted for span in self._runs.pop(run)[0]]
         self._threads.submit(_advise, done, _DONE)
-        new = [start for start in wanted if start not in self._runs]
+        new = [run for run in wanted if run not in self._runs]
         for at in range(0, len(new), _RUNS_A_TASK):
-            spans = {start: self._spans_of(start) for start in new[at : at + _RUNS_A_TASK]}
+            spans = {run: self._spans_of(*run) for run in new[at : at + _RUNS_A_TASK]}
             task = self._threads.submit(_advise, list(chain(*spans.values())), *self._loading)
-            self._runs |= {start: (each, task) for start, each in spans.items()}
-        if (
-            MADV_POPULATE_READ in self._loading
-        ):  # overtaking the threads would break their reads into small ones
-            for start in self._starts(self._lanes, position, self._until):
-                self._runs[start][1].exception()  # a damaged file is reported at its batch
+            self._runs |= {run: (each, task) for run, each in spans.items()}
+        if MADV_POPULATE_READ in self._loading:  # overtaking the threads would break up their reads
+            # Errors stay in the tasks: a damaged file is reported at its batch.
+            wait({self._runs[run][1] for run in self._between(self._lanes, position, position + steps.step)})
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

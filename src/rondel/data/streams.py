@@ -22,8 +22,10 @@ _HEAD = 32  # samples by which the ranks' streams are compared
 def _head(stream: Any, options: Options, plan: EpochPlan, epoch: int, count: int = _HEAD) -> int:
     """A checksum of the stream's first samples. A forked copy reads them, and leaves the stream as it is."""
 
+    samples = SeededIterator(stream, Seeder([]), first_seed(plan, epoch))
+
     def read(_: Turn) -> int:
-        return checksum(SeededIterator(stream, Seeder([]), first_seed(plan, epoch)).take(count))
+        return checksum(samples.take(count))
 
     workers = Workers(read, WorkerInfo.all(1, stream, plan.seed, 0), options, plan.rank)
     with closing(workers):
