@@ -35,23 +35,11 @@ def put(key):
 
 CHANGES = {
     "attribute": lambda: (int, 0, lambda dataset: setattr(dataset, "held", 1)),
-    "list": lambda: (sum, [0, 0], put(1)),
-    "key": lambda: (min, {0: None}, lambda dataset: dataset.held.update({1: dataset.held.pop(0)})),
-    "set": lambda: (len, set(), lambda dataset: dataset.held.add(5)),
-    "array": lambda: (np.sum, np.zeros(4, int)[::2], put(1)),
-    "bytearray": lambda: (sum, bytearray(2), put(1)),
-    "tensor": lambda: (torch.sum, torch.zeros(3).bfloat16(), lambda dataset: dataset.held.data[1:2].fill_(1)),
-    "long list": lambda: (lambda held: held[-1], [0] * 200_000, put(-1)),
-    "large array": lambda: (lambda held: held[-1], np.zeros(65 << 20, np.uint8), put(-1)),
+    "array": lambda: (np.sum, np.zeros(4, int), put(1)),
     "shared value": lambda: (
         lambda held: held.value,
         multiprocessing.Value("i"),
         lambda dataset: setattr(dataset.held, "value", 1),
-    ),
-    "extension type": lambda: (
-        lambda held: int(held.state["state"]["state"] != np.random.PCG64(0).state["state"]["state"]),
-        np.random.PCG64(0),
-        lambda dataset: dataset.held.advance(1),
     ),
 }
 
@@ -75,25 +63,51 @@ def test_a_change_outside_the_dataset_is_seen(monkeypatch, write):
     assert epoch(loader) == [3, 3]
     rows.transform = None
     assert epoch(loader) == [0, 0]
+    rows.transform = lambda row: row + 5
+    assert epoch(loader) == [5, 5]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("options", [{"shuffle": False}, {"shuffle": "blocks"}, {"persistent_workers": True}])
-def test_a_subsets_new_indices_are_used(workers, options):
-    loader = Loader(subset := Subset(range(10), [0, 1, 2]), 2, num_workers=workers, **options)
+@pytest.mark.parametrize("options", [{"shuffle": False}, {"shuffle": "blocks"}, {"sampler": range(3)}])
+def test_a_subsets_new_indices_are_used(write, workers, options):
+    subset = Subset(NpyDataset(write.npy("a.npy", np.arange(10))), range(3))
+    loader = Loader(subset, 2, num_workers=workers, **options)
     assert sorted(epoch(loader)) == [0, 1, 2]
     subset.indices = [3, 4, 5]
     assert sorted(epoch(loader)) == [3, 4, 5]
     subset.indices[0] = 9
     assert sorted(epoch(loader)) == [4, 5, 9]
+    subset.indices = range(3)
+    assert sorted(epoch(loader)) == [0, 1, 2]
+    subset.dataset = NpyDataset(write.npy("b.npy", -np.arange(10)))
+    assert sorted(epoch(loader)) == [-2, -1, 0]
 
 
-@pytest.mark.parametrize(
-    ("large", "persistent", "kept"),
-    [(False, None, True), (False, False, False), (True, None, False), (True, True, True)],
-)
-def test_workers_are_kept_only_if_nothing_can_have_changed_or_if_asked(write, large, persistent, kept):
-    held = [0] * 200_000 if large else [np.load(write.npy("a.npy", [1]), "r"), torch.nn.Linear(2, 2)]
-    dataset = Reading(lambda _: os.getpid(), [held, split(NpyDataset(write.npy("b.npy", [1, 2])))])
-    loader = Loader(dataset, 6, num_workers=1, persistent_workers=persistent)
-    assert (epoch(loader) == epoch(loader)) == kept
+def test_workers_outlive_a_loop_only_with_no_code_of_the_users_or_if_asked(write):
+    class Derived(NpyDataset):
+        pass
+
+    def kept(dataset, **options):
+        before = set(multiprocessing.active_children())
+        loader = Loader(dataset, 2, num_workers=1, **options)
+        first, second = [list(loader) and set(multiprocessing.active_children()) - before for _ in range(2)]
+        assert first == second
+        loader.close()
+        return bool(first)
+
+    rows = NpyDataset(path := write.npy("a.npy", np.arange(4)))
+    assert kept(rows) and kept(split(rows)[0]) and kept(range(4), persistent_workers=True)
+    assert not any(map(kept, [range(4), Derived(path), NpyDataset(path, abs), Subset(rows, [0])]))
+    for options in {"collate_fn": len}, {"worker_init_fn": abs}, {"persistent_workers": False}:
+        assert not kept(rows, **options)
+
+
+def test_persistent_workers_keep_their_copy_until_it_is_closed_or_has_another_length():
+    loader = Loader(data := [0, 1], 4, shuffle=False, num_workers=1, persistent_workers=True)
+    assert epoch(loader) == [0, 1]
+    data[0] = 5
+    assert epoch(loader) == [0, 1]
+    loader.close()
+    assert epoch(loader) == [5, 1]
+    data.append(2)
+    assert epoch(loader) == [5, 1, 2]

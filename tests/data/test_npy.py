@@ -1,6 +1,5 @@
 import pickle
 import resource
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +7,6 @@ import torch
 from torch.utils.data import DataLoader, random_split
 
 from rondel.data import DataError, Loader, NpyDataset
-from rondel.data.mapped_files import MappedFiles
 
 ROWS = np.arange(120, dtype=np.float32).reshape(20, 2, 3)
 
@@ -176,7 +174,7 @@ def test_a_second_source_is_not_taken_for_a_transform(write):
 
 def test_the_stated_number_of_files_can_be_mapped_and_no_more(write):
     path = str(write.npy("a.npy", [7]))
-    files = MappedFiles([path] * 50_000)
-    assert files.view(49_999) == files.view(0) == Path(path).read_bytes()
+    (batch,) = Loader(NpyDataset([path] * 50_000), 50_000)
+    assert batch.tolist() == [7] * 50_000
     with pytest.raises(DataError, match="over the limit of 50000"):
         NpyDataset([path] * 50_001)

@@ -11,6 +11,7 @@ from torch.utils.data import ChainDataset, IterableDataset, get_worker_info
 
 import horovod.torch as hvd
 from rondel.data import Loader
+from rondel.errors import MismatchError
 
 
 class Stream(IterableDataset):
@@ -128,6 +129,16 @@ def test_what_a_stream_does_with_its_workers_number_is_found_out():
     assert flat([epoch(Loader(late, 2, num_workers=2))]) == list(range(20))
 
 
+def test_a_stream_that_shuffles_by_its_workers_seed_is_alike_on_all_ranks_and_new_each_epoch():
+    class Seeded(IterableDataset):
+        def __iter__(self):
+            return iter(random.Random(get_worker_info().seed).sample(range(20), 20))
+
+    ranks = [Loader(Seeded(), 5, num_workers=1, rank=rank, world_size=2) for rank in range(2)]
+    first, second = (list(map(epoch, ranks)) for _ in range(2))
+    assert flat(first) == flat(second) == list(range(20)) and first != second
+
+
 def test_a_stream_with_a_state_reads_nothing_twice():
     before, after = Loader(Continuing(range(50)), 5), Loader(Continuing(range(50)), 5)
     epoch(before, 6)
@@ -227,6 +238,18 @@ def found_out():
 def test_the_loader_finds_out_whether_a_stream_splits_itself_by_rank(ranks):
     for batches in zip(*ranks(3).run(found_out), strict=True):
         assert flat(batches) == list(range(50))
+
+
+def looked_alone():
+    loader = Loader(Stream(range(hvd.rank(), 50, 3)), 2, sharded=True)
+    if hvd.rank() == 0:
+        next(iter(loader))
+    with pytest.raises(MismatchError, match=r"different steps of a Loader's stream: \[0, 1, 1\]"):
+        epoch(loader)
+
+
+def test_a_look_by_one_rank_at_a_sharded_stream_is_an_error(ranks):
+    ranks(3).run(looked_alone)
 
 
 def rolled_back():

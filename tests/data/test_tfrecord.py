@@ -3,6 +3,7 @@ import mmap
 import pickle
 import struct
 import zlib
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -259,6 +260,17 @@ def test_random_examples_come_back_as_written(write):
         {k: v if isinstance(v, list) else torch.from_numpy(v) for k, v in each.items()} for each in records
     ]
     assert plain(got) == plain(want)
+
+
+def test_no_damage_makes_the_parser_read_past_a_records_checksum(write, mutants):
+    class Guarded(bytes):
+        def __getitem__(self, place):
+            assert (place.stop if isinstance(place, slice) else place + 1) <= len(self)
+            return super().__getitem__(place)
+
+    for payload in mutants(write.example(a=[b"xy"], b=np.arange(3), c=np.ones(2)), 3000):
+        with suppress(example.Malformed):
+            example.parse(Guarded(payload + bytes(4)), 0, len(payload))
 
 
 @pytest.mark.parametrize("spare", [0, 5])

@@ -19,7 +19,7 @@ def test_windows_are_the_slices_of_each_file(write, tmp_path, dtype, length, str
     want = [
         p[at : at + length].tolist() for p in parts for at in range(0, len(p) - length + 1, stride or length)
     ]
-    dataset = pickle.loads(pickle.dumps(TokenDataset(tmp_path, length, stride=stride, dtype=dtype)))
+    dataset = pickle.loads(pickle.dumps(TokenDataset(tmp_path / "*", length, stride=stride, dtype=dtype)))
     got = torch.cat(list(Loader(dataset, 5, shuffle=False)))
     assert got.dtype == torch.int64 and got.tolist() == want == [each.tolist() for each in dataset]
 

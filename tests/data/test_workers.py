@@ -44,8 +44,8 @@ def running(pid):
         return False
 
 
-def test_workers_start_once_and_end_with_their_loader():
-    loader = Loader(Calling(lambda _: os.getpid()), 2, num_workers=2)
+def test_persistent_workers_start_once_and_end_with_their_loader():
+    loader = Loader(Calling(lambda _: os.getpid()), 2, num_workers=2, persistent_workers=True)
     first = pids(loader)
     assert len(first) == 2 and os.getpid() not in first and pids(loader) == first
     loader.close()
@@ -55,7 +55,14 @@ def test_workers_start_once_and_end_with_their_loader():
     assert not any(map(running, second))
 
 
-def test_the_next_epoch_is_read_before_it_is_asked_for():
+def test_other_workers_end_with_their_loop_and_read_nothing_beyond_it(tmp_path):
+    with open(tmp_path / "log", "wb", buffering=0) as log:  # they share its offset, as it is only written
+        loader = Loader(Calling(lambda _: log.write(b"x") and os.getpid()), 2, num_workers=2)
+        assert not any(map(running, pids(loader))) and log.tell() == 8
+        assert not running(next(iter(loader))[0].item())
+
+
+def test_persistent_workers_read_the_next_epoch_before_it_is_asked_for():
     reads = multiprocessing.Value("i")
 
     def count(items):
@@ -63,17 +70,17 @@ def test_the_next_epoch_is_read_before_it_is_asked_for():
             reads.value += 1
         return time.monotonic()
 
-    loader = Loader(range(16), 2, num_workers=2, collate_fn=count)
+    loader = Loader(range(16), 2, num_workers=2, collate_fn=count, persistent_workers=True)
     list(loader)
     eventually(lambda: reads.value == 8 + 4)
     loader.set_epoch(1)
     assert time.monotonic() > next(iter(loader))
 
 
-def test_workers_see_a_dataset_that_has_grown():
-    loader = Loader(data := [0, 1], 4, shuffle=False, num_workers=1)
-    list(loader), data.append(2)
-    assert [batch.tolist() for batch in loader] == [[0, 1, 2]]
+def test_a_workers_seed_is_new_for_each_epoch_and_rank():
+    dataset = Calling(lambda _: get_worker_info().seed)
+    ranks = [Loader(dataset, 2, num_workers=2, rank=rank, world_size=2) for rank in range(2)]
+    assert len({seed for loader in ranks * 2 for seed in pids(loader)}) == 8
 
 
 def test_batches_that_are_kept_stay_as_they_were():
@@ -143,7 +150,7 @@ def test_a_stuck_worker_is_named_and_can_end_the_wait(monkeypatch, capsys):
 
 
 def test_workers_outlast_the_signals_that_ask_a_job_to_save():
-    loader = Loader(Calling(lambda _: os.getpid(), 20), num_workers=1)
+    loader = Loader(Calling(lambda _: os.getpid(), 20), num_workers=1, persistent_workers=True)
     (worker,) = pids(loader)
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
         os.kill(worker, number)
@@ -222,7 +229,7 @@ def test_spawned_ranks_find_their_rank_and_send_their_workers_no_dataset(python,
     write.npy("rows.npy", np.arange(30))
     subprocess.run([*python, write.file("s.py", SPAWNED.encode())], cwd=tmp_path, check=True, timeout=200)
     rows, workers = np.hstack([np.load(tmp_path / f"{rank}.npy") for rank in range(2)])
-    assert np.bincount(rows).tolist() == [2] * 30 and len(set(workers)) == 4
+    assert np.bincount(rows).tolist() == [2] * 30 and len(set(workers)) == 8
     assert not any(map(running, set(workers.tolist())))
 
 
@@ -279,9 +286,9 @@ def test_prefetch_factor_says_how_far_each_worker_reads_ahead():
         with reads.get_lock():
             reads.value += 1
 
-    next(iter(loader := Loader(range(99), num_workers=2, prefetch_factor=5, collate_fn=count)))
+    next(batches := iter(Loader(range(99), num_workers=2, prefetch_factor=5, collate_fn=count)))
     eventually(lambda: reads.value == 1 + 2 * 5)
-    loader.close()
+    batches.close()
 
 
 @pytest.mark.parametrize("mode", ["rb", "r+b"])
@@ -297,7 +304,7 @@ def test_each_worker_has_its_own_offset_in_a_file_that_was_open_before(write, mo
     both = multiprocessing.Barrier(2)
     with open(write.file("bytes", bytes(range(8))), mode, buffering=0) as file:
         file.seek(5)
-        loader = Loader(Calling(read), shuffle=False, num_workers=2, persistent_workers=False)
+        loader = Loader(Calling(read), shuffle=False, num_workers=2)
         assert torch.cat(list(loader)).tolist() == list(range(8)) and file.tell() == 5
 
 
@@ -306,9 +313,3 @@ def test_an_npz_that_was_opened_before_the_fork_is_read_right(tmp_path):
     with np.load(tmp_path / "a.npz") as archive:
         loader = Loader(Calling(lambda index: archive[f"arr_{index}"], 60), shuffle=False, num_workers=2)
         assert [batch.unique().item() for batch in loader] == list(range(60))
-
-
-def test_workers_still_write_to_a_log_in_turn(tmp_path):
-    with open(tmp_path / "log", "wb", buffering=0) as log:
-        list(Loader(Calling(lambda _: log.write(b"x")), num_workers=2))
-    assert (tmp_path / "log").stat().st_size >= 8

@@ -47,10 +47,10 @@ def _index(sources: list[str], output: str | None) -> int:
     # The shell may have expanded `train/*` to other files too, so only a lone file must be a shard.
     found = [find(source) for source in sources]
     paths = list(dict.fromkeys(path for paths, _ in found for path in paths))
-    tars = shards = list(filter(tar_index.NAME.search, paths))
+    tars = shards = [path for path in paths if path.lower().endswith(tar_index.SUFFIXES)]
     if tars:
         compressed = tar_index.compressed_among(tars)
-        if others := [path for path in paths if not (tar_index.NAME.search(path) or path.endswith(".idx"))]:
+        if others := [path for path in paths if not path.lower().endswith((*tar_index.SUFFIXES, ".idx"))]:
             say(f"indexing the tar shards, and passing over {some(others)}")
     else:
         shards, compressed = records.select_shards(paths, named=len(found) == 1 and found[0][1])

@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+_RANK_AND_SIZE = ("rank", "num_replicas"), ("rank", "world_size"), ("process_index", "num_processes")
+
 
 def _inner(source: Any) -> list[Any]:
     """A sampler or stream, and the samplers that it wraps."""
@@ -24,11 +26,7 @@ def declares_split(source: Any) -> bool | None:
     if hasattr(source, "_distributed"):  # Hugging Face's split_dataset_by_node leaves no public trace
         return source._distributed is not None
     for each in _inner(source):
-        for rank, size in (
-            ("rank", "num_replicas"),
-            ("rank", "world_size"),
-            ("process_index", "num_processes"),
-        ):
+        for rank, size in _RANK_AND_SIZE:
             if hasattr(each, rank) and isinstance(count := getattr(each, size, None), int) and count > 1:
                 return True
     return None

@@ -38,7 +38,6 @@ class DiskWatch:
         if from_disk and size < _LARGE_SAMPLE and self._waited > _LEAST_SHARE * (now - self._began):
             say_once(
                 "training waits for the disk, which reads shuffled samples slowly. If the data is larger "
-                "than"
-                'memory, Loader(..., shuffle="blocks") is faster.'
+                'than memory, Loader(..., shuffle="blocks") is faster.'
             )
         self._began, self._waited, self._samples, self._read = now, 0.0, 0, read

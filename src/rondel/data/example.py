@@ -101,7 +101,7 @@ def _entry(data: Buffer, at: int, end: int) -> tuple[str, list[tuple[int, int]]]
 
 def _simple_entry(data: Buffer, at: int, end: int) -> tuple[str, int, int] | None:
     """For an entry that is an ASCII name and then one run of values: the name, kind and start of the run."""
-    if at + 2 > end or data[at] != 0x0A or data[at + 1] > 127:
+    if at + 2 > end or data[at] != 0x0A or data[at + 1] > min(127, end - at - 2):
         return None
     name = data[at + 2 : (at := at + 2 + data[at + 1])]
     tags = []

@@ -71,6 +71,15 @@ def find(source: Source) -> tuple[list[str], bool]:
     return [os.path.abspath(path) for path in found], False
 
 
+def find_ending(source: Source, *suffixes: str) -> list[str]:
+    """Those that the user named, or else those with one of the suffixes."""
+    found, named = find(source)
+    if paths := [path for path in found if named or path.lower().endswith(suffixes)]:
+        return paths
+    kinds = " or ".join(suffixes)
+    raise FileNotFoundError(f"No {kinds} files among {some(found)}. Pass a list to use other names.")
+
+
 def _any_case(pattern: str) -> str:
     """Let "*.npy" find "A.NPY". Folders keep their case, and so does a name with a [set] in it."""
     folder, name = os.path.split(pattern)

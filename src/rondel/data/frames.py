@@ -1,22 +1,20 @@
 """Clips from folders of video frames."""
 
 import os
-from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
 
 from rondel.data import images
-from rondel.data.dataset import FileDataset, Transform, whole_number
+from rondel.data.dataset import Transform, whole_number
 from rondel.data.files import DataError, Path, some, visible
-from rondel.data.picture_files import Names, advise_files, mean_size, read_pictures
+from rondel.data.picture_files import Names, PictureFiles, read_pictures
 from rondel.text.messages import say_once
 
 _Names = Names  # older pickles name it here
 
 
-class FrameDataset(FileDataset):
+class FrameDataset(PictureFiles):
     """Clips of consecutive frames from `root/class/video/frame.jpg`.
 
     An item is a uint8 RGB tensor of shape T x C x H x W, and the place of its class in `classes`.
@@ -79,23 +77,6 @@ class FrameDataset(FileDataset):
             for step in range(self._length)
         ]
 
-    def _sample_bytes(self) -> int:
-        return mean_size(self._paths(np.linspace(0, len(self) - 1, 4, dtype=np.int64))) * self._length
-
-    def _advise(self, start: int, stop: int, advice: int) -> None:
-        advise_files(dict.fromkeys(self._paths(np.arange(start, stop))), advice)
-
     def _batch(self, indices: np.ndarray) -> list[torch.Tensor]:
-        def fix(place: int) -> str:
-            return "A video needs one size." if place % self._length else "Resize clips in a transform."
-
-        clips = read_pictures(self._paths(indices), fix).unflatten(0, (len(indices), self._length))
+        clips = read_pictures(self._paths(indices), self._length, "clips").unflatten(0, (-1, self._length))
         return [clips, torch.from_numpy(self._labels[self._videos_of(indices)])]
-
-    def _items(self, indices: np.ndarray) -> Iterable[tuple[torch.Tensor, int]]:
-        for alone in indices.reshape(-1, 1):
-            clips, labels = self._batch(alone)
-            yield clips[0], int(labels)
-
-    def _transform_item(self, item: Any) -> tuple[Any, int]:
-        return super()._transform_item(item[0]), item[1]

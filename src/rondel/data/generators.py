@@ -18,11 +18,11 @@ _MAX_OBJECTS = 10_000
 # The code of these packages has no generators but the global ones.
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "rondel", "torch", "torchvision"}
 # Types are compared by id: `isinstance` would read a user's `__class__`, and `==` would call a metaclass.
-GENERATORS = set(map(id, (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)))
+_GENERATORS = set(map(id, (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)))
 _CONTAINERS = set(map(id, (list, tuple, dict)))
 _FIELDS = set(map(id, (GetSetDescriptorType, MemberDescriptorType)))
 _LEAVES = str, int, float, ModuleType
-class_dict, mro = (vars(type)[name].__get__ for name in ("__dict__", "__mro__"))
+_class_dict, _mro = (vars(type)[name].__get__ for name in ("__dict__", "__mro__"))
 
 
 def find_generators(roots: list[Any]) -> Iterator[Any]:
@@ -31,9 +31,9 @@ def find_generators(roots: list[Any]) -> Iterator[Any]:
     while queue or last:
         owner = (queue or last).popleft()
         is_container = id(type(owner)) in _CONTAINERS
-        for value in _items(owner) if is_container else members(owner):
+        for value in _items(owner) if is_container else _members(owner):
             kind = type(value)
-            if id(kind) in GENERATORS and (kind is not torch.Generator or value.device.type == "cpu"):
+            if id(kind) in _GENERATORS and (kind is not torch.Generator or value.device.type == "cpu"):
                 yield value
             if not issubclass(kind, _LEAVES) and id(value) not in seen and len(seen) < _MAX_OBJECTS:
                 seen[id(value)] = value
@@ -48,19 +48,19 @@ def _items(container: Any) -> Iterable[Any]:
     return container.values() if type(container) is dict else container
 
 
-def members(owner: Any) -> Iterator[Any]:
+def _members(owner: Any) -> Iterator[Any]:
     """An object's attributes and its class, a class's methods, and a function's variables."""
     kind = type(owner)
-    attributes = field_of(owner.__func__ if kind is MethodType else owner, "__dict__")
+    attributes = _field(owner.__func__ if kind is MethodType else owner, "__dict__")
     yield from _items(attributes)
     if kind is partial:
         yield from (owner.func, owner.args, owner.keywords)
     elif kind is MethodType or kind is staticmethod or kind is classmethod:
-        yield from (owner.__func__, field_of(owner, "__self__")) if _is_users(owner.__func__) else ()
+        yield from (owner.__func__, _field(owner, "__self__")) if _is_users(owner.__func__) else ()
     elif kind is FunctionType:
         yield from _variables(owner) if _is_users(owner) else ()
     elif issubclass(kind, type):
-        yield from (*attributes.values(), *field_of(owner, "__bases__")) if _is_users(owner) else ()
+        yield from (*attributes.values(), *_field(owner, "__bases__")) if _is_users(owner) else ()
     else:
         yield kind
 
@@ -86,14 +86,14 @@ def _variables(function: FunctionType) -> Iterator[Any]:
 
 
 def _is_users(code: Any) -> bool:
-    module = vars(code).get("__name__") if type(code) is ModuleType else field_of(code, "__module__")
+    module = vars(code).get("__name__") if type(code) is ModuleType else _field(code, "__module__")
     return type(module) is not str or module.partition(".")[0] not in _LIBRARIES
 
 
-def field_of(owner: Any, name: str) -> Any:
+def _field(owner: Any, name: str) -> Any:
     """`getattr` through built-in descriptors alone: no property, `__getattr__` or metaclass runs."""
-    for base in mro(type(owner)):
-        if id(type(field := class_dict(base).get(name))) in _FIELDS:
+    for base in _mro(type(owner)):
+        if id(type(field := _class_dict(base).get(name))) in _FIELDS:
             with suppress(AttributeError, TypeError):  # not set, or copied from another class
                 return field.__get__(owner)
     return None

@@ -1,16 +1,15 @@
 """Pictures in a folder for each class."""
 
 import os
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
 from rondel.data import images
-from rondel.data.dataset import FileDataset, Transform
+from rondel.data.dataset import Transform
 from rondel.data.files import IGNORED_PREFIXES, DataError, Path, some
-from rondel.data.picture_files import Names, advise_files, mean_size, read_pictures
+from rondel.data.picture_files import Names, PictureFiles, read_pictures
 from rondel.text.messages import say_once
 
 _SUFFIXES = (*images.SUFFIXES, ".ppm", ".pgm", ".tif", ".tiff")
@@ -35,7 +34,7 @@ def _pictures(root: str, name: str) -> Iterator[str]:
                 yield f"{folder}/{file}"
 
 
-class ImageDataset(FileDataset):
+class ImageDataset(PictureFiles):
     """The pictures under `root/class/`, with the labels and in the order of torchvision's ImageFolder.
 
     An item is a uint8 RGB tensor of shape 3 x H x W, and the place of its class in `classes`.
@@ -60,9 +59,7 @@ class ImageDataset(FileDataset):
         if empty := [name for name, count in zip(self.classes, counts, strict=True) if not count]:
             say_once(f"folders of {root} that hold no picture still count as classes: {some(empty)}")
         if hidden := [name for name in folders if name not in self.class_to_idx]:
-            say_once(
-                f"hidden folders of {root} are no classes, though torchvision counts them: {some(hidden)}"
-            )
+            say_once(f"hidden folders of {root} are no classes; torchvision counts them: {some(hidden)}")
         self._names, self._labels = Names(names), np.repeat(np.arange(len(counts)), counts)
 
     @property
@@ -75,22 +72,8 @@ class ImageDataset(FileDataset):
     def __len__(self) -> int:
         return len(self._labels)
 
-    def _paths(self, indices: Iterable[int]) -> list[str]:
-        return [f"{self._root}/{self._names[index]}" for index in indices]
-
-    def _sample_bytes(self) -> int:
-        return mean_size(self._paths(np.linspace(0, len(self) - 1, 16, dtype=np.int64)))
-
-    def _advise(self, start: int, stop: int, advice: int) -> None:
-        advise_files(self._paths(range(start, stop)), advice)
+    def _paths(self, indices: np.ndarray) -> list[str]:
+        return [f"{self._root}/{self._names[index]}" for index in indices.tolist()]
 
     def _batch(self, indices: np.ndarray) -> list[torch.Tensor]:
-        pictures = read_pictures(self._paths(indices.tolist()), lambda _: "Resize pictures in a transform.")
-        return [pictures, torch.from_numpy(self._labels[indices])]
-
-    def _items(self, indices: np.ndarray) -> Iterable[tuple[torch.Tensor, int]]:
-        for index, path in zip(indices.tolist(), self._paths(indices.tolist()), strict=True):
-            yield read_pictures([path], str)[0], int(self._labels[index])
-
-    def _transform_item(self, item: Any) -> tuple[Any, int]:
-        return super()._transform_item(item[0]), item[1]
+        return [read_pictures(self._paths(indices), 1, "pictures"), torch.from_numpy(self._labels[indices])]

@@ -3,7 +3,6 @@
 import copy
 import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
 from functools import cached_property
 from typing import Any, Literal
 
@@ -20,6 +19,7 @@ from rondel.data.planned import planned_batches
 from rondel.data.read_ahead import default_block_size
 from rondel.data.samplers import SamplerFeed
 from rondel.data.source import Source
+from rondel.data.stream_reader import StreamEpoch
 from rondel.data.streams import StreamFeed
 from rondel.text.messages import say_once
 
@@ -30,28 +30,24 @@ def _name_order(dataset: Any, shuffle: Any, sampler: Any, batch_sampler: Any) ->
     """What decides the order, as a state names it. None is for a plain shuffle, or none."""
     if isinstance(shuffle, str) and shuffle != "blocks":
         raise ValueError(f'shuffle is True, False or "blocks", not {shuffle!r}.')
-    is_stream = isinstance(dataset, IterableDataset)
-    given = {"stream": is_stream, "blocks": shuffle == "blocks"}
+    given = {"stream": isinstance(dataset, IterableDataset), "blocks": shuffle == "blocks"}
     given |= {"sampler": sampler is not None, "batch_sampler": batch_sampler is not None}
-    first, second, *_ = *filter(given.__getitem__, given), None, None
-    if second:
-        raise ValueError(f"The order comes from {first} or from {second}, not from both. Leave one out.")
-    needs = ["__getitem__"] if first in ("sampler", "batch_sampler") else ["__getitem__", "__len__"]
-    if not (is_stream or all(hasattr(dataset, name) for name in needs)):
-        raise TypeError(
-            "Loader needs a map-style dataset with a length, or an IterableDataset, not "
-            f"{type(dataset).__name__}."
-        )
-    return first
+    names = [name for name in given if given[name]]
+    if len(names) > 1:
+        raise ValueError(f"The order comes from {names[0]} or from {names[1]}, not from both. Leave one out.")
+    sized = hasattr(dataset, "__len__") or given["sampler"] or given["batch_sampler"]
+    if not (given["stream"] or (sized and hasattr(dataset, "__getitem__"))):
+        kind = type(dataset).__name__
+        raise TypeError(f"Loader needs a map-style dataset with a length, or an IterableDataset, not {kind}.")
+    return names[0] if names else None
 
 
-def _blocks(size: Any, window: Any) -> Blocks:
-    window = whole_number("window", _WINDOW if window is None else window, 1)
+def _blocks(dataset: Any, size: Any, window: Any) -> Blocks:
+    size = default_block_size(dataset) if size is None else whole_number("block_size", size, 1)
+    window = _WINDOW if window is None else whole_number("window", window, 1)
     if window > MAX_WINDOW:
-        raise ValueError(
-            f"window is {window} runs, over the limit of {MAX_WINDOW}. Raise block_size instead."
-        )
-    return Blocks(whole_number("block_size", size, 1), window)
+        raise ValueError(f"window is {window} runs, over the limit of {MAX_WINDOW}. Raise block_size.")
+    return Blocks(size, window)
 
 
 class Loader:
@@ -91,7 +87,7 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        self.dataset, self.sampler, self.batch_sampler = dataset, sampler, batch_sampler
+        self.dataset, self._sampler, self._batch_sampler = dataset, sampler, batch_sampler
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         self._seed = whole_number("seed", seed, 0)
         self._rank = None if rank is None else whole_number("rank", rank, 0)
@@ -99,21 +95,18 @@ class Loader:
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
         self._order = _name_order(dataset, shuffle, sampler, batch_sampler)
         self._feed: SamplerFeed | StreamFeed | None = None
-        self._blocks: Blocks | None = None
         if self._order == "stream":
             self._feed = StreamFeed(sharded)
-        elif self._order in ("sampler", "batch_sampler"):
-            if batch_sampler is not None and self.batch_size not in (1, None):
+        elif sampler is not None:
+            self._feed = SamplerFeed(sampler, batches=False, sharded=sharded)
+        elif batch_sampler is not None:
+            if self.batch_size not in (1, None):
                 raise ValueError("A batch_sampler decides the size of batches. Leave out batch_size.")
-            chosen = sampler if batch_sampler is None else batch_sampler
-            self._feed = SamplerFeed(chosen, batches=batch_sampler is not None, sharded=sharded)
+            self._feed = SamplerFeed(batch_sampler, batches=True, sharded=sharded)
         elif sharded:
-            raise ValueError(
-                "sharded is for a sampler or a stream. For a rank's own dataset, pass world_size=1."
-            )
-        if self._order == "blocks":
-            self._blocks = _blocks(default_block_size(dataset) if block_size is None else block_size, window)
-        elif (block_size, window) != (None, None):
+            raise ValueError("sharded is for samplers and streams. For a rank's own data, pass world_size=1.")
+        self._blocks = _blocks(dataset, block_size, window) if self._order == "blocks" else None
+        if not self._blocks and (block_size, window) != (None, None):
             raise ValueError('block_size and window are for shuffle="blocks".')
         if not timeout >= 0:
             raise ValueError(f"timeout is a number of seconds, or 0 for none, not {timeout!r}.")
@@ -121,10 +114,8 @@ class Loader:
             batched=batch_size is not None or batch_sampler is not None,
             collate_fn=collate_fn,
             num_workers=whole_number("num_workers", num_workers, 0),
-            prefetch_factor=whole_number(
-                "prefetch_factor", 2 if prefetch_factor is None else prefetch_factor, 1
-            ),
-            persistent_workers=None if persistent_workers is None else bool(persistent_workers),
+            prefetch=2 if prefetch_factor is None else whole_number("prefetch_factor", prefetch_factor, 1),
+            persistent_workers=persistent_workers if num_workers else None,
             worker_init_fn=worker_init_fn if num_workers else None,
             timeout=timeout,
         )
@@ -132,9 +123,7 @@ class Loader:
         if pin_memory and not self._pin:
             say_once("pin_memory has no effect, as there is no accelerator")
         if generator is not None:
-            say_once(
-                "a Loader's generator has no effect: seed= decides the order, which all ranks must share"
-            )
+            say_once("a Loader's generator has no effect: seed= decides the order, alike on all ranks")
         if multiprocessing_context not in (None, "fork", multiprocessing.get_context("fork")):
             say_once("multiprocessing_context has no effect: a Loader's workers are always forked")
         self._epoch = self._position = 0
@@ -143,21 +132,16 @@ class Loader:
         self._iterations = 0
         self._look: tuple[int, int, Marks] | None = None  # where the loader was before a next(iter(loader))
         self._taken = 0  # the batches of the latest iteration
-        self._source: Source | None = None
+        self._source = Source(self._options)
         if rank is not None and world_size is not None:
             self._plan()
 
-    @property
-    def num_workers(self) -> int:
-        return self._options.num_workers
-
-    @property
-    def collate_fn(self) -> Collate | None:
-        return self._options.collate_fn
-
-    @property
-    def drop_last(self) -> bool:
-        return self._drop_last
+    # DataLoader's attributes. As there, they cannot be set.
+    sampler = property(lambda self: self._sampler)
+    batch_sampler = property(lambda self: self._batch_sampler)
+    num_workers = property(lambda self: self._options.num_workers)
+    collate_fn = property(lambda self: self._options.collate_fn)
+    drop_last = property(lambda self: self._drop_last)
 
     @cached_property
     def _launched(self) -> placement.Placement:
@@ -212,9 +196,8 @@ class Loader:
         return self._iterate(self._plan())
 
     def _iterate(self, plan: EpochPlan) -> Iterator[Any]:
-        # A next(iter(loader)) between two loops, which often only rank 0 calls, must not put that rank an
-        # epoch ahead. Those that follow it count, or a program that takes all its batches so would get only
-        # one.
+        # One next(iter(loader)) between two loops, which often only rank 0 calls, must not count as an epoch.
+        # Further ones in a row do, or a program that takes all its batches so would get only one.
         free = not self._begun or (plan.size > 1 and self._taken > 1)
         looks = self._begun and self._taken == 1 and not self._look
         if self._begun:
@@ -223,7 +206,8 @@ class Loader:
         iteration, epoch, start = self._iterations, self._epoch, self._position
         self._look, self._taken = (epoch, start, self._marks) if free else None, 0
         batches = self._batches(plan, epoch, start, self._marks if start else {})
-        with closing(pinned(batches) if self._pin else batches) as batches:
+        batches = pinned(batches) if self._pin else batches
+        try:
             for batch, reached, self._marks in batches:
                 self._position, self._begun = reached, True
                 self._taken += 1
@@ -245,26 +229,22 @@ class Loader:
                         "first counted as an epoch. Unless all ranks did so, call loader.set_epoch before "
                         "each loop."
                     )
+        finally:
+            batches.close()
+            if iteration == self._iterations:  # or the workers are those of a newer loop
+                self._source.end_loop()
         self._epoch, self._position, self._begun = epoch + 1, 0, False
 
     def _batches(self, plan: EpochPlan, epoch: int, position: int, marks: Marks) -> Batches:
         if isinstance(self._feed, StreamFeed):
-            return self._feed.batches(self.dataset, self._options, plan, epoch, position, marks)
-        if self._source and not self._source.serves(self.dataset, self._options):
-            self.close()
-        if self._feed:
-            return self._feed.batches(self._open, plan, epoch, position, marks)
-        return planned_batches(self._open, plan, epoch, position, marks)
-
-    def _open(self) -> Source:
-        self._source = self._source or Source(self.dataset, self._options)
-        return self._source
+            return self._feed.batches(StreamEpoch(self.dataset, self._options, plan, epoch), position, marks)
+        self._source.begin_loop(self.dataset, plan.length)
+        batches = self._feed.batches if self._feed else planned_batches
+        return batches(self._source, plan, epoch, position, marks)
 
     def close(self) -> None:
-        """Stop the workers. The next batch starts new ones. Those of a stream end with their loop."""
-        if self._source:
-            self._source.close()
-        self._source = None
+        """Stop the workers. The next batch starts new ones, which see the dataset as it is then."""
+        self._source.close()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy may run in another process, with its own rank and workers."""
@@ -275,16 +255,13 @@ class Loader:
             options = Options(collate_fn=state["_collate_fn"], num_workers=state["_num_workers"])
             look = state["_look"] and (*state["_look"], {})
             state = vars(Loader(())) | state | {"_options": options, "_look": look}
-        vars(self).update(state)
+        vars(self).update(state, _source=Source(state["_options"]))
 
     def _fixed(self) -> dict[str, Any]:
         """What must be the same for a position to mean the same."""
-        length = (
-            {}
-            if self._order == "stream" or not hasattr(self.dataset, "__len__")
-            else {"length": len(self.dataset)}
-        )
-        return ({"order": self._order} if self._order else {"shuffle": self._shuffle}) | length
+        fixed = {"order": self._order} if self._order else {"shuffle": self._shuffle}
+        sized = self._order != "stream" and hasattr(self.dataset, "__len__")
+        return fixed | ({"length": len(self.dataset)} if sized else {})
 
     def state_dict(self) -> dict[str, Any]:
         """How far the batches handed out so far have come. The same on all ranks."""

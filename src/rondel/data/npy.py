@@ -11,7 +11,7 @@ import torch
 from numpy.lib import format as npy
 
 from rondel.data.dataset import FileDataset, Transform
-from rondel.data.files import DataError, Source, find, some
+from rondel.data.files import DataError, Source, find_ending, some
 from rondel.data.mapped_files import MappedFiles
 
 _MAX_HEADER = 1 << 16
@@ -90,10 +90,7 @@ class _Rows:
     """One array, in shards."""
 
     def __init__(self, source: Source) -> None:
-        found, named = find(source)
-        paths = found if named else [path for path in found if path.lower().endswith(".npy")]
-        if not paths:
-            raise FileNotFoundError(f"No .npy files among {some(found)}. Pass a list to use other names.")
+        paths = find_ending(source, ".npy")
         self.files = MappedFiles(paths)
         shards = [read_header(self.files, number) for number in range(len(paths))]
         # Empty shards are ignored: np.save of an empty list writes float64, whatever the others hold.

@@ -36,10 +36,7 @@ def reopen(offsets: dict[int, int]) -> None:
         try:
             own = os.open(link, fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND | os.O_DIRECT))
         except OSError as error:
-            say(
-                f"loader workers share one offset in {os.readlink(link)}, and may misread it: "
-                f"{error.strerror}"
-            )
+            say(f"loader workers share an offset in {os.readlink(link)}, and may misread it: {error}")
             continue
         os.lseek(own, offset, os.SEEK_SET)
         os.dup2(own, fd, inheritable=os.get_inheritable(fd))

@@ -16,7 +16,7 @@ class Options(NamedTuple):
     batched: bool = True
     collate_fn: Collate | None = None
     num_workers: int = 0
-    prefetch_factor: int = 2
+    prefetch: int = 2  # batches a worker
     persistent_workers: bool | None = None
     worker_init_fn: Callable[[int], None] | None = None
     timeout: float = 0

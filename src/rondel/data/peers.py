@@ -20,11 +20,8 @@ def find_peers(rank: int, size: int) -> Peers | None:
         return None
     if (job := placement.joined) and (job.rank, job.size) == (rank, size):
         return Peers(job, placement.gather_objects)
-    if (
-        dist.is_available()
-        and dist.is_initialized()
-        and (dist.get_rank(), dist.get_world_size()) == (rank, size)
-    ):
+    started = dist.is_available() and dist.is_initialized()
+    if started and (dist.get_rank(), dist.get_world_size()) == (rank, size):
         return Peers(dist.group.WORLD, _gather_on_gloo)
     return None
 

@@ -1,7 +1,6 @@
 """The batches of an epoch whose order is the loader's own: in order, shuffled, or shuffled in blocks."""
 
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from rondel.data.disk_waits import DiskWatch
@@ -12,9 +11,7 @@ from rondel.data.source import Source
 from rondel.text.messages import say_once
 
 
-def planned_batches(
-    source: Callable[[], Source], plan: EpochPlan, epoch: int, start: int, saved: Marks
-) -> Batches:
+def planned_batches(source: Source, plan: EpochPlan, epoch: int, start: int, saved: Marks) -> Batches:
     """A position counts the samples that all ranks have taken."""
     steps, marks = plan.steps(start), {}
     if not plan.steps(0) and plan.length and plan.drop_last:
@@ -23,16 +20,16 @@ def planned_batches(
         ahead = None
         if plan.blocks:
             blocks = Blocks(**saved) if saved else plan.blocks  # an epoch ends as it began
-            plan, marks, opened = plan._replace(blocks=blocks), blocks._asdict(), source()
-            ahead = ReadAhead(opened.reader, plan, blocks, epoch, mapping=not opened.options.num_workers)
+            plan, marks = plan._replace(blocks=blocks), blocks._asdict()
+            ahead = ReadAhead(source.reader, plan, blocks, epoch, mapping=not source.options.num_workers)
             stack.enter_context(closing(ahead))
         watch = DiskWatch() if plan.shuffle and not ahead else None
         for position in steps:
             began, step = time.perf_counter(), Step(plan, epoch, position)
             if ahead:
                 ahead.reach(position)
-            batch = source().read(plan, step, step.onward)
+            batch = source.read(plan, step, step.onward)
             if watch:
-                watch.count(source(), time.perf_counter() - began, plan.batch_size)
+                watch.count(source, time.perf_counter() - began, plan.batch_size)
             yield batch, min(position + steps.step, plan.length), marks
             del batch

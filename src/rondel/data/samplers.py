@@ -1,7 +1,7 @@
 """Shares out the order that a sampler draws. Every rank draws all of it, under the same seed."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice, tee
 from typing import Any
 
@@ -73,8 +73,7 @@ class SamplerFeed:
                 while len(step) < size and len(step[at := int(np.argmax(list(map(len, step))))]) > 1:
                     step[at : at + 1] = step[at][: len(step[at]) // 2], step[at][len(step[at]) // 2 :]
             part = share(len(step), rank, size)
-            # Seeds follow the place in the order, so that a sample that is drawn twice is augmented in two
-            # ways.
+            # Seeds follow the place in the order, so a sample that is drawn twice is augmented in two ways.
             if self._batches or sharded:
                 first = keys(plan.seed, f"draws {epoch} {position + plan.rank}")[0]
             else:
@@ -82,9 +81,7 @@ class SamplerFeed:
             yield Draw(epoch, first, step[part.start] if self._batches else step[part]), after
             position = after
 
-    def batches(
-        self, source: Callable[[], Source], plan: EpochPlan, epoch: int, position: int, saved: Marks
-    ) -> Batches:
+    def batches(self, source: Source, plan: EpochPlan, epoch: int, position: int, saved: Marks) -> Batches:
         sharded, self_counting = self._is_sharded(), counts_for_itself(self.sampler)
         if not self_counting:
             self._epochs.set(self.sampler, epoch)
@@ -92,11 +89,8 @@ class SamplerFeed:
         head = next(chunks, [])
         marks = {"size": plan.size} if sharded else {"checksum": checksum(head)}
         # A DistributedSampler deals out one order in turn, so its position holds at any world size.
-        if (
-            position
-            and saved != marks
-            and not (self_counting or isinstance(self.sampler, DistributedSampler))
-        ):
+        any_size = self_counting or isinstance(self.sampler, DistributedSampler)
+        if position and saved != marks and not any_size:
             say(
                 f"the sampler's order for epoch {epoch} is not the one that was saved, so the rest of this "
                 "epoch may repeat or miss samples. An order should depend only on the epoch and the random "
@@ -113,7 +107,7 @@ class SamplerFeed:
 
         peers = None if sharded else find_peers(plan.rank, plan.size)
         while current := next(draws, None):
-            yield source().read(plan, current[0], onward), current[1], marks
+            yield source.read(plan, current[0], onward), current[1], marks
             if peers:  # not before the first batch, which one rank alone may look at
                 _compare(peers.gather(marks, "the order of a Loader's sampler"), epoch)
                 peers = None

@@ -3,11 +3,9 @@
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rondel.data.options import Options
-from rondel.data.order import EpochPlan
-from rondel.data.stream_reader import START, Piece, Place, StreamReader
+from rondel.data.stream_reader import START, Piece, Place, StreamEpoch, StreamReader
 from rondel.data.workers import WorkerInfo, Workers
 from rondel.text.messages import say_once
 
@@ -30,39 +28,24 @@ class Lanes:
     To a place it adds "copies", their number, and "turn", which counts the batches of all of them.
     """
 
-    def __init__(
-        self,
-        stream: Any,
-        options: Options,
-        plan: EpochPlan,
-        epoch: int,
-        saved: dict[int, Place],
-        *,
-        sharded: bool,
-    ) -> None:
-        self._stream, self._options, self._plan, self._epoch = stream, options, plan, epoch
-        self._saved, self._sharded = saved, sharded
+    def __init__(self, walk: StreamEpoch, saved: dict[int, Place]) -> None:
+        self._walk, self._saved = walk, saved
         self._workers: list[Workers] = []
         self.own: StreamReader | None = None  # the reader in the rank itself
         self.tails: dict[int, Piece] = {}
         self._turn = max((place["turn"] for place in saved.values()), default=0)
         # A saved epoch ends with the copies that it began with, whatever num_workers is now.
-        self._copies = next(iter(saved.values()))["copies"] if saved else max(options.num_workers, 1)
-        if self._copies == 1 and not options.num_workers:
-            self.own = self._reader(0)
+        self._copies = next(iter(saved.values()))["copies"] if saved else max(walk.options.num_workers, 1)
+        if self._copies == 1 and not walk.options.num_workers:
+            self.own = StreamReader(walk, 0)
             lanes = [self.own.pieces(saved.get(0, START))]
         else:
             lanes = self._start_workers()
         self._copies = len(lanes)
         self._lanes = deque(sorted(enumerate(lanes), key=lambda lane: saved.get(lane[0], {}).get("turn", 0)))
 
-    def _reader(self, number: int) -> StreamReader:
-        return StreamReader(
-            self._stream, self._options, self._plan, self._epoch, number, sharded=self._sharded
-        )
-
     def _fork(self, info: WorkerInfo) -> Iterator[_Answer]:
-        reader = self._reader(info.number)
+        reader = StreamReader(self._walk, info.number)
         pieces = reader.pieces(self._saved.get(info.number, START))
 
         def read(_: Turn) -> _Answer | None:
@@ -71,13 +54,15 @@ class Lanes:
                 info.count = 1
             return piece and _Answer(piece, info.asked, reader.first)
 
-        self._workers.append(workers := Workers(read, [info], self._options, self._plan.rank))
-        workers.start(repeat(Turn(self._epoch)))
+        self._workers.append(workers := Workers(read, [info], self._walk.options, self._walk.plan.rank))
+        workers.start(repeat(Turn(self._walk.epoch)))
         return iter(workers.read, None)
 
     def _start_workers(self) -> list[Iterator[Piece]]:
         """More than one reads only if the stream splits itself among them, or samples would repeat."""
-        first, *others = WorkerInfo.all(self._copies, self._stream, self._plan.seed, self._plan.rank)
+        walk = self._walk
+        # Their seeds are the same on all ranks, since a stream may shuffle by them.
+        first, *others = WorkerInfo.all(self._copies, walk.stream, walk.plan.seed, walk.epoch)
         lanes = [self._fork(first)]
 
         def peek(number: int) -> _Answer:
@@ -89,7 +74,7 @@ class Lanes:
             lanes += map(self._fork, others)
         elif others:
             head = peek(0)
-            if head.asked or self._options.worker_init_fn:
+            if head.asked or walk.options.worker_init_fn:
                 lanes += map(self._fork, others)
             # A stream may use a worker's number only as a seed. Then its copies begin alike.
             if len(lanes) == 1 or ("num_workers" not in head.asked and peek(1).first == head.first):

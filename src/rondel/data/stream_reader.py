@@ -29,32 +29,40 @@ class Piece(NamedTuple):
     tail: list[Any] | None = None
 
 
-def has_state(stream: Any) -> bool:
-    return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+class StreamEpoch(NamedTuple):
+    """One rank's pass over a stream. A `sharded` stream holds this rank's share, and another all samples."""
 
+    stream: Any
+    options: Options
+    plan: EpochPlan
+    epoch: int
+    sharded: bool = False
 
-def first_seed(plan: EpochPlan, epoch: int) -> int:
-    """The same for all copies up to their first sample, since a stream may shuffle and then split."""
-    return keys(plan.seed, f"stream {epoch}")[0]
+    @property
+    def has_state(self) -> bool:
+        return hasattr(self.stream, "state_dict") and hasattr(self.stream, "load_state_dict")
 
+    def seed(self, purpose: str) -> int:
+        return keys(self.plan.seed, purpose)[0]
 
-def make_batch(samples: list[Any], options: Options, seeder: Seeder, seed: int) -> Any:
-    if not options.collate_fn:
-        return collate(samples, options)
-    with seeder.restoring_states():
-        seeder.seed(seed)
-        return collate(samples, options)
+    def samples(self, seeder: Seeder) -> SeededIterator:
+        """All copies begin under one seed, since a stream may shuffle and then split."""
+        return SeededIterator(self.stream, seeder, self.seed(f"stream {self.epoch}"))
+
+    def collate(self, samples: list[Any], seeder: Seeder, name: str) -> Any:
+        if not self.options.collate_fn:
+            return collate(samples, self.options)
+        with seeder.restoring_states():
+            seeder.seed(self.seed(f"collate {self.epoch} {self.plan.rank} {name}"))
+            return collate(samples, self.options)
 
 
 class StreamReader:
     """Of a `sharded` stream it takes every sample. Of another it takes this rank's part of each step."""
 
-    def __init__(
-        self, stream: Any, options: Options, plan: EpochPlan, epoch: int, number: int, *, sharded: bool
-    ) -> None:
-        self._stream, self._options, self._plan, self._epoch = stream, options, plan, epoch
-        self._name = f"stream {epoch} {number} {plan.rank if sharded else ''}"
-        self._rank, self._size = (0, 1) if sharded else (plan.rank, plan.size)
+    def __init__(self, walk: StreamEpoch, number: int) -> None:
+        self._walk = walk
+        self._name = f"stream {walk.epoch} {number} {walk.plan.rank if walk.sharded else ''}"
         self._seeder = Seeder([])
         self.first: int | None = None  # the checksum of the first sample
 
@@ -63,48 +71,45 @@ class StreamReader:
         if self._taken == self._base:
             samples = self._samples.take(1)
             self.first = checksum(samples)
-            if samples:
-                self._samples.take(0, keys(self._plan.seed, f"{self._name} {self._base}")[0])
+            if samples:  # from here on, each copy draws numbers of its own
+                self._samples.take(0, self._walk.seed(f"{self._name} {self._base}"))
         samples += self._samples.take(count - len(samples))
         self._taken += len(samples)
         return samples
 
     def _resume(self, place: Place) -> None:
         if place["state"] is not None:
-            self._stream.load_state_dict(pickle.loads(place["state"]))
+            self._walk.stream.load_state_dict(pickle.loads(place["state"]))
         self._taken = self._base = place["base"]
-        self._samples = SeededIterator(self._stream, self._seeder, first_seed(self._plan, self._epoch))
+        self._samples = self._walk.samples(self._seeder)
         last = None
         while (left := place["taken"] - self._taken) and (last := self._take(min(left, _SKIP_AT_ONCE))[-1:]):
             pass
         if last is not None and place["last"] is not None and checksum(last) != place["last"]:
             say(
-                f"the stream differs from the one that was saved, at sample {place['taken']}. Unless only "
-                "its augmentation is new, the rest of this epoch may repeat or miss samples. Seed its "
-                "shuffle."
+                f"the stream is not the one that was saved, at sample {place['taken']}. Unless only its "
+                "augmentation is new, the rest of this epoch may repeat or miss samples. Seed its shuffle."
             )
 
     def _place(self, samples: list[Any]) -> Place:
-        if has_state(self._stream):
-            return START | {
-                "taken": self._taken,
-                "base": self._taken,
-                "state": pickle.dumps(self._stream.state_dict()),
-            }
+        if self._walk.has_state:
+            state = pickle.dumps(self._walk.stream.state_dict())
+            return START | {"taken": self._taken, "base": self._taken, "state": state}
         return START | {"taken": self._taken, "last": checksum(samples[-1:])}
 
     def pieces(self, place: Place) -> Iterator[Piece]:
         """Stays a step behind the stream, so that the tail has enough samples to give each rank some."""
         self._resume(place)
-        count, start = self._plan.batch_size * self._size, self._plan.batch_size * self._rank
+        plan = self._walk.plan
+        rank, size = (0, 1) if self._walk.sharded else (plan.rank, plan.size)
+        count, start = plan.batch_size * size, plan.batch_size * rank
         held = self._take(count)
         while len(held) == count:
             after = self._place(held)
             if len(following := self._take(count)) < count:
                 held += following
                 break
-            seed = keys(self._plan.seed, f"collate {self._name} {self._plan.rank} {after['taken']}")[0]
-            mine = held[start : start + self._plan.batch_size]
-            yield Piece(after, make_batch(mine, self._options, self._seeder, seed))
+            mine = held[start : start + plan.batch_size]
+            yield Piece(after, self._walk.collate(mine, self._seeder, f"{self._name} {after['taken']}"))
             held, place = following, after
         yield Piece(place, tail=held)

@@ -11,12 +11,12 @@ from itertools import chain, count
 from typing import Any, cast
 
 from rondel.data.checksums import checksum
-from rondel.data.options import Options
-from rondel.data.order import EpochPlan, keys, share
+from rondel.data.order import share
 from rondel.data.peers import Peers
 from rondel.data.seeding import Seeder
 from rondel.data.stream_lanes import Lanes
-from rondel.data.stream_reader import Piece, Place, make_batch
+from rondel.data.stream_reader import Piece, Place, StreamEpoch
+from rondel.errors import MismatchError
 from rondel.text.messages import say_once
 
 # By "rank.copy". The rank is 0 throughout unless the stream is sharded.
@@ -26,25 +26,10 @@ Places = dict[str, Place]
 class Sharing:
     """One epoch's steps. It keeps `places` up to date with the batches that all ranks have been given."""
 
-    def __init__(
-        self,
-        lanes: Lanes,
-        options: Options,
-        plan: EpochPlan,
-        places: Places,
-        peers: Peers | None,
-        *,
-        sharded: bool,
-    ) -> None:
-        self._lanes, self._options, self._plan, self._places, self._peers = (
-            lanes,
-            options,
-            plan,
-            places,
-            peers,
-        )
-        self._owner = plan.rank if sharded else 0
-        self._rank, self._size = (0, 1) if sharded and not peers else (plan.rank, plan.size)
+    def __init__(self, walk: StreamEpoch, lanes: Lanes, places: Places, peers: Peers | None) -> None:
+        self._walk, self._lanes, self._places = walk, lanes, places
+        self._owner, self._peers = (walk.plan.rank, peers) if walk.sharded else (0, None)
+        self._rank, self._size = (0, 1) if walk.sharded and not peers else (walk.plan.rank, walk.plan.size)
 
     def _gather(self, value: Any) -> list[Any]:
         return self._peers.gather(value, "a step of a Loader's stream") if self._peers else [value]
@@ -56,7 +41,12 @@ class Sharing:
     def _step(self, step: int) -> tuple[Piece | None, Places, list[int]]:
         """This rank's piece, the places after the step, and the ranks for which no whole batch is left."""
         mine = self._next()
-        notes = self._gather(mine and (mine[0], mine[1].place))
+        steps, notes = zip(*self._gather((step, mine and (mine[0], mine[1].place))), strict=True)
+        if len(set(steps)) > 1:
+            raise MismatchError(
+                f"the ranks are at different steps of a Loader's stream: {list(steps)}. All must go through "
+                "it together, also to look at one batch. For one rank alone, pass world_size=1."
+            )
         moved = dict(filter(None, notes))
         if not self._peers:
             return mine and mine[1], moved, [] if mine else list(range(self._size))
@@ -74,36 +64,31 @@ class Sharing:
                     mine = gift
         return mine and mine[1], moved, dry
 
-    def batches(self, epoch: int) -> Iterator[Any]:
+    def batches(self) -> Iterator[Any]:
         for step in count():
             piece, moved, dry = self._step(step)
             if dry:
                 break
             self._places |= moved
             yield cast(Piece, piece).batch
-        yield from self._last_steps(epoch, piece, moved, dry)
+        yield from self._last_steps(piece, moved, dry)
 
-    def _last_steps(self, epoch: int, piece: Piece | None, moved: Places, dry: list[int]) -> Iterator[Any]:
+    def _last_steps(self, piece: Piece | None, moved: Places, dry: list[int]) -> Iterator[Any]:
         """The ranks in `dry` take their part of the next step from the pool, and then all ranks do."""
-        tails = self._gather(
-            [(f"{self._owner}.{number}", tail) for number, tail in sorted(self._lanes.tails.items())]
-        )
+        tails = self._gather([(f"{self._owner}.{n}", tail) for n, tail in sorted(self._lanes.tails.items())])
         pool = [
             (sample, key, tail.place, tail.place["taken"] + at)
             for key, tail in chain.from_iterable(tails)
             for at, sample in enumerate(tail.tail, 1)
         ]
-        batch_size, size, served = self._plan.batch_size, self._size, self._size - len(dry)
-        if self._plan.drop_last:
+        batch_size, size, served = self._walk.plan.batch_size, self._size, self._size - len(dry)
+        if self._walk.plan.drop_last:
             steps = (served + len(pool) // batch_size) // size
             del pool[max(steps * size - served, 0) * batch_size :]
         else:
             steps = -(-(served + -(-len(pool) // batch_size)) // size)
         if steps and len(pool) < steps * size - served:
-            say_once(
-                "the stream's last step has fewer samples than there are ranks, so some repeat. See "
-                "drop_last."
-            )
+            say_once("the stream's last step has fewer samples than ranks, so some repeat. See drop_last.")
         seeder, takers, left = Seeder([]), dry, steps * size - served
         for step in range(steps):
             # Batches stay full for as long as that leaves a sample for each that is still to come.
@@ -111,11 +96,8 @@ class Sharing:
             wanted = min(len(takers) * batch_size, max(len(pool) - left, len(takers)))
             taken, pool = pool[:wanted], pool[wanted:]
             if self._rank in takers:
-                samples = [
-                    each[0] for each in taken[share(len(taken), takers.index(self._rank), len(takers))]
-                ]
-                seed = keys(self._plan.seed, f"collate {epoch} {self._plan.rank} {step}")[0]
-                batch = make_batch(samples, self._options, seeder, seed)
+                mine = taken[share(len(taken), takers.index(self._rank), len(takers))]
+                batch = self._walk.collate([each[0] for each in mine], seeder, f"last {step}")
             else:
                 batch = cast(Piece, piece).batch
             last = {key: (sample, place, number) for sample, key, place, number in taken}

@@ -40,6 +40,11 @@ def unwrap(dataset: Any) -> tuple[Any, list[Any]]:
     return dataset, subsets
 
 
+def is_fixed(subset: Any) -> bool:
+    """Whether its indices cannot be changed in place."""
+    return isinstance(subset.indices, _Part | range)
+
+
 def resolve(subsets: list[Any], indices: np.ndarray) -> np.ndarray:
     """Turn indices of the outermost Subset into indices of the dataset under them all."""
     for subset in subsets:

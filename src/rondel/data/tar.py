@@ -11,7 +11,7 @@ import numpy as np
 
 from rondel.data import tar_index
 from rondel.data.dataset import FileDataset, Transform
-from rondel.data.files import DataError, Source, find, some
+from rondel.data.files import DataError, Source, find_ending
 from rondel.data.indexes import match_indexes
 from rondel.data.mapped_files import MappedFiles
 from rondel.data.tar_index import BLOCK, HEAD
@@ -31,10 +31,7 @@ class TarDataset(FileDataset):
         self, source: Source, index: Source | None = None, transform: Transform | None = None
     ) -> None:
         super().__init__(transform)
-        found, named = find(source)
-        paths = found if named else list(filter(tar_index.NAME.search, found))
-        if not paths:
-            raise FileNotFoundError(f"No .tar files among {some(found)}. Pass a list to use other names.")
+        paths = find_ending(source, *tar_index.SUFFIXES)
         self._files = MappedFiles(paths, tar_index.compressed_among(paths))
         numbers = range(len(paths))
         self._stored = None if index is None else MappedFiles(match_indexes(paths, index))

@@ -23,7 +23,7 @@ from rondel.data.mapped_files import MappedFiles
 MAGIC, VERSION = b"rondtar", 1
 HEAD = struct.Struct("<7sBQQ")
 BLOCK = tarfile.BLOCKSIZE
-NAME = re.compile(r"\.(tar(\.gz)?|tgz)$", re.IGNORECASE)
+SUFFIXES = ".tar", ".tar.gz", ".tgz"
 # WebDataset's convention: the key ends at the first dot of the file's name, and __names__ are not data.
 _MEMBER = re.compile(r"(?!__[^/]*__(?:$|/))((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
 _NOT_ZERO = re.compile(rb"[^\0]")

@@ -1,6 +1,5 @@
 """Windows over flat files of tokens."""
 
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 
 from rondel.data.dataset import FileDataset, Transform, whole_number
-from rondel.data.files import DataError, Source, find, some
+from rondel.data.files import DataError, Source, find_ending, some
 from rondel.data.mapped_files import MappedFiles
 from rondel.data.npy import read_header
 from rondel.text.messages import say_once
@@ -22,16 +21,12 @@ def _tokens(files: MappedFiles, number: int, dtype: np.dtype | None) -> tuple[in
     if is_npy or path.lower().endswith(".npy"):
         array = read_header(files, number)
         if len(array.shape) > 1:
-            raise DataError(
-                f"{path} has the shape {array.shape}, and is not flat. NpyDataset reads its rows."
-            )
+            raise DataError(f"{path} has the shape {array.shape}, and is not flat. Use NpyDataset.")
         return array.offset, array.shape[0], array.dtype
     if dtype is None:
         raise ValueError(f'{path} does not tell the type of its tokens. Pass it, as in dtype="uint16".')
     if over := size % dtype.itemsize:
-        raise DataError(
-            f"{path} is cut short, or is not {dtype}: it ends inside a token, at byte {size - over}."
-        )
+        raise DataError(f"{path} is cut short, or is not {dtype}: a token at byte {size - over} is partial.")
     return files.starts[number], size // dtype.itemsize, dtype
 
 
@@ -57,23 +52,12 @@ class TokenDataset(FileDataset):
         if isinstance(dtype, torch.dtype):
             dtype = str(dtype).removeprefix("torch.")
         given = None if dtype is None else np.dtype(dtype)
-        found, named = find(source)
-        # Of a folder, only these. A pattern may choose files with any name.
-        in_folder = not named and os.path.isdir(os.path.expanduser(str(source)))
-        paths = [path for path in found if not in_folder or path.lower().endswith((".bin", ".npy"))]
-        if not paths:
-            raise FileNotFoundError(
-                f"No .bin or .npy files among {some(found)}. Pass a list to use other names."
-            )
+        paths = find_ending(source, ".bin", ".npy")
         self._files = MappedFiles(paths)
-        offsets, sizes, kinds = zip(
-            *(_tokens(self._files, at, given) for at in range(len(paths))), strict=True
-        )
+        offsets, sizes, kinds = zip(*(_tokens(self._files, n, given) for n in range(len(paths))), strict=True)
         filled = [(path, kind) for path, kind, size in zip(paths, kinds, sizes, strict=True) if size]
         if max(sizes) < self._length:
-            raise DataError(
-                f"No file holds a window of {length} tokens; the longest has {max(sizes)}: {some(paths)}."
-            )
+            raise DataError(f"No file holds a window of {length} tokens, only {max(sizes)}: {some(paths)}.")
         self._dtype = filled[0][1] if given is None else given
         for path, kind in filled:
             if kind != self._dtype or kind.kind not in "iu":

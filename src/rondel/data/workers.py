@@ -45,8 +45,8 @@ class WorkerInfo:
         self.asked: set[str] = set()
 
     @classmethod
-    def all(cls, count: int, dataset: Any, seed: int, rank: int) -> "list[WorkerInfo]":
-        first = keys(seed, f"workers of {rank}")[0] >> 1
+    def all(cls, count: int, dataset: Any, seed: int, epoch: int, rank: int = 0) -> "list[WorkerInfo]":
+        first = keys(seed, f"workers {epoch} {rank}")[0] >> 1
         return [cls(number, count, first + number, dataset) for number in range(count)]
 
     @property
@@ -128,7 +128,7 @@ class Workers:
         self, read: Callable[[Any], Any], infos: list[WorkerInfo], options: Options, rank: int
     ) -> None:
         context = multiprocessing.get_context("fork")
-        self._rank, self._timeout, self._ahead = rank, options.timeout, len(infos) * options.prefetch_factor
+        self._rank, self._timeout, self._ahead = rank, options.timeout, len(infos) * options.prefetch
         self._buffers = buffers = [BatchBuffer() for _ in range(self._ahead + _MAX_LENT + 1)]
         self._free = list(range(len(self._buffers)))
         self._tasks: Iterator[Any] = iter(())
