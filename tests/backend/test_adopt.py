@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import rondel.backend
 from rondel.bootstrap import torch_variables
 
 SCRIPT = Path(__file__).with_name("unedited.py")
@@ -68,11 +69,14 @@ def test_an_adopted_nccl_group_trains_on_cuda_tensors(ranks, gpus):
     assert ranks(3, gpus).run(adopted) == [("nccl", "rondel", 2, 3, 3)] * 3
 
 
-def added(monkeypatch, variables):
+def added(monkeypatch, variables, command="python train.py", accelerators=1):
     given = dict(each.split("=") for each in variables.split())
-    monkeypatch.setattr(os, "environ", dict(given))
-    torch_variables.export()
-    return dict(os.environ.items() - given.items())
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", dict(given))
+        patch.setattr(sys, "orig_argv", command.split())
+        patch.setattr(torch.accelerator, "device_count", lambda: accelerators)
+        torch_variables.export()
+        return dict(os.environ.items() - given.items())
 
 
 STEP = (
@@ -88,6 +92,32 @@ def test_tasks_of_srun_get_torchruns_variables(monkeypatch):
     assert got == want and "MASTER_ADDR" not in added(monkeypatch, f"{STEP} MASTER_ADDR=n09")
 
 
-@pytest.mark.parametrize("variables", ["NODE_RANK=1", "SLURM_NTASKS=4 SLURM_PROCID=0", f"{STEP} RANK=5"])
-def test_other_processes_get_none(monkeypatch, capsys, variables):
-    assert added(monkeypatch, variables) == {} and not capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("variables", "command"),
+    [
+        ("NODE_RANK=1", "python train.py"),
+        ("SLURM_NTASKS=4 SLURM_PROCID=0", "python train.py"),
+        (f"{STEP} RANK=5 WORLD_SIZE=6", "python train.py"),
+        (f"{STEP} SUBMITIT_EXECUTOR=slurm", "python -u -m submitit.core._submit"),
+        (STEP, "python -m torch.distributed.run train.py"),
+        ("JOB_COMPLETION_INDEX=1", "python /usr/bin/torchrun train.py"),
+    ],
+)
+def test_other_processes_get_none(monkeypatch, capsys, variables, command):
+    assert added(monkeypatch, variables, command) == {} and not capsys.readouterr().err
+
+
+def test_accelerate_is_sent_to_the_cpu_only_by_a_rank_that_has_no_accelerator(monkeypatch):
+    for variables in "RANK=1 WORLD_SIZE=2", f"{STEP} SUBMITIT_EXECUTOR=slurm":
+        assert added(monkeypatch, variables, accelerators=0) == {"ACCELERATE_USE_CPU": "true"}
+    assert added(monkeypatch, "", accelerators=0) == {}  # it may go on to submit a job for GPUs
+
+
+def test_a_task_of_an_unknown_launcher_is_told_though_its_framework_makes_no_group(monkeypatch, capsys):
+    assert added(monkeypatch, "AWS_BATCH_JOB_NODE_INDEX=1", "python train.py accelerate") == {}
+    assert "runs alone, though AWS_BATCH_JOB_NODE_INDEX=1" in capsys.readouterr().err
+
+
+def test_a_wrong_value_is_named(monkeypatch, capsys):
+    monkeypatch.setenv("RONDEL_ADOPT", "sure")
+    assert not rondel.backend._adopts() and "RONDEL_ADOPT='sure' is not known" in capsys.readouterr().err

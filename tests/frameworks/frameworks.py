@@ -1,7 +1,9 @@
 """`make frameworks`: unedited scripts of Trainer, Accelerate and Lightning train on rondel as on Gloo."""
 
+import pickle
 import re
 import subprocess
+import time
 from functools import cache
 from pathlib import Path
 
@@ -97,3 +99,29 @@ def test_weights_equal_those_on_gloo(cluster, on_gloo, tmp_path, framework, star
     output, group, weights = results(job, tmp_path)
     assert group == ("gloo", "rondel", 2) and not re.search("rondel run --adopt|runs alone", output), output
     torch.testing.assert_close(weights, want, rtol=0, atol=0)
+
+
+def test_a_job_of_submitit_is_saved_and_requeued_when_slurm_warns_it(cluster, tmp_path):
+    def run(*command, **env):
+        return cluster.run("node1", *command, cwd=tmp_path, env=env, check=True).stdout.strip()
+
+    def logs():
+        return "".join(path.read_text() for path in tmp_path.glob("logs/*_log.*"))
+
+    def wait_for(condition):
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert time.monotonic() < deadline and "Traceback" not in logs(), logs()
+            time.sleep(0.2)
+
+    # An hour between checkpoints, so only the signal can save the last commit.
+    env = {"RONDEL_ADOPT": "1", "RONDEL_CHECKPOINT_DIR": "saved", "RONDEL_CHECKPOINT_SECONDS": "3600"}
+    job = run("python", HERE / "with_submitit.py", **env)
+    wait_for((tmp_path / "training").exists)
+    run("scancel", "--signal=USR2", job)
+    wait_for(lambda: run("squeue", "-h", "-o%T", "-j", job) == "PENDING")
+    run("scontrol", "update", f"JobId={job}", "StartTime=now")  # or it waits for two minutes
+    files = [tmp_path / f"logs/{job}_{rank}_result.pkl" for rank in (0, 1)]
+    wait_for(lambda: all(map(Path.exists, files)))
+    saved = int(re.search(r"SIGUSR2: saved commit (\d+)", logs())[1])
+    assert [pickle.loads(file.read_bytes()) for file in files] == [("success", ("rondel", 2, saved))] * 2

@@ -194,6 +194,7 @@ def test_an_allocation_supplies_what_the_line_leaves_out(monkeypatch, capsys):
     assert where("-np 3 x") == ("n09 n09 n10", True)
     assert where("-np 2 x") == ("n09 n09", False)
     assert where("--nproc-per-node 3 --nnodes 2 x") == ("n09 n09 n09 n10 n10 n10", True)
+    assert where("--standalone --nproc-per-node 3 x") == ("n09 n09 n09", False)
     assert capsys.readouterr().err == ""
     assert where("-np 8 x") == (" ".join(["localhost"] * 8), False)
     assert "fewer than 8 tasks, so all ranks run on this host" in capsys.readouterr().err

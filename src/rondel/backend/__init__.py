@@ -25,13 +25,21 @@ def _rendezvous(url: str) -> Any:
     return import_module("rondel.backend.start").rendezvous(url)
 
 
+def _adopts() -> bool:
+    try:
+        return settings.adopt()
+    except ValueError as error:
+        say_once(f"{error} No group is adopted.")
+        return False
+
+
 def _register() -> None:
     try:
         import torch.distributed as dist
 
         if dist.is_available() and "rondel" not in dist.Backend.backend_list:
             LazyBackend("rondel", _create, _rendezvous)
-            if settings.adopt():
+            if _adopts():
                 import_module("rondel.bootstrap.torch_variables").export()
                 adoption.adopt(_rendezvous)
             elif "RONDEL_STORE" in os.environ and os.environ.get("HOROVOD_RANK") == "0":

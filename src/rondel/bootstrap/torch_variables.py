@@ -1,6 +1,7 @@
-"""torchrun's variables under srun or mpirun. Frameworks that do not find them train alone on each rank."""
+"""Under RONDEL_ADOPT, sets the variables without which frameworks make no group, and train alone."""
 
 import os
+import sys
 import zlib
 
 from rondel.bootstrap import placement
@@ -8,18 +9,41 @@ from rondel.errors import StartError
 from rondel.text.messages import say_once
 
 _PORTS = range(20000, 30000)  # below those that the kernel hands out
+_TORCH_LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"}
 
 
 def export() -> None:
-    """Set those that the launcher's own variables imply, unless a launcher or the user has set RANK."""
-    if "RANK" in os.environ or not placement.by_launcher():
+    """Runs inside `import torch`, which must not fail. Making a group will."""
+    import torch
+
+    if _starts_ranks():
         return
     try:
-        place = placement.launched()
-    except StartError as error:  # `import torch` must not fail. Making a group will.
+        place = placement.launched()  # it warns of a launcher that it does not know
+    except StartError as error:
         return say_once(str(error))
     if place.size == 1:
         return
+    values: dict[str, object] = {}
+    if not torch.accelerator.device_count():
+        values["ACCELERATE_USE_CPU"] = "true"
+    # submitit's scripts export torchrun's variables themselves, and raise if one is set.
+    if "RANK" not in os.environ and "SUBMITIT_EXECUTOR" not in os.environ:
+        values |= _of_torchrun(place)
+    for name, value in values.items():
+        if value is not None:
+            os.environ.setdefault(name, str(value))
+
+
+def _starts_ranks() -> bool:
+    """Whether this process is a launcher that imports torch, or Lightning's first process of a host."""
+    program = sys.orig_argv[2:3] if sys.orig_argv[1:2] == ["-m"] else sys.orig_argv[1:2]
+    if _TORCH_LAUNCHERS.intersection(map(os.path.basename, program)):
+        return True
+    return "NODE_RANK" in os.environ and not placement.by_launcher()
+
+
+def _of_torchrun(place: placement.Placement) -> dict[str, object]:
     values: dict[str, object] = {
         "RANK": place.rank,
         "WORLD_SIZE": place.size,
@@ -29,6 +53,4 @@ def export() -> None:
     if place.launcher == "srun":  # rondel needs no address, but scripts and Accelerate insist on one
         values["MASTER_ADDR"] = placement.srun_step()[0][0]
         values["MASTER_PORT"] = _PORTS[zlib.crc32(placement.job_name("srun").encode()) % len(_PORTS)]
-    for name, value in values.items():
-        if value is not None:
-            os.environ.setdefault(name, str(value))
+    return values

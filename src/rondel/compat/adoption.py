@@ -4,7 +4,6 @@ torch builds those two backends itself, and lets no plug-in take their names. So
 function through which `init_process_group` and `new_group` make a group. Seen in torch 2.13.
 """
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -51,9 +50,6 @@ def adopt(rendezvous: Callable[[str], Any]) -> None:
     c10d._new_process_group_helper, handlers["env"] = make_adopted_group, handle_env
     # A torch without NCCL has no default timeout for it, and would warn.
     c10d.default_pg_nccl_timeout = c10d.default_pg_nccl_timeout or timedelta(minutes=10)
-    # Without a GPU or this variable, Accelerate and Trainer make no group, and each rank trains alone.
-    if os.environ.get("WORLD_SIZE", "1") != "1" and not c10d.torch.cuda.device_count():
-        os.environ.setdefault("ACCELERATE_USE_CPU", "true")
 
 
 def suggest() -> None:

@@ -20,12 +20,10 @@ def slots(options: Namespace, slurm: list[Host]) -> list[Host]:
         listed = _allocated(options.num_proc, each, slurm)
     else:
         listed = _listed(options)
-    if options.nnodes:
-        if len(listed := hosts.merge(listed)) < options.nnodes:
-            raise UsageError(
-                f"--nnodes {options.nnodes} needs more hosts than {len(listed)}. Name them with -H."
-            )
-        listed = listed[: options.nnodes]
+    if nodes := options.nnodes or int(bool(options.standalone)):
+        if len(listed := hosts.merge(listed)) < nodes:
+            raise UsageError(f"--nnodes {nodes} needs more hosts than {len(listed)}. Name them with -H.")
+        listed = listed[:nodes]
     return _with_slots(listed, each)
 
 

@@ -69,6 +69,7 @@ _HONOURED = (
     _Flag("--nproc_per_node --nproc-per-node", _ranks_or_devices,
           "ranks on every host, whatever its slots; or gpu, cpu or auto, which count this machine's"),
     _Flag("--nnodes", _RANKS, "use only the first N hosts"),
+    _Flag("--standalone", None, "the same as --nnodes 1"),
     _Flag("-m --module", None, "COMMAND is a Python module, as for python -m"),
     _Flag("--adopt", None, "run the process groups of a script that asks for gloo or nccl on rondel"),
     _Flag("-p --ssh-port", _number(int, 1, 65535), "port of sshd on the other hosts", shown="PORT"),
@@ -115,7 +116,6 @@ _ELASTIC = (
 )
 _NOT_NEEDED = (  # the help text is the reason
     _Flag("--gloo", None, "Gloo is the default between hosts, and shared memory inside one"),
-    _Flag("--standalone", None, "the ranks always meet through the launcher"),
     _Flag("--jsrun", None, "the hosts of an LSF job are reached with ssh"),
     _Flag("--disable-cache", None, "hosts are checked at every start"),
     _Flag("--fusion-threshold-mb", _REAL, _FUSION, "params.fusion_threshold_mb"),
@@ -146,7 +146,7 @@ _GROUPS = {
     "the job": _HONOURED,
     "recovery": _RECOVERY,
     "elastic jobs (the first two options make one)": _ELASTIC,
-    "accepted from horovodrun and torchrun, and not needed because": _NOT_NEEDED,
+    "accepted from Horovod, and not needed because": _NOT_NEEDED,
 }
 _DESCRIPTION = """\
 Run COMMAND once for each rank, and end all ranks when one fails.

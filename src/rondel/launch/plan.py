@@ -119,6 +119,7 @@ def plan(options: Namespace) -> JobSpec:
         start_timeout = options.start_timeout or settings.launch_timeout()
         for check in (settings.checkpoints_kept, settings.checkpoint_interval, settings.heartbeat_timeout):
             check()  # before anything starts
+        settings.adopt()
     except ValueError as error:
         raise UsageError(str(error)) from None
     spans_hosts = len(set(names)) > 1 and not all(map(hosts.is_local, set(names)))
