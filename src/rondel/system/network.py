@@ -97,6 +97,24 @@ def infiniband_ports() -> list[InfiniBandPort]:
     return found
 
 
+def nominal_rates(interface: str) -> dict[str, float]:
+    """In bits a second, of `interface` and of each InfiniBand port. 0 if unknown."""
+    rates = {each.name: each.mbits * 1e6 for each in interfaces() if each.name == interface}
+    return rates | {port.name: port.gbits * 1e9 for port in infiniband_ports()}
+
+
+def bytes_sent(interface: str) -> dict[str, int]:
+    """By this host so far, over the same. An interface does not count RDMA, and a port counts in fours."""
+    import psutil
+
+    found = psutil.net_io_counters(pernic=True).get(interface.partition(":")[0])
+    sent = {interface: found.bytes_sent} if found else {}
+    for port in _SYSFS.glob("infiniband/*/ports/*"):
+        if (words := read(port / "counters/port_xmit_data")).isdigit():
+            sent[f"{port.parents[1].name}:{port.name}"] = 4 * int(words)
+    return sent
+
+
 def _kind(name: str) -> str:
     if name.startswith("ib") or read(_SYSFS / "net" / name / "type") == "32":
         return "ipoib"
