@@ -3,9 +3,16 @@
 from importlib import import_module
 from types import ModuleType
 
-from rondel.errors import DeadlockError, HorovodInternalError, MismatchError, PeerError
+from rondel.errors import DeadlockError, HorovodInternalError, MismatchError, NumericsError, PeerError
 
-__all__ = ["DeadlockError", "HorovodInternalError", "MismatchError", "PeerError", "__version__"]
+__all__ = [
+    "DeadlockError",
+    "HorovodInternalError",
+    "MismatchError",
+    "NumericsError",
+    "PeerError",
+    "__version__",
+]
 __version__ = "0.1.0"
 
 

@@ -24,6 +24,10 @@ class StartError(ValueError):
     """The job could not be formed. A ValueError, as Horovod's `init` raises."""
 
 
+class NumericsError(RuntimeError):
+    """`--check-numerics` has found a gradient that is not finite, or replicas that differ."""
+
+
 class HostsUpdatedInterrupt(RuntimeError):
     """The hosts of an elastic job have changed."""
 

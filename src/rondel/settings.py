@@ -40,6 +40,18 @@ elastic = partial(_switch, "HOROVOD_ELASTIC")
 elastic_timeout = partial(_seconds, "HOROVOD_ELASTIC_TIMEOUT", 600)  # to wait for enough slots
 
 
+check_numerics = partial(_switch, "RONDEL_CHECK_NUMERICS")
+
+
+def profile() -> bool:
+    return _switch("RONDEL_PROFILE") or bool(profile_file())
+
+
+def profile_file() -> str | None:
+    path = os.environ.get("RONDEL_PROFILE_FILE")
+    return os.path.abspath(os.path.expanduser(path)) if path else None
+
+
 def checked_cuda_calls() -> bool:
     """Whether every call on CUDA tensors is agreed first, and is done only when the GPU has finished it."""
     return _choice("RONDEL_CUDA_CALLS", "async", "checked") == "checked"

@@ -10,6 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 from rondel.health import rank_status
+from rondel.profile.verdicts import Profile
 from rondel.text import tables
 from rondel.text.messages import say
 
@@ -22,16 +23,32 @@ _EPILOG = """columns:
                 stopped (by a signal), silent (it holds the GIL), left or unreachable
   <- straggler  the other ranks wait for this one
 
+A job that runs with --profile also shows the split of its last 30 s, and what slows it.
 From a Slurm login node: srun --jobid ID --overlap -N1 -n1 rondel status
 The exit status is 1 if no job answers."""
 
 
+def _profile(job: dict[str, Any]) -> Profile | None:
+    summaries = {rank: status["profile"] for rank, status in enumerate(job["ranks"]) if status.get("profile")}
+    return Profile(summaries, job["hosts"]) if summaries else None
+
+
+def _as_json(job: dict[str, Any]) -> dict[str, Any]:
+    verdict = profile.verdict() if (profile := _profile(job)) else None
+    return {name: job.get(name) for name in ("id", "command", "launcher", "started")} | {
+        "ranks": _ranks(job),
+        "verdict": verdict and {"cause": verdict.cause, "ranks": verdict.ranks, "text": verdict.text},
+    }
+
+
 def _ranks(job: dict[str, Any]) -> list[dict[str, Any]]:
-    statuses, hosts = job["ranks"], job["hosts"]
-    slow, waits = set(rank_status.stragglers(statuses, hosts)), rank_status.awaited(statuses, hosts, 0)
+    statuses, hosts, profile = job["ranks"], job["hosts"], _profile(job)
+    slow = set(rank_status.stragglers(statuses, hosts, profile.verdict().ranks if profile else None))
+    waits = rank_status.awaited(statuses, hosts, 0)
     rows = []
     for rank, status in enumerate(statuses):
         row = {"rank": rank, "host": hosts[rank], "straggler": rank in slow, "call": None}
+        row["split"] = profile and profile.split(rank)
         if rank in waits:
             call, holders = waits[rank]
             seconds = round(call["seconds"], 1)
@@ -59,7 +76,7 @@ def describe(job: dict[str, Any], now: float, stacks: bool, every: bool) -> str:
     age = timedelta(seconds=max(0, round(now - job["started"])))
     lines = [
         f"{job['command']}: {size} rank{'s' * (size > 1)} on {count} host{'s' * (count > 1)}, "
-        f"launcher {job['launcher']}, running for {age}"
+        f"launcher {job['launcher']}, running for {age}, job {job.get('id')}"
     ]
     grain = 1 if every or size <= _MAX_ROWS else 10
     said = {
@@ -80,6 +97,12 @@ def describe(job: dict[str, Any], now: float, stacks: bool, every: bool) -> str:
         lines += [f"  and {more} more variants; --all lists every rank"] * bool(more)
         if slow := [row["rank"] for row in rows if row["straggler"]]:
             lines.append(f"The others wait for {tables.who(slow, hosts)}.")
+    if profile := _profile(job):
+        lines += ["The last 30 s:", *tables.align(profile.rows(every)), profile.verdict().text]
+    elif any(row["straggler"] for row in rows):
+        lines.append(
+            "To tell slow loading from slow computing, start the job with --profile or RONDEL_PROFILE=1."
+        )
     if stacks:
         lines += rank_status.describe_stacks(dict(enumerate(job["ranks"])), hosts, brief=False)
     return "\n".join(lines)
@@ -91,6 +114,12 @@ def main(argv: Sequence[str]) -> int:
         description="Show what each rank of your running jobs is doing. Run it on any host of a job.",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "job",
+        nargs="?",
+        metavar="JOB",
+        help="only the job with this id, or else with this text in its command",
     )
     parser.add_argument("--stacks", action="store_true", help="add each rank's Python stack")
     parser.add_argument(
@@ -110,14 +139,17 @@ def main(argv: Sequence[str]) -> int:
         elif answer:
             jobs += answer["jobs"]
     jobs.sort(key=lambda job: job["started"])
+    running = ", ".join(f"{job.get('id')} ({job['command']})" for job in jobs)
+    if (wanted := options.job) is not None:
+        jobs = [job for job in jobs if job.get("id") == wanted] or [j for j in jobs if wanted in j["command"]]
     if options.json:
-        facts = ("command", "launcher", "started")
-        listed = [{name: job[name] for name in facts} | {"ranks": _ranks(job)} for job in jobs]
-        print(json.dumps({"version": _JSON_VERSION, "jobs": listed}))
+        print(json.dumps({"version": _JSON_VERSION, "jobs": [*map(_as_json, jobs)]}))
     elif jobs:
         text = "\n\n".join(describe(job, time.time(), options.stacks, options.all) for job in jobs)
         encoding = sys.stdout.encoding or "utf-8"  # a job's arguments and paths need not fit this locale
         print(text.encode(encoding, "backslashreplace").decode(encoding))
+    elif running:
+        say(f"no job matches {wanted!r}. These run here: {running}")
     else:
         say(
             f"no job of yours answers on {socket.gethostname()}. Run this on one of the job's hosts; "

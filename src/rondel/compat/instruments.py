@@ -20,3 +20,17 @@ def time_loading_and_saving(charged: Callable[[str], Callable[[Any], Any]]) -> N
     for package in filter(None, [torch, sys.modules.get("torch.distributed.checkpoint")]):
         home: Any = sys.modules[package.save.__module__]  # where pickle looks for it
         home.save = vars(package)["save"] = charged("checkpoints")(package.save)
+
+
+def after_scaler_update(hook: Callable[[Any], None]) -> Callable[[], None]:
+    """Call `hook(scaler)` after `GradScaler.update`, the only sign of a skipped step. Returns an undo."""
+    scaler: Any = torch.amp.GradScaler
+    plain = scaler.update
+
+    @functools.wraps(plain)
+    def update(self: Any, *args: Any, **kwargs: Any) -> None:
+        plain(self, *args, **kwargs)
+        hook(self)
+
+    scaler.update = update
+    return lambda: setattr(scaler, "update", plain)

@@ -186,5 +186,7 @@ def updates(optimizer: Optimizer, model: nn.Module, trial: Trial) -> list[Callab
     plain, fused = kind(groups), object.__new__(kind)
     fused.__setstate__(plain.__getstate__())  # they share one set of moments
     fusing.install(fused, True)
+    for each in plain, fused:
+        vars(each)["_rondel_trial"] = True  # see runtime/steps.py
     plain.step()
     return [plain.step, fused.step]

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
+from rondel import settings
 from rondel.bootstrap import placement
 from rondel.data.dataset import whole_number
 from rondel.data.options import Batches, Collate, Marks, Options
@@ -21,6 +22,7 @@ from rondel.data.samplers import SamplerFeed
 from rondel.data.source import Source
 from rondel.data.stream_reader import StreamEpoch
 from rondel.data.streams import StreamFeed
+from rondel.profile import clock
 from rondel.text.messages import say_once
 
 _WINDOW = 256
@@ -193,7 +195,8 @@ class Loader:
             (self._epoch, self._position, self._marks), self._begun = self._look, False
 
     def __iter__(self) -> Iterator[Any]:
-        return self._iterate(self._plan())
+        batches = self._iterate(self._plan())
+        return clock.batches(batches) if settings.profile() else batches
 
     def _iterate(self, plan: EpochPlan) -> Iterator[Any]:
         # One next(iter(loader)) between two loops, which often only rank 0 calls, must not count as an epoch.

@@ -13,6 +13,7 @@ from rondel.elastic.checkpointer import Checkpointer
 from rondel.elastic.per_rank import OwnValues
 from rondel.elastic.snapshot import ByRank, DoubleBuffer, Snapshot, by_reference, set_pickled_state
 from rondel.errors import HostsUpdatedInterrupt
+from rondel.profile import clock
 from rondel.text.messages import say_once
 
 _REMOVED, _ADDED = 1, 2  # the bits of `update_res`
@@ -56,6 +57,7 @@ class State:
             self._last_notice = timestamp
             self._update |= int(update_res)
 
+    @clock.charged("checkpoints")
     def commit(self) -> None:
         """Collective. Make this the point that a failure returns to, and take in changes of the hosts."""
         if not self._job_checkpointer:

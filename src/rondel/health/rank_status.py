@@ -45,13 +45,14 @@ class RankStatus(TypedDict):
     waiting_share: float | None
     calls: list[PendingCall]  # the oldest first
     stack: Stack
+    profile: dict[str, Any] | None  # of the last 30 s, under --profile
 
 
 Waits = dict[int, tuple[PendingCall, list[int]]]
 
 
 def blank(state: str) -> RankStatus:
-    return RankStatus(state=state, step=None, waiting_share=None, calls=[], stack=[])
+    return RankStatus(state=state, step=None, waiting_share=None, calls=[], stack=[], profile=None)
 
 
 @lru_cache(maxsize=64)
@@ -117,10 +118,14 @@ def by_call(waits: Waits) -> dict[str, list[int]]:
     return {call["key"]: ranks for call, ranks in waits.values()}
 
 
-def stragglers(statuses: Sequence[RankStatus], hosts: Sequence[str]) -> list[int]:
-    """The ranks that others have waited a second for; or else those that wait much less than most."""
+def stragglers(
+    statuses: Sequence[RankStatus], hosts: Sequence[str], blamed: Sequence[int] | None = None
+) -> list[int]:
+    """Those that others have waited a second for. Else those that a profile blames, or wait least."""
     if now := {rank for holders in by_call(awaited(statuses, hosts, 1)).values() for rank in holders}:
         return sorted(now)
+    if blamed is not None:
+        return sorted(blamed)
     shares = {r: share for r, each in enumerate(statuses) if (share := each["waiting_share"]) is not None}
     usual = sorted(shares.values())[len(shares) // 2] if shares else 0
     return [rank for rank, share in shares.items() if share < usual - _STRAGGLER_GAP]

@@ -99,6 +99,11 @@ _HONOURED = (
     _Flag("-cb --check-build", None, "show what this installation can use, and exit"),
     _Flag("-v --version", None, "show the version, and exit"),
 )
+_DIAGNOSIS = (
+    _Flag("--profile", None, "at the end, show where each step's time went, and what slows the job"),
+    _Flag("--profile-file", str, "the same, and write it with charts to one HTML page", shown="FILE"),
+    _Flag("--check-numerics", None, "stop at a gradient that is not finite, or at replicas that differ"),
+)
 _RECOVERY = (
     _Flag("--checkpoint-dir", str, "save each state.commit() there, and resume from the newest", shown="DIR"),
     _Flag("--max-restarts", _WHOLE, "start a failed or hung job again, at most this often (0)"),
@@ -144,6 +149,7 @@ _NOT_NEEDED = (  # the help text is the reason
 # fmt: on
 _GROUPS = {
     "the job": _HONOURED,
+    "finding out why": _DIAGNOSIS,
     "recovery": _RECOVERY,
     "elastic jobs (the first two options make one)": _ELASTIC,
     "accepted from Horovod, and not needed because": _NOT_NEEDED,

@@ -50,6 +50,8 @@ def _hang_time(options: Namespace) -> float:
 def _variables(options: Namespace) -> dict[str, str]:
     if options.checkpoint_dir == "":
         raise UsageError("--checkpoint-dir is empty. Name a directory.")
+    if options.profile_file == "":
+        raise UsageError("--profile-file is empty. Name a file, such as report.html.")
     try:
         checkpoints = settings.local_path(options.checkpoint_dir or "") or settings.checkpoint_dir()
     except ValueError as error:
@@ -62,6 +64,9 @@ def _variables(options: Namespace) -> dict[str, str]:
         "HOROVOD_STALL_CHECK_TIME_SECONDS": options.stall_check_warning_time_seconds,
         "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": options.stall_check_shutdown_time_seconds,
         "RONDEL_ADOPT": options.adopt and 1,
+        "RONDEL_PROFILE": options.profile and 1,
+        "RONDEL_PROFILE_FILE": options.profile_file,
+        "RONDEL_CHECK_NUMERICS": options.check_numerics and 1,
         "NCCL_IB_DISABLE": options.tcp and 1,
         "HOROVOD_ELASTIC": 1 if options.elastic else None,
         "RONDEL_CHECKPOINT_DIR": checkpoints and os.path.abspath(os.path.expanduser(checkpoints)),

@@ -9,7 +9,7 @@ import functools
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
@@ -104,8 +104,8 @@ def charged(phase: str) -> Callable[[_Function], _Function]:
     return decorate
 
 
-def batches(source: Generator[Any, None, None]) -> Iterator[Any]:
-    """Yields what a loader does, and keeps no reference to it."""
+def batches(source: Any) -> Iterator[Any]:
+    """Yields what a loader's generator does, and keeps no reference to it."""
     with contextlib.closing(source), contextlib.suppress(StopIteration):
         while True:
             yield charge(("data",), next, source)

@@ -19,7 +19,8 @@ _PAGE = """<!doctype html>
 <title>{command}</title>
 <style>
 body {{font: 15px/1.5 sans-serif; max-width: 60em; margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere}}
-h1 {{font-size: 1.2em}} svg {{width: 100%; height: auto}} table {{border-collapse: collapse}}
+h1 {{font-size: 1.2em}} svg {{width: 100%; height: auto; margin-top: 1em}}
+table {{border-collapse: collapse}}
 td, th {{padding: 0.1em 0.8em; text-align: right; border-bottom: 1px solid #ddd}}
 </style>
 <h1>{command}</h1><p>{title}.</p><p><strong>{verdict}</strong></p><table>{rows}</table>{figure}</html>
@@ -31,10 +32,14 @@ def check(path: str) -> None:
     if not find_spec("matplotlib"):
         raise ValueError("the profile's page needs matplotlib. Install it with: pip install matplotlib")
     if os.path.isdir(path) or not os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK):
-        raise ValueError(f"cannot write the profile to {path}. Name a file in a folder that you may write to.")
+        raise ValueError(
+            f"cannot write the profile to {path}. Name a file in a folder that you may write to."
+        )
 
 
-def write(path: str, title: str, profile: Profile, histories: Mapping[int, Sequence[Sequence[float]]]) -> None:
+def write(
+    path: str, title: str, profile: Profile, histories: Mapping[int, Sequence[Sequence[float]]]
+) -> None:
     """`histories` are those of `Record.history`."""
     rows = [
         "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>"
@@ -48,7 +53,9 @@ def write(path: str, title: str, profile: Profile, histories: Mapping[int, Seque
         "verdict": profile.verdict().text,
     }
     escaped = {name: html.escape(text) for name, text in words.items()}
-    text = _PAGE.format(**escaped, rows="".join(rows), figure=_figure(profile, histories) if histories else "")
+    text = _PAGE.format(
+        **escaped, rows="".join(rows), figure=_figure(profile, histories) if histories else ""
+    )
     Path(path).write_text(text, "utf-8", "backslashreplace")
 
 

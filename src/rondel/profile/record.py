@@ -55,7 +55,9 @@ class Record:
         if not (sampled := end.get("steps", 0) - start.get("steps", 0)):
             return None
         steps, cpus = latest["steps"] - start.get("steps", 0), self._cpus
-        sent = {name: (count - start["sent"].get(name, count)) / sampled for name, count in end["sent"].items()}
+        sent = {
+            name: (count - start["sent"].get(name, count)) / sampled for name, count in end["sent"].items()
+        }
         link = max(sent, key=sent.__getitem__, default="")
         counted = *TIMES, "tiny", "tiny calls", "overlapped"
         return {name: (latest.get(name, 0) - start.get(name, 0)) / steps for name in counted} | {

@@ -41,24 +41,37 @@ class Profile:
         self.shares = {}
         least = min(each["calls"] for each in summaries.values())  # the last to arrive waits for nobody
         for rank, each in summaries.items():
-            own = {"moving": each["moving"] + least, "waiting": each["waiting"] + each["calls"] - least}
-            self.shares[rank] = {name: own.get(name, each[name]) / self.seconds[rank] for name in PHASES}
+            own = each | {
+                "moving": each["moving"] + least,
+                "waiting": each["waiting"] + each["calls"] - least,
+            }
+            self.shares[rank] = {name: own[name] / self.seconds[rank] for name in PHASES}
 
     def verdict(self) -> Verdict:
         """The largest cause. Crowded cores and tiny calls come first, since they show as other causes too."""
         causes = self._data(), self._checkpoints(), self._slow_rank(), self._tiny_calls()
-        largest = max(causes if causes[-1].share >= _NOTABLE else (*causes, self._link()), key=lambda v: v.share)
+        largest = max(
+            causes if causes[-1].share >= _NOTABLE else (*causes, self._link()), key=lambda v: v.share
+        )
         for verdict in self._crowded(), largest, self._uneven():
             if verdict.share >= _NOTABLE:
                 return verdict
         text = f"Nothing holds this job back: it computes for {self._mean('computing'):.0%} of each step"
         return Verdict("none", 0, f"{text}, and no other part takes {_NOTABLE:.0%}.")
 
-    def rows(self) -> list[list[str]]:
+    def split(self, rank: int) -> dict[str, float] | None:
+        """For `rondel status --json`."""
+        if rank not in self.shares:
+            return None
+        return {"step_seconds": self.seconds[rank]} | {
+            name: round(each, 4) for name, each in self.shares[rank].items()
+        }
+
+    def rows(self, every: bool = False) -> list[list[str]]:
         """A table with its heading. A large job gets its median, and the ranks that are waited for."""
         ranks, rows = sorted(self.shares), [["rank", "step", *PHASES]]
         groups = {who([rank], self.hosts).removeprefix("rank "): [rank] for rank in ranks}
-        if len(ranks) > _MAX_ROWS:
+        if len(ranks) > _MAX_ROWS and not every:
             blamed = self.verdict().ranks[:_MAX_BLAMED]
             groups = {"median": ranks} | {name: each for name, each in groups.items() if each[0] in blamed}
         for name, group in groups.items():
@@ -69,7 +82,9 @@ class Profile:
     def _mean(self, phase: str) -> float:
         return fmean(each[phase] for each in self.shares.values())
 
-    def _blame(self, cause: str, costs: Mapping[int, float], verb: str, rest: Callable[[int], str], fix: str) -> Verdict:
+    def _blame(
+        self, cause: str, costs: Mapping[int, float], verb: str, rest: Callable[[int], str], fix: str
+    ) -> Verdict:
         """Names the ranks whose cost is at least half the worst. `rest(worst rank)` follows the verb."""
         ranks = sorted(costs, key=costs.__getitem__, reverse=True)
         worst = costs[ranks[0]]
@@ -77,17 +92,23 @@ class Profile:
         if len(ranks) == len(costs):
             return Verdict(cause, worst, f"Every rank {verb}s {rest(ranks[0])}. {fix}")
         ending, them = ("s", "it") if len(ranks) == 1 else ("", "them")
-        text = f"{who(ranks, self.hosts)} {verb}{ending} {rest(ranks[0])}, and the others wait for {them}. {fix}"
+        text = (
+            f"{who(ranks, self.hosts)} {verb}{ending} {rest(ranks[0])}, and the others wait for {them}. {fix}"
+        )
         return Verdict(cause, worst, text, ranks)
 
     def _data(self) -> Verdict:
         costs = {rank: each["data"] for rank, each in self.shares.items()}
-        return self._blame("data", costs, "wait", lambda r: f"for data {costs[r]:.0%} of each step", "Raise num_workers.")
+        return self._blame(
+            "data", costs, "wait", lambda r: f"for data {costs[r]:.0%} of each step", "Raise num_workers."
+        )
 
     def _checkpoints(self) -> Verdict:
         costs = {rank: each["checkpoints"] for rank, each in self.shares.items()}
         fix = "Save less often, or to a faster disk."
-        return self._blame("checkpoints", costs, "save", lambda r: f"checkpoints {costs[r]:.0%} of the time", fix)
+        return self._blame(
+            "checkpoints", costs, "save", lambda r: f"checkpoints {costs[r]:.0%} of the time", fix
+        )
 
     def _slow_rank(self) -> Verdict:
         own = {rank: each["computing"] for rank, each in self.summaries.items()}
@@ -109,11 +130,11 @@ class Profile:
         for rank, each in self.summaries.items():
             ranks, threads, cores = sharers[places[rank]], each["threads"], each["cores"]
             if ranks * threads > cores and each["queued"] > worst.share:
-                fix = f"Set OMP_NUM_THREADS={cores // ranks}." if ranks <= cores else "Start fewer ranks there."
-                text = (
-                    f"On {self.hosts[rank]}, {ranks * threads} threads of {ranks} rank{'s' * (ranks > 1)} share "
-                    f"{cores} core{'s' * (cores > 1)}, and wait for one {each['queued']:.0%} of the time. {fix}"
+                fix = (
+                    f"Set OMP_NUM_THREADS={cores // ranks}." if ranks <= cores else "Start fewer ranks there."
                 )
+                text = f"{ranks * threads} threads on {self.hosts[rank]} share {cores} core"
+                text += f"{'s' * (cores > 1)}, and wait for one {each['queued']:.0%} of the time. {fix}"
                 worst = Verdict("threads", each["queued"], text)
         return worst
 
@@ -122,8 +143,9 @@ class Profile:
         costs = {rank: each["tiny"] / self.seconds[rank] for rank, each in self.summaries.items()}
         rank = min(costs, key=costs.__getitem__)
         count, line = self.summaries[rank]["tiny calls"], self.summaries[rank].get("line")
+        where = f", most of them at {line}," if line else ""
         text = (
-            f"{count:,.0f} tiny calls{f', most at {line},' if line else ''} take {costs[rank]:.0%} of each step. "
+            f"{count:,.0f} tiny calls{where} take {costs[rank]:.0%} of each step. "
             "Join their tensors into one call, or make them less often."
         )
         return Verdict("tiny calls", costs[rank] * (count >= _MANY_CALLS), text)
@@ -145,9 +167,9 @@ class Profile:
         fix = f"Compress gradients, {fewer}."
         if rate(rank) < nominal / 4:
             fix = f"Check the link with `rondel doctor`; or compress gradients, {fewer}."
-        limit = f"of a nominal {_size(nominal, 'bit/s')}" if nominal else "whose nominal rate is unknown"
-        text += f": {self.hosts[rank]} sends {_size(sent, 'B')} at {_size(rate(rank), 'bit/s')} over {link}, {limit}"
-        return Verdict("link", share, f"{text}. {fix}")
+        limit = f"of a nominal {_size(nominal, 'bit/s')}" if nominal else "of an unknown nominal rate"
+        text += f": {self.hosts[rank]} sends {_size(sent, 'B')} over {link} at {_size(rate(rank), 'bit/s')}"
+        return Verdict("link", share, f"{text}, {limit}. {fix}")
 
     def _uneven(self) -> Verdict:
         share = self._mean("waiting")

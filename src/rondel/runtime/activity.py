@@ -3,7 +3,7 @@
 import threading
 import traceback
 from collections import Counter, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import FrameType
 
 import torch
@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rondel.agreement import events
 from rondel.health.rank_status import PendingCall, RankStatus, as_ranges
+from rondel.profile.verdicts import Summary
 from rondel.runtime.call import Call
 from rondel.runtime.engine import Engine
 from rondel.runtime.lines import user_line
@@ -25,7 +26,8 @@ _steps: Counter[int] = Counter()
 
 
 def _count_step(optimizer: object, *_: object) -> None:
-    if not torch.compiler.is_compiling():  # a count that changes would have the step compiled anew
+    # A count that changes would have the step compiled anew.
+    if not torch.compiler.is_compiling() and "_rondel_trial" not in vars(optimizer):
         _steps[id(optimizer)] += 1
 
 
@@ -38,6 +40,7 @@ class Activity:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._thread = engine, threading.get_ident()
         self._samples: deque[tuple[float, float]] = deque(maxlen=_SAMPLES)  # time in all, and blocked
+        self.profile: Callable[[bool], Summary | None] = lambda recent: None
         self._position = -1
         self._log_silence = 0.0  # time with a call unfinished since any rank last finished one
         self._moving: tuple[Call | None, float] = None, 0  # the call that moves data, and for how long it has
@@ -84,6 +87,7 @@ class Activity:
             waiting_share=round(sum(blocked for _, blocked in self._samples) / total, 3) if total else None,
             calls=[self._describe(call) for call in calls if oldest[call.key] is call],
             stack=[(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in stack][::-1],
+            profile=self.profile(True),
         )
 
     def _members(self, call: Call) -> Sequence[int]:

@@ -51,7 +51,7 @@ class Direct:
         except BaseException as error:
             engine.abandon(error)
         engine.launched.add(record, work)
-        return work
+        return engine.watch(call, work)
 
 
 def connect(group: Group, device: torch.device, options: Any = None) -> Direct | None:

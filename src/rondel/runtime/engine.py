@@ -152,6 +152,10 @@ class Engine:
         call = self.current or Call(events.JOIN, ("a call after join", {}, ()), None, keep_notes)
         self.launched.add(self.launched.begin(call), work)
 
+    def watch(self, call: Call, work: Any) -> Any:
+        """`work` stands for a call that went to NCCL at once. See timed_engine.py."""
+        return work
+
     def check_gpu(self) -> None:
         """Raise any failure that is known by now."""
         if (fault := self.launched.sweep()) and not self.failure:

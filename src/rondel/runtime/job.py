@@ -13,9 +13,13 @@ from rondel.agreement.client import Agreement, MonitorClient
 from rondel.agreement.replay import Replay
 from rondel.bootstrap import banner, placement, rendezvous
 from rondel.errors import StartError, brief, name_ranks
+from rondel.profile import page
 from rondel.runtime import collectives, direct, monitor_client, objects, threads
 from rondel.runtime.engine import Engine
 from rondel.runtime.group import Group
+from rondel.runtime.numerics import Checker
+from rondel.runtime.profiling import Profiler
+from rondel.runtime.timed_engine import TimedEngine
 from rondel.runtime.timeline import Timeline
 from rondel.text.messages import say
 from rondel.transport.routes import Routes
@@ -37,10 +41,15 @@ class Job:
             agreement, self._client = Replay(self.rank, info.host_names, host.log), None
         else:
             agreement = self._client = MonitorClient(self.rank, relay[0], lambda: self.engine.tick())
-        self.engine: Engine = Engine(self.rank, info.host_names, agreement, self._blame)
+        kind = TimedEngine if settings.profile() else Engine
+        self.engine: Engine = kind(self.rank, info.host_names, agreement, self._blame)
         self.engine.stand_in = lambda key, spec, notes: collectives.stand_in(self.group(key[0]), spec, notes)
         self.engine.checked = self.routes.checked
+        self._profiler = Profiler(info, self.engine) if isinstance(self.engine, TimedEngine) else None
+        self._checker = Checker(info, self.group()) if settings.check_numerics() else None
         self.health = monitor_client.Health(monitor, self.engine, self.routes.nccl)
+        if self._profiler:
+            self.health.activity.profile = self._profiler.summary
         self.engine.inquire = self.health.inquire
         banner.announce(info, self.routes.name, self.routes.rdma)
         if path := settings.timeline():
@@ -78,6 +87,8 @@ class Job:
         if not (clean := clean and direct.ends_well(self.engine)):
             self.routes.nccl.abort()
         self.health.leave()
+        for switch in filter(None, [self._checker, self._profiler]):
+            switch.close(error)
         # Other ranks may go on without this one. They need its store, and Slurm would end its host's monitor.
         needed = self.rank == 0 and self.size > 2 and self.has_subgroups and self.info.launcher != "rondel"
         if client := self._client if needed and not error and not self.engine.failure else None:
@@ -127,6 +138,8 @@ def _narrow(info: rendezvous.JobInfo, only: list[int]) -> None:
 def start(info: rendezvous.JobInfo, only: list[int] | None = None) -> Job:
     """Collective. All that follows the rendezvous."""
     try:
+        if info.rank == 0 and (path := settings.profile_file()):
+            page.check(path)
         threads.share(info)
         if only is not None:
             _narrow(info, only)

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import hashlib
 import math
 import os
 import random
@@ -87,7 +88,12 @@ def connect(info: JobInfo, with_relay: bool) -> tuple[wire.Channel, list[wire.Ch
     elif with_relay:
         *own, relayed[info.rank] = map(wire.Channel, socket.socketpair())
     config = JobConfig(
-        {"command": " ".join(sys.argv)[:200], "launcher": info.launcher, "started": time.time()},
+        {
+            "id": os.environ.get("SLURM_JOB_ID") or hashlib.sha256(b"id" + info.secret).hexdigest()[:6],
+            "command": " ".join(sys.argv)[:200],
+            "launcher": info.launcher,
+            "started": time.time(),
+        },
         info.host_names,
         info.hosts,
         info.rank,
@@ -110,8 +116,8 @@ class Health:
         if _watched:
             _watched._release()
         _watched = self
-        self._link, self._engine, self._activity = link, engine, Activity(engine)
-        self._monitor = Connection(link, self._act, inline=True)  # only `_watch` may use `_activity`
+        self._link, self._engine, self.activity = link, engine, Activity(engine)
+        self._monitor = Connection(link, self._act, inline=True)  # only `_watch` may use `activity`
         self._tell = self._monitor.send
         self._nccl, self._gpu_failed_at = nccl, math.inf
         self._warning = _warning_time()
@@ -198,7 +204,7 @@ class Health:
                 verb = "failed" if isinstance(engine.log, MonitorClient) and not self._left else "gone"
                 self._act(verb, engine.rank, "has lost its host's monitor process.")
             now = time.monotonic()
-            waited, sampled = self._activity.sample(now - sampled), now
+            waited, sampled = self.activity.sample(now - sampled), now
             if not raised and (raised := self._report_uncaught()):
                 raised_at = now
             if not aware and not raised and (aware := engine.has_raised()):
@@ -215,9 +221,9 @@ class Health:
             if now - active_at >= active_interval and (waited or position != engine.log.position()):
                 active_at, position = now, engine.log.position()
                 self._tell("active")
-            if transfer != (transfer := self._activity.transfer(beat)):
+            if transfer != (transfer := self.activity.transfer(beat)):
                 self._tell("transfer", transfer)
-            if (gone := self._activity.awaited_among(self._gone, _NEWS_SECONDS)) is not None:
+            if (gone := self.activity.awaited_among(self._gone, _NEWS_SECONDS)) is not None:
                 engine.fail(gone, self._gone[gone])
             elif waited >= self._warning and now - reported >= stalls.REPORT_SECONDS:
                 reported = now
@@ -245,7 +251,7 @@ class Health:
 
     def _act(self, verb: str, *arguments: Any) -> object:
         if verb == "status":
-            return self._activity.status(*arguments)
+            return self.activity.status(*arguments)
         if verb == "failed":
             self._engine.fail(*arguments)
         else:  # gone

@@ -4,16 +4,15 @@ import contextlib
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rondel import settings
 from rondel.bootstrap.rendezvous import JobInfo
-from rondel.compat import dynamo, instruments
-from rondel.errors import name_ranks
+from rondel.compat import instruments
+from rondel.errors import brief, name_ranks
 from rondel.profile import clock, page
 from rondel.profile.record import Record
 from rondel.profile.verdicts import Profile, Summary
-from rondel.runtime import autograd_thread
+from rondel.runtime import autograd_thread, steps
 from rondel.runtime.timed_engine import TimedEngine
 from rondel.text import tables
 from rondel.text.messages import say
@@ -26,9 +25,9 @@ class Profiler:
         self._info, self._engine, self._path = info, engine, settings.profile_file()
         self._record: Record | None = None
         self._lead, self._others = 0, set[int]()
-        self._hook = register_optimizer_step_post_hook(self._on_step)
+        self._hook = steps.after_each(self._on_step)
 
-    def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _on_step(self, optimizer: Optimizer) -> None:
         """Of several optimizers, the one that steps most often sets the pace."""
         if self._lead not in (0, key := id(optimizer)) and key not in self._others:
             return self._others.add(key)
@@ -65,7 +64,9 @@ class Profiler:
         seconds = 0 if info.rank else _INTERRUPTED_SECONDS if interrupted else _GATHER_SECONDS
         found = {info.rank: own}
         with contextlib.suppress(OSError):  # the store has ended with rank 0, or with the launcher
-            found = info.store.gather("profile", info.rank, info.size, own, seconds, [] if info.rank else None)
+            found = info.store.gather(
+                "profile", info.rank, info.size, own, seconds, [] if info.rank else None
+            )
         if info.rank == 0:
             self._report(found)
 
@@ -80,9 +81,6 @@ class Profiler:
         if self._path:
             try:
                 page.write(self._path, title, profile, {r: found[r][1] for r in summaries if found[r][1]})
-            except OSError as error:
-                return say(f"could not write the profile's page: {error}")
+            except Exception as error:  # the job still has to close
+                return say(f"could not write the profile's page: {brief(error)}")
             say(f"wrote {self._path}")
-
-
-dynamo.disable(Profiler._on_step)  # type: ignore[arg-type]

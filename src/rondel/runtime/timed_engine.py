@@ -32,7 +32,8 @@ class TimedEngine(Engine):
         super().__init__(*args)
         self.tiny_lines: Counter[str] = Counter()
         self._started: float | None = None  # when calls began to run behind the script
-        self._moved = 0.0, None  # seconds for which other threads have moved data, and since when one does
+        # The seconds for which other threads have moved data, and since when one does so now.
+        self._moved: tuple[float, float | None] = 0.0, None
         self.run_cached = partial(self._run_cached, self.run_cached)
 
     def run(self, call: Call) -> Any:
@@ -41,7 +42,7 @@ class TimedEngine(Engine):
     def submit(self, call: Call) -> Call:
         if not (tiny := self._prepare(call)):
             self._started = self._started or time.perf_counter()
-        return charge(("calls", *tiny), super().submit, call)  # type: ignore[no-any-return]
+        return charge(("calls", *tiny), super().submit, call)
 
     def wait(self, call: Call) -> Any:
         return self._blocked(("tiny",) * _is_tiny(call), super().wait, call)
