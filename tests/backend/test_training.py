@@ -57,6 +57,16 @@ def test_ddp_ends_with_gloos_weights(like_gloo, variant):
     like_gloo(ddp, variant)
 
 
+def test_a_compiled_ddp_ends_with_the_weights_of_a_plain_one(in_group):
+    def run(compiled):
+        torch.manual_seed(0)
+        model = DistributedDataParallel(Model())
+        train(torch.compile(model, backend="eager") if compiled else model)
+        return model.state_dict()
+
+    torch.testing.assert_close(in_group(2, "shm", run, True), in_group(2, "shm", run, False))
+
+
 def test_a_futures_callback_may_wait_for_another_collective(in_group, transport):
     def again(future):
         return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from rondel.backend import calls, monitored_barrier, p2p
 from rondel.backend.forwarding import Forwarder
 from rondel.backend.work import FINISHED, Batch, Work
+from rondel.compat import dynamo
 from rondel.compat.distributed import OwnBackend
 from rondel.runtime import cached_calls, direct
 from rondel.runtime.call import Call
@@ -253,3 +255,10 @@ class ProcessGroupRondel(OwnBackend):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+
+# torch.compile would trace each method that C++ calls, as DDP's reducer does in a compiled forward pass.
+for _kind in ProcessGroupRondel, Work, Batch, type(FINISHED):
+    for _method in vars(_kind).values():
+        if isinstance(_method, FunctionType) and _method.__name__ not in ("getRank", "getSize"):
+            dynamo.disable(_method)
