@@ -130,6 +130,8 @@ def run(python: list[str], kind: str, kills: int, seed: int, hits: Counter[str])
         )
         if result.returncode or "damaged" in result.stderr or "Traceback" in result.stderr:
             raise RuntimeError(f"the job with seed {seed} has failed:\n{result.stderr}")
+        if (came := result.stderr.count("was killed by SIGALRM.\nIts slot")) != kills:
+            print(f"{kills - came} victims of seed {seed} were ended by the launcher first")
         hits.update(f"in a {path.read_text().strip()}" for path in Path(name, "kills").iterdir())
         return rondel.elastic.load(Path(name, "saved"))
 

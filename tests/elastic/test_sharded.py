@@ -35,10 +35,11 @@ def network():
 def build(kind):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
-    from torch.distributed.optim import ZeroRedundancyOptimizer
 
     model = wrapped = network()
     if kind == "zero":
+        from torch.distributed.optim import ZeroRedundancyOptimizer  # which takes a second
+
         wrapped = torch.nn.parallel.DistributedDataParallel(model)
         return model, wrapped, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1)
     if kind != "plain":
@@ -208,6 +209,21 @@ def test_one_ranks_value_is_not_given_to_the_others_by_mistake(ranks, tmp_path):
     ranks(2).run(body)
     with pytest.raises(TypeError, match="straight to TorchState"):
         pickle.dumps({"inside": PerRank(1)})
+
+
+@pytest.mark.parametrize("resize", ["keep", sum])
+def test_a_commit_that_would_lack_the_value_of_a_rank_that_has_joined_raises(ranks, resize):
+    def body():
+        import horovod.torch as hvd
+
+        state = TorchState(position=PerRank(0, resize))
+        if hvd.rank() < 2:
+            with pytest.raises(rondel.MismatchError, match="joined"):
+                state.commit()
+        hvd.join()
+        state.commit()
+
+    ranks(3).run(body)
 
 
 def test_the_first_fsdp_is_refused_since_its_shards_look_like_whole_tensors(ranks):

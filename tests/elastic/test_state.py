@@ -297,7 +297,7 @@ def test_buffers_that_have_changed_shape_or_were_none_roll_back_and_resume():
 
 def test_the_last_finite_checkpoint_outlives_any_number_of_others(tmp_path, monkeypatch, capfd):
     def train(state):
-        for _ in range(12):
+        for _ in range(6):
             state.weight += math.nan if state.weight == 2 else 1
             state.commit()
             state._job_checkpointer.flush()
@@ -306,7 +306,8 @@ def test_the_last_finite_checkpoint_outlives_any_number_of_others(tmp_path, monk
     for _ in range(2):
         state = hvd.elastic.TorchState(weight=torch.zeros(()), mask=torch.tensor(-math.inf))
         state._state_number = 1  # as in a new process
-        hvd.elastic.run(train)(state)
+        for _epoch in range(2):
+            hvd.elastic.run(train)(state)
     finite, *others = sorted(tmp_path.glob("*.ckpt"))
     assert hvd.elastic.load(finite)["weight"] == 2
     assert [path.name for path in others] == [f"commit-0000000{n}.nonfinite.ckpt" for n in (22, 23, 24)]

@@ -121,8 +121,10 @@ if __name__ == "__main__":
     import runpy
 
     import torch
+    import torch.distributed.optim
 
     import horovod.torch  # noqa: F401
+    import rondel.backend.start
     import rondel.data
     import rondel.elastic.shards  # noqa: F401
 

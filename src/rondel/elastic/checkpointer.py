@@ -23,6 +23,8 @@ from rondel.text.messages import say
 
 
 class _State(Protocol):
+    _never_finite: set[finite.Place] | None
+
     def _snapshots(self) -> dict[str, Snapshot]: ...
     def _own_snapshots(self) -> dict[str, Snapshot]: ...
     def _shard_templates(self) -> dict[str, Tensor | None]: ...
@@ -42,7 +44,6 @@ class Checkpointer:
         self._token = ""  # of the present set of ranks
         self._directory: directory.Directory | None = None  # on the ranks that write
         self._writers: tuple[int, ...] = ()  # those that hold a lock
-        self._never_finite: set[finite.Place] | None = None
         self._in_parts = self.used = False
         self._own_random: dict[str, Any] = {}  # as the writers know it
         self._random: list[Any] = []
@@ -92,8 +93,8 @@ class Checkpointer:
 
         def check() -> None:
             common, own = self._storable()
-            if self._never_finite is None:
-                self._never_finite = finite.flawed(common | own)
+            if self._state._never_finite is None:
+                self._state._never_finite = finite.flawed(common | own)
 
         def claim(wanted: bool) -> tuple[str, str] | None:
             if wanted:
@@ -109,7 +110,7 @@ class Checkpointer:
     def _use(self, opened: directory.Directory | None) -> None:
         self._directory = opened
         if opened:
-            opened.never_finite = self._never_finite or set()
+            opened.never_finite = self._state._never_finite or set()
 
     def _newest(self) -> tuple[Checkpoint, Path, int] | None:
         """The newest whole checkpoint of any host, and the rank that has read it."""

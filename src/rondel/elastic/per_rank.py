@@ -12,6 +12,7 @@ from typing import Any, Literal, NoReturn
 from rondel.agreement.notes import distinct
 from rondel.elastic import in_place, world
 from rondel.elastic.snapshot import ByRank, DoubleBuffer, Snapshot, by_reference
+from rondel.errors import MismatchError
 from rondel.text.messages import say
 
 
@@ -88,8 +89,11 @@ class OwnValues:
             for name, values in zip(names, zip(*found, strict=True), strict=True):
                 saved.everyones[name] = Snapshot()
                 saved.everyones[name].take(ByRank(list(values)), by_reference)
-        else:
-            world.exchange(None, "per-rank values")
+        if len(world.exchange(None, "per-rank values")) < world.size():
+            raise MismatchError(
+                f"a rank has joined, but a commit needs every rank's state.{min(self._resize)}. "
+                "Commit before any rank calls hvd.join(), or after it has returned."
+            )
         self._prepared = True
 
     def save(self) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rondel import settings
 from rondel.bootstrap import elastic_client
-from rondel.elastic import in_place, world
+from rondel.elastic import finite, in_place, world
 from rondel.elastic.checkpoint import CheckpointError
 from rondel.elastic.checkpointer import Checkpointer
 from rondel.elastic.per_rank import OwnValues
@@ -35,6 +35,7 @@ class State:
     _state_number = 0  # from 1, among the states that this process has checkpointed
     _job_checkpointer: Checkpointer | None = None
     _own_values: OwnValues | None = None
+    _never_finite: set[finite.Place] | None = None  # the tensors that were not finite before any training
 
     def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int]) -> None:
         self._bcast_object, self._rank = bcast_object, get_rank
