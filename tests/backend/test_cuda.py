@@ -33,9 +33,9 @@ def every_call(device, async_op):
         return torch.zeros(shape, device=device)
 
     def call(name, result, *arguments, **options):
-        work = getattr(dist, name.split()[0])(*arguments, async_op=async_op, **options)
+        work = getattr(dist, name.split()[0])(*arguments, async_op=bool(async_op), **options)
         if async_op:
-            work.get_future().wait() if len(found) % 2 else work.wait()
+            work.get_future().wait() if async_op == "future" else work.wait()
         found[name] = [each.cpu() for each in result] if isinstance(result, list) else result.cpu()
 
     for dtype in (torch.float32, torch.bfloat16, torch.int16, torch.int64, torch.bool):
@@ -47,6 +47,9 @@ def every_call(device, async_op):
     call("reduce", x := own(3), x, 1)
     call("broadcast", x := own(2, 3).T, x, 2)
     call("all_gather", out := [room(2, 2) for _ in range(size)], out, own(4))
+    with torch.inference_mode():
+        out = [room(2) for _ in range(size)]
+    call("all_gather into inference tensors", out, out, own(2))
     call("all_gather uneven", out := [room(rank) for rank in range(size)], out, own(me))
     call("all_gather_into_tensor", out := room(size, 2), out, own(2))
     call("all_gather_into_tensor in place", out := own(size, 2), out, out[me])
@@ -66,7 +69,7 @@ def every_call(device, async_op):
         (dist.reduce_scatter_tensor, [(room(n), own(size * n)) for n in (1, 2)]),
         (lambda x, root: dist.broadcast(x, root, async_op=True), [(own(2), 0), (own(3), 1)]),
     ]:
-        with _coalescing_manager(device=torch.device(device), async_ops=async_op) as manager:
+        with _coalescing_manager(device=torch.device(device), async_ops=bool(async_op)) as manager:
             for pair in pairs:
                 function(*pair)
         manager.wait()
@@ -81,7 +84,7 @@ def every_call(device, async_op):
 @pytest.mark.parametrize("gpus", ["nccl", "shared gpu"])
 def test_every_call_gives_what_it_gives_on_the_cpu(in_group, gpus):
     def body():
-        for async_op in (False, True):
+        for async_op in (False, "wait", "future"):
             assert_close(every_call("cuda", async_op), every_call("cpu", async_op))
 
     in_group(3, gpus, body)

@@ -73,9 +73,11 @@ class Enqueued(dist.Work):
         return list(self._outputs)
 
     def get_future(self) -> Future[Any]:
-        future, outputs = self._future or self._work.get_future(), list(self._outputs)
-        # NCCL may have been given views. DDP's allreduce is spared the callback.
-        return future if self._future or self._kind == "allreduce" else future.then(lambda _: outputs)
+        if self._future or self._kind == "allreduce":
+            return self._future or self._work.get_future()
+        # Any other future of torch's may hold views, or for parts of unequal size no tensor, and so no event.
+        self.wait()
+        return _ready(self._outputs)
 
     def get_future_result(self) -> Future[Any]:
         return self._work.get_future_result()
@@ -84,6 +86,13 @@ class Enqueued(dist.Work):
         self.wait()
 
     synchronize = block_current_stream
+
+
+def _ready(tensors: Tensors) -> Future[Any]:
+    """Whoever waits for it waits for all that the current stream holds now."""
+    future = Future[Any](devices=list({tensor.device for tensor in tensors}))
+    future.set_result(list(tensors))
+    return future
 
 
 def _flat(tensors: Tensors) -> list[Tensor]:
@@ -129,7 +138,7 @@ class Forwarder:
         self, call: Call, opts: Any, outputs: Tensors, enqueue: Callable[[Any, list[Tensor]], dist.Work]
     ) -> dist.Work:
         """`enqueue(group, targets)` always asks for a Work: the timeout and the reports need one."""
-        targets, future = [*map(self._plain, outputs)], None
+        targets = [*map(self._plain, outputs)]
         if len(targets) > 1 and layouts.overlap(targets):
             targets = [target.detach().clone() for target in targets]
         work = self._direct.start(call, lambda group: enqueue(group, targets))
@@ -141,9 +150,7 @@ class Forwarder:
         if opts is not None and not opts.asyncOp:
             work.wait()
             return FINISHED
-        if copied:
-            future = Future[Any](devices=list({output.device for output in outputs}))
-            future.set_result(list(outputs))
+        future = _ready(outputs) if copied else None
         return self._batch.add(Enqueued(self._group.engine, call, work, outputs, future))
 
     def _sources(self, inputs: Tensors, outputs: Tensors) -> Tensors:
@@ -176,9 +183,12 @@ class Forwarder:
         if not self._takes([tensor]):
             return None
         call, sources = calls.allgather(self._group, outputs, tensor), self._sources([tensor], outputs)
-        return self._start(
-            call, opts, outputs, lambda group, own: group.allgather([_flat(own)], _flat(sources))
-        )
+
+        @torch.inference_mode()  # torch copies into the outputs, which may have been made in that mode
+        def enqueue(group: Any, targets: list[Tensor]) -> dist.Work:
+            return group.allgather([_flat(targets)], _flat(sources))
+
+        return self._start(call, opts, outputs, enqueue)
 
     def allgather_single(self, outputs: Tensors, inputs: Tensors, opts: Any) -> dist.Work | None:
         if not self._takes(inputs):

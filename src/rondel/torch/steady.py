@@ -66,6 +66,8 @@ class Steady:
         if not self.alone or edits not in self._harmless:
             return False
         self.skipped += 1
+        if torch.cuda.is_current_stream_capturing():  # its event could never be asked
+            return True
         summary = grad_state.summary(grads)
         copy = summary.to("cpu", non_blocking=True)
         self._coming[self.skipped] = copy, torch.cuda.current_stream(summary.device).record_event()
@@ -73,7 +75,9 @@ class Steady:
 
     def summaries(self, wait: bool = False) -> Summaries:
         """Those that have arrived, or all."""
-        found = {}
+        found: Summaries = {}
+        if self._coming and torch.cuda.is_current_stream_capturing():  # asking CUDA would spoil that
+            return found
         for number, (copy, event) in self._coming.items():
             if wait:
                 event.synchronize()
