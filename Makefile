@@ -5,9 +5,10 @@ READY := $(VENV)/.ready
 export PATH := $(abspath $(BIN)):$(PATH)
 # Python compiles a module at its first import and keeps the result. pip would compile ten times as many.
 INSTALL := $(BIN)/pip install --quiet --no-compile
+GPU_TESTS := python -m pytest -k 'cuda or nccl or gpu or steady' $$(grep -rlE '"nccl"|on_gpus' tests --include='test_*.py')
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: openmpi4 demo test lint format installable sanitize bench soak faults gpu-check frameworks torch-suite check venv
+.PHONY: openmpi4 demo test lint format installable sanitize bench soak faults gpu-check gpu-stubs frameworks torch-suite check venv
 
 demo: venv
 	horovodrun -np 2 python examples/fashion_mnist.py
@@ -53,7 +54,10 @@ faults: venv
 gpu-check:
 	python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
 	python benchmarks/gpu_step.py; speed=$$?; \
-	python -m pytest -k 'cuda or nccl or gpu or steady' $$(grep -rlE '"nccl"|on_gpus' tests --include='test_*.py') && exit $$speed
+	$(GPU_TESTS) && exit $$speed
+
+gpu-stubs: venv
+	for version in 2.8.0 2.11.0 2.14.1; do python tests/cuda_stubs/run.py $$version $(GPU_TESTS) || exit; done
 
 frameworks: venv
 	$(INSTALL) torch==2.13.0 --editable '.[frameworks]'

@@ -144,8 +144,10 @@ def on_gpus(size, how, **env):
             return simulated_gpu.install("shared" if how == "shared gpu" else None)
         if how == "nccl" and torch.cuda.device_count() < size:
             os.environ.update(NCCL_HOSTID=str(rank), NCCL_SOCKET_IFNAME="lo")
-        torch.cuda.set_device(rank % torch.cuda.device_count() if how == "nccl" else 0)
+        torch.cuda.set_device(rank % torch.cuda.device_count())
 
+    if how == "shared gpu" and not simulate:
+        env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     pool = local(size, **env)
     pool.run(prepare)
     return pool

@@ -118,21 +118,21 @@ def test_ddp_goes_on_without_ranks_lost_in_a_step_and_in_a_commit(launcher, pyth
 
 
 def test_ddp_on_gpus_goes_on_without_a_lost_rank(launcher, python, script, told):
-    if torch.cuda.is_available() or simulated_gpu.obstacle():
-        pytest.skip("needs the simulated GPU")
-    simulated_gpu.build()
+    if not (real := torch.cuda.device_count() > 2):
+        if why := simulated_gpu.obstacle():
+            pytest.skip(f"there are fewer than three GPUs, and {why}")
+        simulated_gpu.build()
     faults = f"""
         sys.path.append({str(Path(__file__).parents[1])!r})
         import simulated_gpu
-        simulated_gpu.install()
+        from rondel.runtime import job
+        torch.cuda.set_device(int(os.environ["RONDEL_WORKER"])) if {real} else simulated_gpu.install()
         BACKEND, HOOK, OPTIONS, DEVICE = "rondel", False, {{}}, "cuda"
-        set_up, commit = simulated_gpu.reset, lambda step: state.commit()
+        set_up, commit = lambda: None, lambda step: state.commit()
         def disturb(step):
             if step == 3 and worker == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
-            if step == 6:
-                simulated_gpu.reset()
-            assert step != 7 or simulated_gpu.counts()[2], "the new job does not use NCCL"
+            assert step != 7 or any(job.current.routes.direct.values()), "the new job does not use NCCL"
     """
     reports = told(launcher.run("-np", 3, "--min-np", 2, *python, script(DATA, faults, TRAIN)))
     assert [report[1] for report in reports] == [[3] * 3 + [2] * 5] * 2

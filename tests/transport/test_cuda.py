@@ -132,6 +132,7 @@ def test_a_rank_that_dies_inside_nccl_ends_the_wait_of_its_peer():
         call.perform = lambda _: os._exit(0) if hvd.rank() else link.reduce(tensor, "sum")()
         try:
             job.current.engine.run(call)
+            job.current.engine.settle()
         except hvd.HorovodInternalError as error:
             hvd.shutdown()
             print(f"{error} {torch.ones(2, device='cuda').sum().item()}", flush=True)
