@@ -72,8 +72,10 @@ def torch_loader(dataset, batch_size, workers, **options):
     return DataLoader(dataset, batch_size, shuffle=shuffle, num_workers=workers, drop_last=True, **options)
 
 
-def rondel_loader(dataset, batch_size, workers):
-    return Loader(dataset, batch_size, num_workers=workers, drop_last=True)
+def rondel_loader(dataset, batch_size, workers, persistent_workers=True):
+    return Loader(
+        dataset, batch_size, num_workers=workers, drop_last=True, persistent_workers=persistent_workers
+    )
 
 
 def rate(loader, seconds):
@@ -201,20 +203,25 @@ def waits(loader, epochs):
             time.sleep(0.001)  # a training step on a GPU
             began = time.perf_counter()
         figures.append(times)
-    return np.median([(first, np.median(rest), max(rest)) for first, *rest in figures[1:]], axis=0)
+    return np.median(
+        [(first, np.median(rest), max(rest), first + sum(rest)) for first, *rest in figures[1:]], axis=0
+    )
 
 
 def wait():
-    columns = "First batch", "Other batches: median", "Longest"
+    columns = "First batch", "Other batches: median", "Longest", "The whole epoch"
     table("Wait in microseconds from the second epoch on, 3 KB rows, 1 ms a step", "Loader", "Data", *columns)
     for scale in SCALES:
-        folder = rows_folder(3072, scale)
-        for name, make, dataset, workers in (
-            ("rondel", rondel_loader, NpyDataset(folder), 0),
-            ("rondel", rondel_loader, NpyDataset(folder), CORES),
-            ("DataLoader", torch_loader, TunedRows(folder), CORES),
+        ours, own = (kind(rows_folder(3072, scale)) for kind in (NpyDataset, TunedRows))
+        for name, make, dataset, workers, keep in (
+            ("rondel, NpyDataset", rondel_loader, ours, 0, None),
+            ("rondel, NpyDataset", rondel_loader, ours, CORES, None),
+            ("rondel, own class", rondel_loader, own, CORES, None),
+            ("DataLoader, own class", torch_loader, own, CORES, False),
+            ("rondel, own class, persistent", rondel_loader, own, CORES, True),
+            ("DataLoader, own class, persistent", torch_loader, own, CORES, True),
         ):
-            times = waits(make(dataset, BATCH, workers), 4 if scale > 1 else 10)
+            times = waits(make(dataset, BATCH, workers, persistent_workers=keep), 4 if scale > 1 else 10)
             row(f"{name}, {workers} workers", f"{50 * scale} MB", *(f"{each:,.0f}" for each in times))
 
 
@@ -404,13 +411,7 @@ def pictures():
         shards = webdataset.WebDataset(paths, shardshuffle=SHARDS).repeat().shuffle(100)
         return shards.map(decode or (lambda sample: (sample["jpg"], sample["cls"])))
 
-    table(
-        "JPEG pictures of 320x240 a second, batches of 32",
-        "Data",
-        "rondel (workers)",
-        "Peer (workers)",
-        "Ratio",
-    )
+    table("JPEGs of 320x240 a second, batches of 32", "Data", "rondel (workers)", "Peer (workers)", "Ratio")
     with tempfile.TemporaryDirectory() as root, tempfile.TemporaryDirectory() as folder:
         write_frames(root, "jpeg", 400)
         paths = write_tars(folder, encoded_pictures("jpeg"), 6400)
@@ -454,13 +455,7 @@ def write_tokens(path, megabytes):
 
 
 def tokens():
-    table(
-        "Token windows a second, of 200 MB of uint16",
-        "Windows",
-        "rondel (workers)",
-        "DataLoader (workers)",
-        "Ratio",
-    )
+    table("Token windows a second, of 200 MB of uint16", "Batch", "rondel", "DataLoader (workers)", "Ratio")
     with tempfile.TemporaryDirectory() as folder:
         path = write_tokens(f"{folder}/train.bin", 200)
         for length, batch_size in (256, 64), (1024, 32), (4096, 8):

@@ -123,6 +123,13 @@ def test_every_dataset_is_served_and_takes_advice(write):
             dataset._advise(3, 24, mmap.MADV_WILLNEED)
 
 
+def test_folders_of_many_classes_get_more_runs_than_classes(write):
+    for name in range(100):
+        write.video(f"{name}/video", [0])
+    next(iter(loader := Loader(ImageDataset(write.folder), 2, "blocks")))
+    assert loader.state_dict()["marks"]["window"] == 400
+
+
 def test_runs_of_a_split_are_neighbours_in_the_file():
     train = split(range(10_000), 0.2)[0]
     order = torch.cat(list(Loader(train, 100, "blocks", block_size=100, window=1)))

@@ -17,6 +17,7 @@ from torch.utils.data import (
 import horovod.torch as hvd
 from rondel.data import Loader, NpyDataset, split
 from rondel.errors import MismatchError
+from rondel.text.messages import say_once
 
 both_ways = pytest.mark.parametrize("workers", [0, 2])
 
@@ -136,6 +137,15 @@ def test_resuming_under_another_order_is_not_silent(capsys):
     for order, warned in (range(9), False), (range(9)[::-1], True):
         (after := Loader(range(9), sampler=order)).load_state_dict(before.state_dict())
         assert len(epoch(after)) == 7 and ("may repeat or miss" in capsys.readouterr().err) == warned
+
+
+def test_a_sampler_that_is_used_up_is_not_silent_and_one_cannot_be_replaced(capsys):
+    say_once.cache_clear()
+    loader = Loader(range(4), 4, sampler=iter(range(4)))
+    assert epoch(loader) == [[0, 1, 2, 3]] and not capsys.readouterr().err
+    assert epoch(loader) == [] and "gave no batch" in capsys.readouterr().err
+    with pytest.raises(AttributeError):
+        loader.sampler = range(4)
 
 
 def test_a_version_2_state_means_what_it_always_did(capsys):

@@ -2,6 +2,7 @@ import io
 import json
 import os
 import random
+from contextlib import redirect_stderr
 from itertools import count, islice
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from torch.utils.data import ChainDataset, IterableDataset, get_worker_info
 import horovod.torch as hvd
 from rondel.data import Loader
 from rondel.errors import MismatchError
+from rondel.text.messages import say_once
 
 
 class Stream(IterableDataset):
@@ -238,6 +240,21 @@ def found_out():
 def test_the_loader_finds_out_whether_a_stream_splits_itself_by_rank(ranks):
     for batches in zip(*ranks(3).run(found_out), strict=True):
         assert flat(batches) == list(range(50))
+
+
+def diverging():
+    said = []
+    for common in 0, 9, 87, 90:  # the samples before the ranks' orders part
+        say_once.cache_clear()
+        with redirect_stderr(text := io.StringIO()):
+            rest = [(n + hvd.rank()) % (90 - common) + common for n in range(90 - common)]
+            epoch(Loader(Continuing([*range(common), *rest]), 2, sharded=False))
+        said.append("the ranks' streams differ" in text.getvalue())
+    return said
+
+
+def test_whole_streams_that_differ_between_ranks_are_not_shared_out_in_silence(ranks):
+    assert ranks(3).run(diverging) == [[True, True, True, False]] * 3
 
 
 def looked_alone():

@@ -10,7 +10,12 @@ from torch.utils.data._utils import worker
 from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.data._utils.pin_memory import pin_memory as pin_batch
 
-__all__ = ["default_collate_fn_map", "pin_batch", "worker_info"]
+__all__ = ["default_collate_fn_map", "hugging_face_split", "pin_batch", "worker_info"]
+
+
+def hugging_face_split(stream: Any) -> bool | None:
+    """Whether `split_dataset_by_node` made it, which leaves no public trace. Seen in datasets 5.2.0."""
+    return stream._distributed is not None if hasattr(stream, "_distributed") else None
 
 
 @contextmanager

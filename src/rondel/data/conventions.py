@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+from rondel.compat.dataloader import hugging_face_split
+
 _RANK_AND_SIZE = ("rank", "num_replicas"), ("rank", "world_size"), ("process_index", "num_processes")
 
 
@@ -23,8 +25,8 @@ def declares_split(source: Any) -> bool | None:
     if (webdataset := sys.modules.get("webdataset")) and isinstance(source, webdataset.DataPipeline):
         # Its splitter does nothing under a launcher that it does not know.
         return webdataset.utils.pytorch_worker_info()[1] > 1 and webdataset.split_by_node in source.pipeline
-    if hasattr(source, "_distributed"):  # Hugging Face's split_dataset_by_node leaves no public trace
-        return source._distributed is not None
+    if (split := hugging_face_split(source)) is not None:
+        return split
     for each in _inner(source):
         for rank, size in _RANK_AND_SIZE:
             if hasattr(each, rank) and isinstance(count := getattr(each, size, None), int) and count > 1:

@@ -17,15 +17,13 @@ from rondel.data.options import Batches, Collate, Marks, Options
 from rondel.data.order import MAX_WINDOW, Blocks, EpochPlan
 from rondel.data.pinning import pinned
 from rondel.data.planned import planned_batches
-from rondel.data.read_ahead import default_block_size
+from rondel.data.read_ahead import default_blocks
 from rondel.data.samplers import SamplerFeed
 from rondel.data.source import Source
 from rondel.data.stream_reader import StreamEpoch
 from rondel.data.streams import StreamFeed
 from rondel.profile import clock
 from rondel.text.messages import say_once
-
-_WINDOW = 256
 
 
 def _name_order(dataset: Any, shuffle: Any, sampler: Any, batch_sampler: Any) -> str | None:
@@ -45,8 +43,9 @@ def _name_order(dataset: Any, shuffle: Any, sampler: Any, batch_sampler: Any) ->
 
 
 def _blocks(dataset: Any, size: Any, window: Any) -> Blocks:
-    size = default_block_size(dataset) if size is None else whole_number("block_size", size, 1)
-    window = _WINDOW if window is None else whole_number("window", window, 1)
+    default = default_blocks(dataset)
+    size = default.size if size is None else whole_number("block_size", size, 1)
+    window = default.window if window is None else whole_number("window", window, 1)
     if window > MAX_WINDOW:
         raise ValueError(f"window is {window} runs, over the limit of {MAX_WINDOW}. Raise block_size.")
     return Blocks(size, window)
@@ -236,6 +235,8 @@ class Loader:
             batches.close()
             if iteration == self._iterations:  # or the workers are those of a newer loop
                 self._source.end_loop()
+        if self._feed and not (start or self._taken):
+            say_once(f"the {self._order} gave no batch for a whole epoch. An iterator lasts for only one.")
         self._epoch, self._position, self._begun = epoch + 1, 0, False
 
     def _batches(self, plan: EpochPlan, epoch: int, position: int, marks: Marks) -> Batches:

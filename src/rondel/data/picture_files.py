@@ -43,6 +43,8 @@ def read_pictures(paths: list[str], group: int, noun: str) -> torch.Tensor:
 class PictureFiles(FileDataset):
     """An item is pixels and a label, and the transform takes the pixels alone."""
 
+    classes: list[str]
+
     @abstractmethod
     def _paths(self, indices: np.ndarray) -> list[str]: ...
 

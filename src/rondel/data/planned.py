@@ -28,7 +28,7 @@ def planned_batches(source: Source, plan: EpochPlan, epoch: int, start: int, sav
             began, step = time.perf_counter(), Step(plan, epoch, position)
             if ahead:
                 ahead.reach(position)
-            batch = source.read(plan, step, step.onward)
+            batch = source.read(plan, step, Step.onward)
             if watch:
                 watch.count(source, time.perf_counter() - began, plan.batch_size)
             yield batch, min(position + steps.step, plan.length), marks

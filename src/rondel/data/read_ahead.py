@@ -15,11 +15,12 @@ from torch.utils.data import ConcatDataset
 
 from rondel.data.dataset import FileDataset
 from rondel.data.mapped_files import MADV_POPULATE_READ
-from rondel.data.order import Blocks, EpochPlan, keys
+from rondel.data.order import MAX_WINDOW, Blocks, EpochPlan, keys
+from rondel.data.picture_files import PictureFiles
 from rondel.data.reader import Reader
 from rondel.data.subsets import unwrap
 
-_RUN_BYTES = 512 << 10
+_WINDOW, _WINDOW_BYTES = 256, 128 << 20
 _RUN_SAMPLES = 64  # where the size of a sample is not known
 _THREADS = 2
 _RUNS_A_TASK = 8
@@ -41,10 +42,16 @@ def _spans(dataset: Any, start: int, stop: int) -> Iterator[Span]:
             yield from _spans(part, max(start - first, 0), min(stop, end) - first)
 
 
-def default_block_size(dataset: Any) -> int:
+def default_blocks(dataset: Any) -> Blocks:
     inner = unwrap(dataset)[0]
-    stored = sum(part._sample_bytes() * len(part) for part, _, _ in _spans(inner, 0, len(inner)))
-    return max(_RUN_BYTES * len(dataset) // stored, 1) if stored else _RUN_SAMPLES
+    parts = [part for part, _, _ in _spans(inner, 0, len(inner))]
+    # Folders are sorted by class. With fewer runs than classes, long stretches would lack some classes.
+    classes = sum(len(part.classes) for part in parts if isinstance(part, PictureFiles))
+    window = min(max(_WINDOW, 4 * classes), MAX_WINDOW)
+    stored = sum(part._sample_bytes() * len(part) for part in parts)
+    return Blocks(
+        max(_WINDOW_BYTES // window * len(dataset) // stored, 1) if stored else _RUN_SAMPLES, window
+    )
 
 
 def _advise(spans: list[Span], *advices: int) -> None:

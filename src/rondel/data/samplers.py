@@ -100,10 +100,10 @@ class SamplerFeed:
         deque(islice(items, 0 if self_counting else position // plan.size if sharded else position), 0)
         draws = self._draws(plan, epoch, position, items)
 
-        def onward() -> Iterator[Draw]:
+        def onward(first: Draw) -> Iterator[Draw]:
             nonlocal draws
             draws, ahead = tee(draws)
-            return chain([current[0]], (draw for draw, _ in ahead))
+            return chain([first], (draw for draw, _ in ahead))
 
         peers = None if sharded else find_peers(plan.rank, plan.size)
         while current := next(draws, None):

@@ -57,8 +57,8 @@ class Source:
         self._reader = self._reader or Reader(self._parts[0], self.options)
         return self._reader
 
-    def read(self, plan: EpochPlan, task: Step | Draw, onward: Callable[[], Iterator[Any]]) -> Any:
-        """`onward()` gives `task` and those that will follow it."""
+    def read(self, plan: EpochPlan, task: Step | Draw, onward: Callable[[Any], Iterator[Any]]) -> Any:
+        """`onward(task)` gives `task` and those that will follow it."""
         if not self.options.num_workers:
             return self.reader.read(task)
         if not (self.workers and self.workers.close.still_active()):
@@ -66,7 +66,7 @@ class Source:
             self.workers = Workers(self.reader.read, infos, self.options, plan.rank)
         expected = self.workers.next_task
         if expected is not task and (isinstance(task, Draw) or expected != task):
-            tasks = onward()
+            tasks = onward(task)
             self.workers.start(tasks if self._lasting else takewhile(lambda t: t.epoch == task.epoch, tasks))
         return self.workers.read()
 

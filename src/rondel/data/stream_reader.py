@@ -92,10 +92,10 @@ class StreamReader:
             )
 
     def _place(self, samples: list[Any]) -> Place:
+        place = START | {"taken": self._taken, "last": checksum(samples[-1:])}
         if self._walk.has_state:
-            state = pickle.dumps(self._walk.stream.state_dict())
-            return START | {"taken": self._taken, "base": self._taken, "state": state}
-        return START | {"taken": self._taken, "last": checksum(samples[-1:])}
+            place |= {"base": self._taken, "state": pickle.dumps(self._walk.stream.state_dict())}
+        return place
 
     def pieces(self, place: Place) -> Iterator[Piece]:
         """Stays a step behind the stream, so that the tail has enough samples to give each rank some."""

@@ -1,9 +1,9 @@
 """Shares out the batches of a stream, so that each sample goes to one rank and all ranks take as many steps.
 
-If every rank's stream holds all samples, each keeps its part of every step, and they need not talk. If the
-stream is sharded, which is to say that it splits itself by rank, the ranks exchange their places at each
-step, and a rank that has run dry is sent a batch by one that has not. Either way the last samples are pooled
-and shared evenly, and every rank knows every place, so that all have the same state.
+If every rank's stream holds all samples, each keeps its part of every step. If the stream is sharded, which
+is to say that it splits itself by rank, the ranks exchange their places at each step, and a rank that has run
+dry is sent a batch by one that has not. Either way the last samples are pooled and shared evenly, and every
+rank knows every place, so that all have the same state.
 """
 
 from collections.abc import Iterator
@@ -29,6 +29,7 @@ class Sharing:
     def __init__(self, walk: StreamEpoch, lanes: Lanes, places: Places, peers: Peers | None) -> None:
         self._walk, self._lanes, self._places = walk, lanes, places
         self._owner, self._peers = (walk.plan.rank, peers) if walk.sharded else (0, None)
+        self._twins = None if walk.sharded else peers  # the ranks whose streams must equal this one
         self._rank, self._size = (0, 1) if walk.sharded and not peers else (walk.plan.rank, walk.plan.size)
 
     def _gather(self, value: Any) -> list[Any]:
@@ -64,9 +65,19 @@ class Sharing:
                     mine = gift
         return mine and mine[1], moved, dry
 
+    def _compare(self, twins: Peers, piece: Piece | None) -> None:
+        mine = piece.place["last"] if piece else checksum([end.tail for end in self._lanes.tails.values()])
+        if len(set(twins.gather(mine, "a check of a Loader's stream"))) > 1:
+            say_once(
+                "the ranks' streams differ, though each should hold all samples in one order. Unless only "
+                "their augmentation differs, samples repeat and go missing. Seed the shuffle."
+            )
+
     def batches(self) -> Iterator[Any]:
         for step in count():
             piece, moved, dry = self._step(step)
+            if self._twins and step and (dry or step.bit_count() == 1):  # at steps 1, 2, 4, ... and the last
+                self._compare(self._twins, piece)
             if dry:
                 break
             self._places |= moved
