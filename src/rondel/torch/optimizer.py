@@ -151,11 +151,12 @@ class _Distributed:
             state["int8"] = gradients.feedback.state_dict(_params(self._stepper.plain))
         return state
 
-    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self.set_backward_passes_per_step(self._stepper.options.passes)
-        result = cast(Any, super()).load_state_dict(state_dict, *args, **kwargs)
+        result = cast(Any, super()).load_state_dict(*args, **kwargs)
         if (gradients := self._stepper.gradients) and gradients.feedback:
-            gradients.feedback.load_state_dict(_params(self._stepper.plain), state_dict.get("int8"))
+            state = args[0] if args else kwargs["state_dict"]
+            gradients.feedback.load_state_dict(_params(self._stepper.plain), state.get("int8"))
         return result
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
