@@ -9,6 +9,7 @@
 #include "fast_path.h"
 #include "int8.h"
 #include "log.h"
+#include "lossless.h"
 
 using namespace rondel;
 
@@ -71,6 +72,13 @@ NB_MODULE(_core, module) {
                                std::string_view widest) {
     int8::decode(reinterpret_cast<int8::Block*>(blocks), rows, stride, factor, reinterpret_cast<float*>(target), count,
                  widest);
+  }, Released());
+  module.def("lossless_capacity", lossless::capacity);
+  module.def("lossless_pack", [](Address values, size_t count, Address packed) {
+    return lossless::pack(reinterpret_cast<uint32_t*>(values), count, reinterpret_cast<uint8_t*>(packed));
+  }, Released());
+  module.def("lossless_unpack", [](Address packed, size_t count, Address values) {
+    lossless::unpack(reinterpret_cast<uint8_t*>(packed), count, reinterpret_cast<uint32_t*>(values));
   }, Released());
 
   nb::class_<Segment>(module, "Segment").def(nb::init<int, int, int, double>());

@@ -170,8 +170,6 @@ class Feedback:
 class Swap:
     """`Feedback.allreduce` between two ranks, with the same result. It travels while the caller computes."""
 
-    waited = 0.0
-
     @torch.inference_mode()
     def __init__(
         self, feedback: Feedback, pair: Pair, me: int, params: Sequence[Tensor], sources: Sequence[Tensor]

@@ -4,7 +4,6 @@ Data goes straight from and into the caller's tensors, and always in its own typ
 """
 
 import ctypes
-import functools
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -22,29 +21,32 @@ if TYPE_CHECKING:
 
 _BATCH_BYTES = 8 << 20
 _ROUND_BYTES = 1 << 20  # so that it is still in the cache when it is reduced
+_MESSAGES_AHEAD = 3
 
 
 class Pair:
     def __init__(self, me: int, link: GlooPair, native: bool) -> None:
+        """`native` if both members have the core."""
         self._me, self._other, self._swap = me, 1 - me, link.swap
         self._memory: Tensor | None = None
-        self._start = None
+        self._channel = None
         if native:
             from rondel.transport import swaps
 
-            self._start = functools.partial(swaps.Swap, link, me, [])
+            self._channel = swaps.Channel(link, me)
 
-    def start_sum(self, sources: Sequence[Tensor]) -> "Swap | None":
+    def start_sum(self, sources: Sequence[Tensor], ahead: int | None = None) -> "Swap | None":
         """Begin an allreduce that goes on in the background, unless there is no kernel for it."""
-        return self._start(sources) if self._start and sources[0].is_floating_point() else None
+        return (
+            self._channel.start(sources, ahead) if self._channel and sources[0].is_floating_point() else None
+        )
 
     def start_swap(self, outbox: Tensor, inbox: Tensor) -> Finish:
         """Begin to exchange two flat arrays in the background."""
         return self._swap(outbox, inbox)
 
     def allreduce(self, sources: Sequence[Tensor], targets: Sequence[Tensor], how: Reduction) -> None:
-        short = how.op == "sum" and sum([source.nbytes for source in sources]) <= _ROUND_BYTES
-        if short and (swap := self.start_sum(sources)):
+        if how.op == "sum" and (swap := self.start_sum(sources, _MESSAGES_AHEAD)):
             return swap.finish(sources, targets, how)
         self._allreduce_in_rounds(sources, targets, how)
 

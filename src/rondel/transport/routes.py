@@ -61,7 +61,7 @@ class Routes:
         own: list[Any] = [settings.transport(), None if NATIVE else _NO_CORE]
         own += [settings.checked_cuda_calls(), torch.backends.cuda.is_built()]
         requests, lacks, checked, built = zip(*info.exchange("transport", own), strict=True)
-        self._requested, self.checked = set(requests), any(checked)
+        self._requested, self.checked, self._all_native = set(requests), any(checked), not any(lacks)
         self.may_run_ahead = any(built) and not self.checked  # whether any rank's calls may, on a GPU
         self.host = None if "gloo" in self._requested else self._share_memory(list(lacks))
         self.local = self.host is not None and len(info.hosts) == 1
@@ -121,7 +121,8 @@ class Routes:
         if members in transports:
             return transports[members]
         if len(members) == 2 and not self._mpi:
-            return transports.setdefault(members, Pair(me, self.gloo.get(GlooPair, owner, members), NATIVE))
+            link = self.gloo.get(GlooPair, owner, members)
+            return transports.setdefault(members, Pair(me, link, self._all_native))
         hosts: dict[int, list[int]] = {}
         for index, rank in enumerate(members):
             hosts.setdefault(self._host_of[rank] if self.host else rank, []).append(index)
