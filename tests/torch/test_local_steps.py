@@ -249,6 +249,31 @@ def test_rank_0s_weights_are_the_start_and_parameters_can_be_added(ranks):
     assert extras == pytest.approx([1 - 0.1 * (1 + 1.9 + 2.71 + 3.439) / 2] * 2)
 
 
+@pytest.mark.parametrize("overlap", [0, 2])
+def test_weights_that_are_loaded_after_a_synchronize_are_no_progress(ranks, overlap):
+    def body():
+        run = Run(overlap=overlap)
+        run.optimizer.add_param_group({"params": [code := nn.Parameter(torch.tensor(2**40 + 1), False)]})
+        run.train(6)
+        run.finish()
+        run.model.load_state_dict(make(seed=7 + hvd.rank())[0].state_dict())
+        return run.finish(), code.item()
+
+    assert_same_bits([(values(make(seed=7)[0]), 2**40 + 1), *ranks(2, "hosts").run(body)])
+
+
+def test_a_sharded_model_is_refused(ranks):
+    def body():
+        from torch.distributed.fsdp import fully_shard
+
+        torch.distributed.init_process_group("rondel")
+        with pytest.raises(ValueError, match="Do not shard"):
+            hvd.LocalStepsOptimizer(torch.optim.SGD(fully_shard(nn.Linear(4, 4)).parameters()))
+        torch.distributed.destroy_process_group()
+
+    ranks(2, "hosts").run(body)
+
+
 def test_low_precision_weights_end_equal(ranks):
     def body():
         run = Run(torch.bfloat16, compression=INT8, overlap=1)
@@ -286,6 +311,12 @@ def test_bad_arguments_and_states_are_refused(ranks):
                 hvd.LocalStepsOptimizer(plain, **options)
         with pytest.raises(ValueError, match="takes the place of DistributedOptimizer"):
             hvd.LocalStepsOptimizer(hvd.DistributedOptimizer(plain))
+        with pytest.raises(ValueError, match="Do not wrap it"):
+            hvd.DistributedOptimizer(hvd.LocalStepsOptimizer(plain))
+        with pytest.raises(ValueError, match="not a Sequential"):
+            hvd.LocalStepsOptimizer(model)
+        with pytest.raises(ValueError, match="outer must return an optimizer, not None"):
+            Run(outer=lambda _: None).train(1)
         run = Run()
         run.train(1)
         with pytest.raises(NotImplementedError, match="ends a round"):

@@ -65,8 +65,14 @@ class LocalStepsOptimizer(Optimizer):
         overlap: int = 0,
         outer: Callable[[list[Tensor]], Optimizer] = _NESTEROV,
     ) -> None:
+        if not hasattr(optimizer, "param_groups"):
+            raise ValueError(f"LocalStepsOptimizer takes an optimizer, not a {type(optimizer).__name__}.")
         if is_distributed(optimizer) or isinstance(optimizer, LocalStepsOptimizer):
             raise ValueError("LocalStepsOptimizer takes the place of DistributedOptimizer. Pass a plain one.")
+        if any(
+            hasattr(param, "device_mesh") for group in optimizer.param_groups for param in group["params"]
+        ):
+            raise ValueError("LocalStepsOptimizer needs whole weights on each rank. Do not shard the model.")
         if not isinstance(steps, int) or steps < 1:
             raise ValueError(f"steps must be a whole number of 1 or more, not {steps!r}.")
         if type(overlap) is not int or not 0 <= overlap < steps:
@@ -96,7 +102,8 @@ class LocalStepsOptimizer(Optimizer):
         return getattr(self._inner, name)
 
     def _params(self) -> list[Tensor]:
-        return [*dict.fromkeys(param for group in self.param_groups for param in group["params"])]
+        params = dict.fromkeys(param for group in self.param_groups for param in group["params"])
+        return [param for param in params if param.is_floating_point() or param.is_complex()]
 
     @no_compile.function
     def step(self, *args: Any, **kwargs: Any) -> Any:

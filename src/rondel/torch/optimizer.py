@@ -202,7 +202,7 @@ def _wrap(stepper: _Stepper) -> Any:
     return wrapped
 
 
-def is_distributed(optimizer: Optimizer) -> bool:
+def is_distributed(optimizer: object) -> bool:
     return isinstance(optimizer, _Distributed)
 
 
@@ -277,6 +277,8 @@ def DistributedOptimizer(
         raise ValueError("gradient_predivide_factor must be positive, and needs op=hvd.Average.")
     if isinstance(optimizer, torch.optim.SparseAdam) and op not in (Average, Sum):
         raise ValueError("sparse gradients can only be reduced with op=hvd.Average or op=hvd.Sum.")
+    if is_distributed(vars(optimizer).get("_inner")):
+        raise ValueError("LocalStepsOptimizer takes the place of DistributedOptimizer. Do not wrap it.")
     if num_groups:
         warnings.warn("num_groups= is deprecated; pass groups=.", DeprecationWarning, stacklevel=2)
     _check_groups(groups if groups is not None else num_groups or None)

@@ -75,11 +75,23 @@ class Rounds:
 
     @torch.no_grad()
     def follow(self, params: list[Tensor]) -> None:
-        """Anchor the parameters that are new, at rank 0's values."""
+        """Anchor at rank 0's values the parameters that are new, or were set between two rounds."""
+        if self._anchors and not self._count and not self._sent:
+            loaded = self._anywhere(self._agree("start of a round", self._changed()))
+            objects.broadcast_tensors(self._group(), enumerate(loaded))
+            for param in loaded:
+                self._anchors[param].copy_(param)
         if new := [param for param in params if param not in self._anchors]:
             found = self._agree("first local step", _checksums(new), parameters=len(new))
             objects.broadcast_tensors(self._group(), enumerate(_differing(new, found)))
             self._anchor(new, new)
+
+    def _changed(self) -> bytes:
+        return bytes([not param.equal(anchor.to(param.dtype)) for param, anchor in self._anchors.items()])
+
+    def _anywhere(self, changed: Sequence[bytes]) -> list[Tensor]:
+        """The parameters that have left their anchors on any rank."""
+        return [param for param, *flags in zip(self._anchors, *changed, strict=True) if any(flags)]
 
     @torch.inference_mode(False)
     def _anchor(self, params: list[Tensor], values: Sequence[Tensor]) -> None:
@@ -92,6 +104,8 @@ class Rounds:
             self._outer.add_param_group({"params": anchors})
         else:
             self._outer = self._make_outer(anchors)
+            if not isinstance(self._outer, Optimizer):
+                raise ValueError(f"outer must return an optimizer, not {self._outer!r:.60}.")
 
     @torch.no_grad()
     def count_step(self) -> None:
@@ -110,15 +124,13 @@ class Rounds:
 
     def _end_round(self) -> None:
         self._merge()
-        # Frozen weights and constant buffers need not travel, and so keep their bits.
-        changed = bytes([not param.equal(anchor.to(param.dtype)) for param, anchor in self._anchors.items()])
         buffers = _buffers(self._model) if self._model else []
         options = {"steps": self._count, "overlap": self._overlap, "buffers": len(buffers)}
-        anywhere, checksums = zip(
-            *self._agree("round", (changed, _checksums(buffers)), **options), strict=True
-        )
+        notes = self._agree("round", (self._changed(), _checksums(buffers)), **options)
+        changed, checksums = zip(*notes, strict=True)
+        # Frozen weights and constant buffers need not travel, and so keep their bits.
         self._share(_differing(buffers, checksums))
-        params = [param for param, *flags in zip(self._anchors, *anywhere, strict=True) if any(flags)]
+        params = self._anywhere(changed)
         self._sent = {param: param.data.clone() if self._overlap else param.data for param in params}
         self._count = 0
 
