@@ -7,6 +7,7 @@ The comparison is an optional call and the details go through the store, so no r
 import contextlib
 import math
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from rondel.compat import instruments
 from rondel.errors import NumericsError
 from rondel.runtime import steps
 from rondel.runtime.group import Group
-from rondel.runtime.own_gradients import OwnGradients, values
+from rondel.runtime.own_gradients import OwnGradients, total, values
 from rondel.text import tables
 from rondel.text.messages import say, say_once
 
@@ -28,6 +29,25 @@ _MOST_MISSES = 3  # comparisons in a row that the others did not come to
 _LEAST_SCALE = 1e-3  # a GradScaler that is below this cannot be what overflows
 _ROUNDING = 1e-5  # of a parameter's norm
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass
+class _Counts:
+    """Of one optimizer."""
+
+    steps: int = 0
+    misses: int = 0
+    gradients: int = 0
+
+
+def _look_finite(grads: list[Any]) -> bool:
+    """A sum that overflows gives a false alarm. Reading each sum would make a GPU wait for each."""
+    sums = [*map(total, grads)]
+    on_gpus = [each for each in sums if not each.is_cpu]
+    if on_gpus:
+        sums = [each for each in sums if each.is_cpu]
+        sums.append(torch.stack([each.to(on_gpus[0].device) for each in on_gpus]).sum())
+    return math.isfinite(sum(map(Tensor.item, sums)))
 
 
 def _digests(tensors: list[Any]) -> list[int]:
@@ -52,55 +72,45 @@ def _settings(optimizer: Optimizer) -> dict[str, str]:
 class Checker:
     def __init__(self, info: JobInfo, everyone: Group) -> None:
         self._info, self._everyone, self._own = info, everyone, OwnGradients()
-        # Of each optimizer: its steps, its comparisons that were missed, and how many gradients it had.
-        self._counts: weakref.WeakKeyDictionary[Optimizer, list[int]] = weakref.WeakKeyDictionary()
+        self._counts: weakref.WeakKeyDictionary[Optimizer, _Counts] = weakref.WeakKeyDictionary()
         self._steps = self._compared = 0
         self._stepped = self._raised = False
         self._hook = steps.after_each(self._on_step)
         self._unwrap = instruments.after_scaler_update(self._on_scaler_update)
 
     def _on_step(self, optimizer: Optimizer) -> None:
-        counts = self._counts.setdefault(optimizer, [0, 0, 0])
+        counts = self._counts.get(optimizer) or self._counts.setdefault(optimizer, _Counts())
         params = [
             each for group in optimizer.param_groups for each in group["params"] if each.grad is not None
         ]
-        grads = [values(each.grad) for each in params]
         self._own.end_step()
-        if counts[2] != len(params):  # some may have been unfrozen or added
-            counts[2] = len(params)
+        if counts.gradients != len(params):  # some may have been unfrozen or added
+            counts.gradients = len(params)
             for param in params:
                 self._own.watch(param)
-        finite = math.isfinite(norm := float(torch.nn.utils.get_total_norm(grads)))
-        if not finite and vars(optimizer).get("found_inf"):  # a fused optimizer has skipped the step itself
-            return
-        counts[0] = step = counts[0] + 1
+        flawed = None
+        if not _look_finite([param.grad for param in params]):
+            if vars(optimizer).get("found_inf"):  # a fused optimizer has skipped the step itself
+                return
+            flawed = next((param for param in params if not values(param.grad).isfinite().all()), None)
+        counts.steps = step = counts.steps + 1
         self._steps, self._stepped = max(self._steps, step), True
-        if not finite and (
-            flawed := [p for p, grad in zip(params, grads, strict=True) if not grad.isfinite().all()]
-        ):
-            self._report_gradient(
-                step, f"step {step} has used a gradient of {self._own.name(flawed[0])} that is not finite."
-            )
-        if (step == 1 or not step % EVERY) and self._info.size > 1 and counts[1] < _MOST_MISSES:
-            counts[1] = 0 if self._compare(optimizer, step, params if norm else []) else counts[1] + 1
+        if flawed is not None:
+            self._report(step, f"has used a gradient of {self._own.name(flawed)} that is not finite")
+        if (step == 1 or not step % EVERY) and self._info.size > 1 and counts.misses < _MOST_MISSES:
+            counts.misses = 0 if self._compare(optimizer, step, params) else counts.misses + 1
 
     def _on_scaler_update(self, scaler: Any) -> None:
         skipped, self._stepped = not self._stepped, False
-        if skipped and scaler.get_scale() < _LEAST_SCALE:
-            step = self._steps + 1
-            self._report_gradient(
-                step, f"step {step} has no finite gradients even at a scale of {scaler.get_scale():.2g}."
-            )
+        if skipped and (scale := scaler.get_scale()) < _LEAST_SCALE:
+            self._report(self._steps + 1, f"has no finite gradients even at a scale of {scale:.2g}")
         self._own.forget()
 
-    def _gather(self, topic: str, index: int, count: int, value: Any) -> dict[int, Any]:
+    def _report(self, step: int, what: str) -> None:
+        info, text = self._info, f"step {step} {what}."
+        found = {info.rank: self._own.first_flaw()}
         with contextlib.suppress(OSError):  # rank 0 has gone, and the store with it
-            return self._info.store.gather(f"numerics {topic}", index, count, value, _PATIENCE)
-        return {index: value}
-
-    def _report_gradient(self, step: int, text: str) -> None:
-        info = self._info
-        found = self._gather(f"gradient {step}", info.rank, info.size, self._own.first_flaw())
+            found = info.store.gather(f"numerics {step}", info.rank, info.size, found[info.rank], _PATIENCE)
         flaws = {rank: name for rank, name in found.items() if name}
         if not flaws:
             text += (
@@ -117,8 +127,10 @@ class Checker:
 
     def _compare(self, optimizer: Optimizer, step: int, params: list[Tensor]) -> bool:
         """Returns whether the other ranks came to it."""
-        digests, shapes = _digests(params), [each.shape for each in params]
-        gradients = hash((*_digests([each.grad for each in params]), *shapes)) if params else None
+        digests, grads = _digests(params), [each.grad for each in params]
+        gradients = None  # unrelated models may have zeros alike
+        if any(values(grad).any() for grad in grads):
+            gradients = hash((*_digests(grads), *[each.shape for each in params]))
         call = self._everyone.call("replica check", str(step), note=(gradients, hash(tuple(digests))))
         call.optional, call.limit = True, _PATIENCE
         if not (notes := self._everyone.engine.run(call)):

@@ -12,8 +12,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from rondel.compat.serialization import sparse_parts
 
-_SHORT = torch.float16, torch.bfloat16
-
 
 def values(tensor: Any) -> Tensor:
     """The real numbers that this rank holds of a tensor, which may be sparse, complex or sharded."""
@@ -22,6 +20,14 @@ def values(tensor: Any) -> Tensor:
     if tensor.is_sparse:
         tensor = sparse_parts(tensor)[1]
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def total(grad: Tensor) -> Tensor:
+    """One number, which is not finite if any of the gradient's is not."""
+    if type(grad) is Tensor and grad.dtype is torch.float32 and not (grad.is_sparse or grad.requires_grad):
+        return grad.sum()
+    grad = values(grad.detach())
+    return grad.sum(dtype=torch.promote_types(grad.dtype, torch.float32))
 
 
 class OwnGradients:
@@ -58,13 +64,11 @@ class OwnGradients:
         if self._stale:
             self._sums, self._stale = {}, False
         if grad is not None:
-            grad = values(grad.detach() if grad.requires_grad else grad)
-            total = grad.sum(dtype=torch.float32) if grad.dtype in _SHORT else grad.sum()
-            self._sums[key] = name, total + self._sums[key][1] if key in self._sums else total
+            self._sums[key] = name, total(grad) + self._sums[key][1] if key in self._sums else total(grad)
 
     def first_flaw(self) -> str | None:
         """The first parameter whose gradient was not finite. On a GPU, this waits."""
-        return next((name for name, total in self._sums.values() if not math.isfinite(total)), None)
+        return next((name for name, each in self._sums.values() if not math.isfinite(each)), None)
 
     def forget(self) -> None:
         """The sums stay until the next pass, since another optimizer may yet step."""
