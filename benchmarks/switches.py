@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import operator
 import os
 import subprocess
 import sys
@@ -81,13 +82,10 @@ def cost(args):
             usual = median(times[5:])
             turns[name].append(usual + (times[-1] - usual) / EVERY)  # the last step compares the replicas
     if rank == 0:
-        print(
-            f"{args.model}, {args.door}, {'tuned' if args.tuned else 'plain'}: {median(turns['off']) * 1e3:.2f} ms"
-        )
-        for name in WAYS:
-            print(
-                f"  {name:17}{median(on / off for on, off in zip(turns[name], turns['off'], strict=True)) - 1:+.1%}"
-            )
+        plain = turns.pop("off")
+        print(f"{args.model}, {args.door}{', tuned' * args.tuned}: {median(plain) * 1e3:.2f} ms")
+        for name, times in turns.items():
+            print(f"  {name:17}{median(map(operator.truediv, times, plain)) - 1:+.1%}")
 
 
 def memory(args):

@@ -66,13 +66,15 @@ def report(pool, function=train, variables=ON, **options):
     return [dict(zip(heading.split()[2:], each, strict=True)) for each in shares], sentence
 
 
-def own_loader(samples):
-    return rondel.data.Loader(samples, world_size=1)
+def own_loader(samples, **options):
+    return rondel.data.Loader(samples, world_size=1, **options)
 
 
 @pytest.mark.parametrize(("door", "loader"), [("horovod", DataLoader), ("ddp", own_loader)])
 def test_a_slow_loader_on_one_rank_is_named(ranks, door, loader):
-    table, sentence = report(ranks(2), door=door, loader=loader, load=(0, LONG))
+    table, sentence = report(
+        ranks(2), door=door, loader=loader, load=(0, LONG), num_workers=int(door == "horovod")
+    )
     assert re.fullmatch(
         r"rank 1 waits for data \d+% of each step, and the others wait for it. Raise num_workers.", sentence
     )
@@ -80,8 +82,13 @@ def test_a_slow_loader_on_one_rank_is_named(ranks, door, loader):
     assert all(abs(sum(row.values()) - 100) <= 3 for row in table)
 
 
-def test_equally_slow_loaders_blame_no_rank(ranks):
-    assert report(ranks(2), load=(LONG, LONG))[1].startswith("Every rank waits for data")
+@pytest.mark.parametrize(("loader", "workers"), [(DataLoader, 0), (DataLoader, 1), (own_loader, 1)])
+def test_equally_slow_loaders_blame_no_rank_though_one_has_a_head_start(ranks, loader, workers):
+    def late():
+        time.sleep(3 * LONG * (hvd.rank() == 0))
+        train(load=(LONG, LONG), loader=loader, num_workers=workers, steps=10 if workers else 3)
+
+    assert report(ranks(2), late)[1].startswith("Every rank has a slow loader")
 
 
 def test_a_slow_rank_is_told_from_a_slow_loader(ranks):
@@ -92,7 +99,7 @@ def test_a_slow_rank_is_told_from_a_slow_loader(ranks):
 
 @pytest.mark.parametrize("door", ["horovod", "ddp"])
 def test_a_healthy_job_blames_nobody(ranks, door):
-    assert report(ranks(2), door=door, work=(2 * LONG, 2 * LONG), steps=4)[1].startswith("Nothing holds")
+    assert report(ranks(2), door=door, work=(2 * LONG, 2 * LONG), steps=4)[1].startswith("Nothing is wrong")
 
 
 def test_ranks_that_are_late_in_turn_are_not_blamed(ranks):

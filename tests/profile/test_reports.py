@@ -47,6 +47,7 @@ def made_up(size, slow=None, host="node"):
             points.append([total + more for total, more in zip(points[-1], times, strict=True)])
     facts = {
         "steps": 150,
+        "workers": 0,
         "tiny": 0,
         "tiny calls": 1,
         "queued": 0,

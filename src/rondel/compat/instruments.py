@@ -9,17 +9,32 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.data._utils import fetch, worker
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 
 @functools.cache
-def time_loading_and_saving(charged: Callable[[str], Callable[[Any], Any]]) -> None:
-    """`charged(phase)` is a decorator. The wrappers stay for the life of the process."""
+def time_loading(charged: Callable[[Any], Any], in_worker: Callable[..., Any]) -> None:
+    """`charged` is a decorator. Workers call `in_worker(number, function, *args)`. The wrappers stay."""
     for owner, name in (DataLoader, "__iter__"), (_BaseDataLoaderIter, "__next__"):
-        setattr(owner, name, charged("data")(getattr(owner, name)))
+        setattr(owner, name, charged(getattr(owner, name)))
+
+    def timed(self: Any, plain: Any, indices: Any) -> Any:
+        if isinstance(info := worker.get_worker_info(), worker.WorkerInfo):
+            return in_worker(info.id, plain, self, indices)
+        return plain(self, indices)
+
+    fetchers: Any = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
+    for fetcher in fetchers:
+        fetcher.fetch = functools.partialmethod(timed, fetcher.fetch)
+
+
+@functools.cache
+def time_saving(charged: Callable[[Any], Any]) -> None:
+    """Importing torch.distributed.checkpoint takes a second, so it is timed only if the script has."""
     for package in filter(None, [torch, sys.modules.get("torch.distributed.checkpoint")]):
         home: Any = sys.modules[package.save.__module__]  # where pickle looks for it
-        home.save = vars(package)["save"] = charged("checkpoints")(package.save)
+        home.save = vars(package)["save"] = charged(package.save)
 
 
 def after_scaler_update(hook: Callable[[Any], None]) -> Callable[[], None]:

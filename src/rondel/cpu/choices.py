@@ -10,6 +10,7 @@ import torch
 
 from rondel.compat.cpu import onednn_has_bfloat16
 from rondel.cpu import allocator, forward, native
+from rondel.system.machine import read
 
 NAMES = ("keep_memory", *forward.NAMES, "fused_optimizer")
 _FORMAT = 1
@@ -33,6 +34,12 @@ def missing_requirement(name: str) -> str | None:
     if name == "bfloat16" and not onednn_has_bfloat16():
         return "a CPU with bfloat16"
     return None
+
+
+def has_bfloat16_instructions() -> bool:
+    """oneDNN also runs bfloat16 on CPUs that only emulate it, where it gains nothing."""
+    flags = read(Path("/proc/cpuinfo")).partition("\n\n")[0].split()
+    return not missing_requirement("bfloat16") and not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
 
 
 def checked(names: Iterable[Any]) -> tuple[str, ...]:

@@ -100,9 +100,8 @@ def optimize(
     ranks.run_on_all(lambda: _check(model, optimizer))
     inner = _inner(model)
     admitted = {"bfloat16": bfloat16, "compile": compile, "keep_memory": keep_memory}
-    if isinstance(inner, torch.jit.ScriptModule) or any(
-        compiled_module(each) is inner for each in model.modules()
-    ):
+    compiled = any(compiled_module(each) is inner for each in model.modules())
+    if compiled := compiled or isinstance(inner, torch.jit.ScriptModule):
         admitted |= dict.fromkeys(forward.NAMES, False)  # a compiler picks the kernels
     wanted = [name for name in choices.NAMES if admitted.get(name, True)]
     own = ranks.run_on_all(lambda: _pinned(choice, path, ranks.rank))
@@ -129,6 +128,10 @@ def optimize(
         report += "".join(
             f"\n  {name} was not tried: every rank needs {need}" for name, need in lacking.items()
         )
+        if all(ranks.gather(not bfloat16 and not compiled and choices.has_bfloat16_instructions())):
+            report += (
+                "\n  This CPU has bfloat16 instructions. To try them, at lower precision, pass bfloat16=True."
+            )
         ranks.run_on_all(lambda: choices.save(path, names) if path and ranks.rank == 0 else None)
     ranks.run_on_all(lambda: _apply(inner, optimizer, tuple(names)))
     if ranks.rank == 0:

@@ -30,6 +30,7 @@ from rondel.data.batch_buffers import BatchBuffer
 from rondel.data.options import Options
 from rondel.data.order import keys
 from rondel.data.seeding import Seeder
+from rondel.profile import workers as profile
 from rondel.system.processes import describe_exit
 from rondel.text.messages import say
 
@@ -98,7 +99,7 @@ def _serve(
                     Seeder([]).seed(info.seed)
                     options.worker_init_fn(info.number)
                 started = True
-                answer: Any = buffers[buffer].write(read(task))
+                answer: Any = buffers[buffer].write(profile.timed(info.number, read, task))
             except Exception as error:
                 answer = _picklable(error), traceback.format_exc()
             pipe.send(answer)

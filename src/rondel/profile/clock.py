@@ -91,6 +91,7 @@ def charge(accounts: Accounts, function: Callable[..., Any], /, *args: Any, **kw
         clock.switch(before)
 
 
+@functools.cache
 def charged(phase: str) -> Callable[[_Function], _Function]:
     """`charge` as a decorator."""
 

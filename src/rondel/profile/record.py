@@ -1,6 +1,7 @@
 """What a rank remembers of its steps: the whole run, the last 30 s, and a history of bounded length."""
 
 import math
+import operator
 import os
 import threading
 import time
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from rondel.profile import workers
 from rondel.profile.verdicts import TIMES, Summary
 from rondel.system import machine, network
 
@@ -47,6 +49,7 @@ class Record:
             "time": time.monotonic(),
             "queued": int(schedule[1]) / 1e9 if schedule else 0,  # ready to run, with no core free
             "sent": network.bytes_sent(self._interface) if self._interface else {},
+            "workers": [*(workers.seconds or ())],
             "threads": torch.get_num_threads(),
         }
 
@@ -63,6 +66,7 @@ class Record:
         return {name: (latest.get(name, 0) - start.get(name, 0)) / steps for name in counted} | {
             "steps": steps,
             "queued": 0 if self._gpu else (end["queued"] - start["queued"]) / (end["time"] - start["time"]),
+            "workers": max(map(operator.sub, end["workers"], start["workers"]), default=0) / sampled,
             "threads": end["threads"],
             "cores": math.ceil(min(self._quota, len(cpus))),
             "cpus": f"{min(cpus)}+{len(cpus)}",

@@ -1,7 +1,7 @@
 """From the ranks' summaries to the split of a step, and to one sentence on what slows the job. Pure."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
@@ -56,8 +56,9 @@ class Profile:
         for verdict in self._crowded(), largest, self._uneven():
             if verdict.share >= _NOTABLE:
                 return verdict
-        text = f"Nothing holds this job back: it computes for {self._mean('computing'):.0%} of each step"
-        return Verdict("none", 0, f"{text}, and no other part takes {_NOTABLE:.0%}.")
+        share = self._mean("computing")
+        text = "Nothing is wrong:" if share > 1 - 2 * _NOTABLE else "No one cause stands out, though"
+        return Verdict("none", 0, f"{text} the job computes for {share:.0%} of each step.")
 
     def split(self, rank: int) -> dict[str, float] | None:
         """For `rondel status --json`."""
@@ -82,33 +83,35 @@ class Profile:
     def _mean(self, phase: str) -> float:
         return fmean(each[phase] for each in self.shares.values())
 
-    def _blame(
-        self, cause: str, costs: Mapping[int, float], verb: str, rest: Callable[[int], str], fix: str
-    ) -> Verdict:
-        """Names the ranks whose cost is at least half the worst. `rest(worst rank)` follows the verb."""
-        ranks = sorted(costs, key=costs.__getitem__, reverse=True)
-        worst = costs[ranks[0]]
-        ranks = [rank for rank in ranks if costs[rank] >= worst / 2]
+    def _blame(self, cause: str, costs: Mapping[int, float], verb: str, rest: str, fix: str) -> Verdict:
+        """Names the ranks whose cost is at least half the worst."""
+        worst = max(costs.values())
+        ranks = sorted((rank for rank in costs if costs[rank] >= worst / 2), key=lambda rank: -costs[rank])
         if len(ranks) == len(costs):
-            return Verdict(cause, worst, f"Every rank {verb}s {rest(ranks[0])}. {fix}")
+            return Verdict(cause, worst, f"Every rank {verb}s {rest}. {fix}")
         ending, them = ("s", "it") if len(ranks) == 1 else ("", "them")
-        text = (
-            f"{who(ranks, self.hosts)} {verb}{ending} {rest(ranks[0])}, and the others wait for {them}. {fix}"
-        )
+        text = f"{who(ranks, self.hosts)} {verb}{ending} {rest}, and the others wait for {them}. {fix}"
         return Verdict(cause, worst, text, ranks)
 
     def _data(self) -> Verdict:
         costs = {rank: each["data"] for rank, each in self.shares.items()}
-        return self._blame(
-            "data", costs, "wait", lambda r: f"for data {costs[r]:.0%} of each step", "Raise num_workers."
-        )
+        worst = max(costs, key=costs.__getitem__)
+        rest, busy = f"for data {costs[worst]:.0%} of each step", self.summaries[worst]["workers"]
+        if busy > self.seconds[worst] / 2:  # loaders that are nearly as slow count too: see workers.py
+            costs |= {
+                rank: costs[worst] for rank, each in self.summaries.items() if each["workers"] > busy * 2 / 3
+            }
+        verdict = self._blame("data", costs, "wait", rest, "Raise num_workers.")
+        if not verdict.ranks:
+            return verdict._replace(
+                text=f"Every rank has a slow loader: the job waits {rest}. Raise num_workers."
+            )
+        return verdict
 
     def _checkpoints(self) -> Verdict:
         costs = {rank: each["checkpoints"] for rank, each in self.shares.items()}
-        fix = "Save less often, or to a faster disk."
-        return self._blame(
-            "checkpoints", costs, "save", lambda r: f"checkpoints {costs[r]:.0%} of the time", fix
-        )
+        rest = f"checkpoints {max(costs.values()):.0%} of the time"
+        return self._blame("checkpoints", costs, "save", rest, "Save less often, or to a faster disk.")
 
     def _slow_rank(self) -> Verdict:
         own = {rank: each["computing"] for rank, each in self.summaries.items()}
@@ -120,7 +123,7 @@ class Profile:
         if (queued := self.summaries[worst]["queued"]) >= max(_NOTABLE, costs[worst] / 2):
             fix = f"Rank {worst} has no free core {queued:.0%} of the time: stop what else runs on its cores."
         text = f"for {duration(own[worst])} a step, not {duration(usual)}"
-        verdict = self._blame("slow rank", costs, "compute", lambda _: text, fix)
+        verdict = self._blame("slow rank", costs, "compute", text, fix)
         return verdict._replace(share=min(verdict.share, waited))
 
     def _crowded(self) -> Verdict:

@@ -9,7 +9,7 @@ from rondel import settings
 from rondel.bootstrap.rendezvous import JobInfo
 from rondel.compat import instruments
 from rondel.errors import brief, name_ranks
-from rondel.profile import clock, page
+from rondel.profile import clock, page, workers
 from rondel.profile.record import Record
 from rondel.profile.verdicts import Profile, Summary
 from rondel.runtime import autograd_thread, steps
@@ -25,6 +25,8 @@ class Profiler:
         self._info, self._engine, self._path = info, engine, settings.profile_file()
         self._record: Record | None = None
         self._lead, self._others = 0, set[int]()
+        workers.start()
+        instruments.time_loading(clock.charged("data"), workers.timed)
         self._hook = steps.after_each(self._on_step)
 
     def _on_step(self, optimizer: Optimizer) -> None:
@@ -40,7 +42,7 @@ class Profiler:
             self._start(optimizer)
 
     def _start(self, optimizer: Optimizer) -> None:
-        instruments.time_loading_and_saving(clock.charged)
+        instruments.time_saving(clock.charged("checkpoints"))
         params = (param for group in optimizer.param_groups for param in group["params"])
         gpu = next((param.device for param in params if param.is_cuda), None)
         self._record = Record(self._info.interface if len(self._info.hosts) > 1 else None, bool(gpu))
