@@ -37,6 +37,7 @@ bench: venv
 	python benchmarks/scaling.py
 	python benchmarks/simulation.py
 	python benchmarks/cpu.py
+	python benchmarks/switches.py
 	rondel run -np 2 python benchmarks/health.py
 	python benchmarks/data.py
 	python benchmarks/recovery.py

@@ -25,6 +25,7 @@ from rondel.bench.runner import Runner, gather
 from rondel.bench.timing import compare
 
 MODELS = TASKS | LARGER
+BF16 = "tuned hvd, bfloat16"
 PARTS = ("steps", "split")
 PEER, HVD, DDP, CEILING = "Gloo DDP", "tuned hvd", "tuned DDP", "tuned, no communication"
 
@@ -35,7 +36,7 @@ def arguments():
     add("parts", nargs="*", metavar="PART", default=PARTS, help=f"any of {', '.join(PARTS)} (default: all)")
     add("--models", nargs="+", choices=MODELS, default=list(MODELS), help="default: all")
     add("--rounds", type=options.count, default=24, help="turns for each way; a third for long turns")
-    add("--bfloat16", action="store_true", help="time only the tuner, with bfloat16 admitted")
+    add("--bfloat16", action="store_true", help="also tune with bfloat16 admitted, and time that")
     add("--folder", type=Path, help=argparse.SUPPRESS)  # given to the ranks
     add("--cores", type=int, nargs="+", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -63,11 +64,11 @@ def short_turn(run):
     return [time.perf_counter() - start]
 
 
-def steps(name, arena, unbound, rounds):
+def steps(name, arena, unbound, rounds, bfloat16):
     """The allocator's setting holds for the whole process, so the peer gains from it too."""
     choice = tune(name, arena.rank)
 
-    def tuned(distribute, model, optimizer):
+    def tuned(distribute, model, optimizer, choice=choice):
         return distribute(*rondel.cpu.optimize(model, optimizer, choice=choice))
 
     ways = [
@@ -81,6 +82,11 @@ def steps(name, arena, unbound, rounds):
         training.Training(way, MODELS[name], distribute, arena.rank, arena.size, arena.barrier, tolerance)
         for way, distribute in ways
     ]
+    if bfloat16:  # cpu_bfloat16.py shows what its coarser gradients do to training
+        coarse = partial(dict(ways)[HVD], choice=tune(name, arena.rank, bfloat16=True))
+        runs.insert(
+            -1, training.Training(BF16, MODELS[name], coarse, arena.rank, arena.size, arena.barrier, 0.5)
+        )
     rondel.cpu.optimize(runs[-1].model, runs[-1].optimizer, choice=choice)
     turns = {
         (run.name, index): partial(short_turn, run) if name in LARGER else run.turn
@@ -105,25 +111,23 @@ def milliseconds(title, times):
 
 
 def speedups(times):
-    speeds = {name: [row[PEER] / row[way] for way in (HVD, DDP)] for name, row in times.items()}
+    ways = [way for way in (HVD, DDP, BF16) if all(way in row for row in times.values())]
+    speeds = {name: [row[PEER] / row[way] for way in ways] for name, row in times.items()}
     if set(TASKS) <= set(speeds):
         columns = zip(*map(speeds.get, TASKS), strict=True)
         speeds["geometric mean of the first three"] = list(map(geometric_mean, columns))
     rows = ([name, *(f"{each:.2f}x" for each in row)] for name, row in speeds.items())
-    return table(f"Speed over {PEER}", ["", HVD, DDP], rows)
+    return table(f"Speed over {PEER}", ["", *ways], rows)
 
 
 def measure(args):
     hvd.init()
     arena, text = Runner(args.rounds), []
-    if args.bfloat16:
-        for name in args.models:
-            tune(name, arena.rank, bfloat16=True)
-    if "steps" in args.parts and not args.bfloat16:
+    if "steps" in args.parts:
         unbound = training.unbound_gloo(args.cores)
-        times = {name: steps(name, arena, unbound, args.rounds) for name in args.models}
+        times = {name: steps(name, arena, unbound, args.rounds, args.bfloat16) for name in args.models}
         text += milliseconds("Training step, ms", times), speedups(times)
-    if "split" in args.parts and not args.bfloat16:
+    if "split" in args.parts:
         times = {name: split(name, arena, args.rounds, args.folder) for name in args.models}
         text.append(milliseconds("Optimizer's update, ms", times))
     arena.close()

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from torch.utils.mkldnn import to_mkldnn
 
 import rondel.cpu
-from rondel.cpu import ab_timing, allocator, fusing
+from rondel.cpu import ab_timing, allocator, choices, fusing
 
 FIXTURE = Path(__file__).with_name("choice_v1.json")
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -87,6 +87,18 @@ def test_every_candidate_that_applies_is_timed_even_after_dropout(capsys):
     optimize(model, torch.optim.SGD(model.parameters()), torch.randn(16, 1, 16, 16))
     timed = re.findall(r"(\w+) +\w+ +[\d.]+x", capsys.readouterr().err)
     assert {"narrow_convolution", "vector_pooling", "fused_optimizer"} <= set(timed)
+
+
+@pytest.mark.parametrize(
+    ("flags", "admitted", "told"),
+    [("avx512f avx512_bf16", False, True), ("avx512f avx512_bf16", True, False), ("avx512f", False, False)],
+)
+def test_users_of_a_cpu_with_bfloat16_instructions_are_told(flags, admitted, told, monkeypatch, capsys):
+    if choices.missing_requirement("bfloat16"):
+        pytest.skip("oneDNN has no bfloat16 on this CPU")
+    monkeypatch.setattr(choices, "read", lambda _: f"processor : 0\nflags : {flags}\n")
+    optimize(nn.Linear(2, 2), None, torch.ones(2), bfloat16=admitted)
+    assert ("pass bfloat16=True" in capsys.readouterr().err) == told
 
 
 def test_a_loser_is_dropped():

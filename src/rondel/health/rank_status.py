@@ -143,7 +143,7 @@ def _abridged(frames: list[str], files: list[str]) -> list[str]:
 
 def describe_stacks(statuses: dict[int, RankStatus], hosts: Sequence[str], brief: bool) -> list[str]:
     """A paragraph for each set of ranks with one state and stack."""
-    said = {
+    said: dict[int, tuple[str, tuple[Any, ...]]] = {
         rank: (STATES[each["state"]], tuple(map(tuple, each["stack"]))) for rank, each in statuses.items()
     }
     kept, more = tables.alike(said, _MAX_STACKS if brief else len(said))
