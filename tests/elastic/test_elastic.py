@@ -152,6 +152,23 @@ def test_a_worker_that_dies_inside_init_does_not_hold_up_the_rest(launcher, pyth
     assert "reset 2: going on with localhost:2." in result.stderr
 
 
+def test_a_worker_that_dies_while_gloo_connects_does_not_hold_up_the_rest(launcher, python, script, told):
+    """Gloo has the higher port dial, so in three runs of four a survivor waits to be dialled."""
+    body = """
+        from rondel.transport.c10d import JobStore
+        if os.environ["RANK"] == "0":
+            publish = JobStore.set
+            JobStore.set = lambda *args: (publish(*args), os._exit(3))
+        hvd.init()
+        @hvd.elastic.run
+        def train(state):
+            tell(hvd.allreduce(torch.ones(()), op=hvd.Sum).item())
+        train(hvd.elastic.TorchState())
+    """
+    result = launcher.run("-np", 4, "--min-np", 3, *python, script(body), env={"RONDEL_TRANSPORT": "gloo"})
+    assert told(result) == [3] * 3
+
+
 def test_a_lost_host_is_left_behind_and_its_own_disk_serves_later(cluster, warm, script, told):
     body = """
         hvd.init()

@@ -142,8 +142,10 @@ def complete(
     """The values of a checkpoint, with a rank's shards and random state. With no rank, tensors are whole."""
     size, in_job = len(common.random), rank is not None
     read_part = functools.lru_cache(1)(lambda rank: checkpoint.read(folder / f"rank-{rank}"))
-    if sharded := {name: each for name, each in common.values.items() if each.sharded}:
-        saved = {f"{name}{key}": at for name, each in sharded.items() for key, at in each.placements.items()}
+    if sharded := {
+        name: each.placements for name, each in common.values.items() if each.placements is not None
+    }:
+        saved = {f"{name}{key}": at for name, placements in sharded.items() for key, at in placements.items()}
         target = shards().like(templates(), saved) if in_job else shards().whole
         for key, shard in shards().read(folder, target).items():
             name = key.partition(".")[0]

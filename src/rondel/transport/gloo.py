@@ -16,6 +16,7 @@ from torch import Tensor
 from rondel import settings
 from rondel.bootstrap.rendezvous import JobInfo
 from rondel.compat import distributed
+from rondel.system.processes import in_thread
 from rondel.transport.c10d import NEVER, TICK, JobStore, TorchLink
 from rondel.transport.interface import Finish, Tick
 from rondel.transport.packing import PAIRWISE, join
@@ -43,12 +44,34 @@ def _batch_scheduling() -> Iterator[None]:
 class Gloo(TorchLink):
     workers = 2  # threads, each of which runs one collective
 
-    def __init__(
-        self, info: JobInfo, store: JobStore, members: tuple[int, ...], device: Any, tick: Tick
-    ) -> None:
+    def __init__(self, info: JobInfo, name: str, members: tuple[int, ...], device: Any, tick: Tick) -> None:
+        """Connects in a thread: Gloo's wait to be dialled cannot be ended, though the peer has died."""
         me, limits = members.index(info.rank), (timedelta(seconds=settings.start_timeout()), NEVER)
-        group = distributed.gloo_group(store, me, len(members), device, self.workers, *limits)
-        super().__init__(group, store, tick)
+        outcome: list[Any] = []  # the group or an error; None once nobody waits for it
+
+        def check(_: int | None) -> None:
+            if outcome:
+                raise ConnectionAbortedError
+
+        def connect() -> None:
+            try:
+                outcome.append(distributed.gloo_group(store, me, len(members), device, self.workers, *limits))
+            except Exception as error:
+                outcome.append(error)
+
+        store = JobStore(info.store, f"gloo/{name}/", check)
+        thread = in_thread(connect)
+        try:
+            while thread.is_alive():
+                thread.join(TICK.total_seconds())
+                if not outcome:
+                    tick(None)
+        finally:
+            outcome.append(None)
+            thread.join(2 * TICK.total_seconds())  # it must not be in Python when that ends
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        super().__init__(outcome.pop(0), store, tick)
 
     def reduce(self, array: Tensor, op: str) -> Finish:
         others, me = self._group.size() - 1, self._group.rank()
@@ -147,11 +170,10 @@ class GlooLinks:
         if (key := (owner, members, kind.__name__)) not in self._links:
             self._opened[key] += 1
             name = hashlib.sha256(repr((key, self._opened[key])).encode()).hexdigest()
-            store = JobStore(self._info.store, f"gloo/{name}/", self._tick)
             with _batch_scheduling():
                 create = dist.ProcessGroupGloo.create_device
                 device = self._device or create(hostname=self._info.address, lazy_init=False)
-            self._links[key] = kind(self._info, store, members, device, self._tick)
+            self._links[key] = kind(self._info, name, members, device, self._tick)
             self._device = device
         return self._links[key]
 
