@@ -1,13 +1,18 @@
+import contextlib
 import functools
+import inspect
 import json
 import os
 import subprocess
 import sys
 import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
-from launch.conftest import launcher  # noqa: F401
+from launch.conftest import Launcher, launcher  # noqa: F401
 from ranks import Pools, Ranks
 
 # Scripts report with `tell`. `once(name)` is true for the first caller of all, over all starts.
@@ -26,9 +31,9 @@ def once(name):
 """
 
 
-@pytest.fixture(scope="module")
-def warm_ranks(python):
-    """Like `ranks`, but forked from `python`: each of those would take seconds to import FSDP."""
+@pytest.fixture(scope="session")
+def ranks(python):
+    """As elsewhere, but forked from `python`: each rank would take seconds to import FSDP."""
 
     def launch(size, command, env, **options):
         run = [sys.executable, "-m", "rondel", "run", "-np", str(size), *python, *command[1:]]
@@ -42,17 +47,18 @@ def warm_ranks(python):
         yield pools.get
 
 
+def _write(folder, *parts):
+    path = folder / "train.py"
+    path.write_text(PRELUDE + "".join(map(textwrap.dedent, parts)))
+    return path
+
+
 @pytest.fixture
 def script(tmp_path):
-    def write(*parts):
-        path = tmp_path / "train.py"
-        path.write_text(PRELUDE + "".join(map(textwrap.dedent, parts)))
-        return path
-
-    return write
+    return functools.partial(_write, tmp_path)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def told():
     """What the ranks of a finished job have told, by rank."""
 
@@ -62,3 +68,44 @@ def told():
         return [json.loads(line.partition(":")[2]) for line in sorted(lines)]
 
     return read
+
+
+@pytest.fixture(scope="session")
+def side_by_side(request, python, told, tmp_path_factory):
+    """Runs all the selected tests that use it, three at a time. It is for those whose jobs mostly wait.
+
+    They take turns but for `launcher.run`, so they may seed torch's global generator.
+    """
+    turn = threading.Lock()
+
+    class Waiting(Launcher):
+        def run(self, *words, **options):
+            turn.release()
+            try:
+                return super().run(*words, **options)
+            finally:
+                turn.acquire()
+
+    def call(item, folder):
+        own = Waiting(folder)
+        given = {"launcher": own, "python": python, "script": functools.partial(_write, folder), "told": told}
+        given |= item.callspec.params if hasattr(item, "callspec") else {}
+        try:
+            with turn:
+                item.function(*(given[name] for name in inspect.signature(item.function).parameters))
+        finally:
+            for process in (left := own.leftovers(wait=10)):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        assert not left
+
+    items = [item for item in request.session.items if "side_by_side" in item.fixturenames]
+    with ThreadPoolExecutor(3) as pool:  # the longest wait is in the last file
+        return {item: pool.submit(call, item, tmp_path_factory.mktemp("job")) for item in reversed(items)}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if outcomes := pyfuncitem.funcargs.get("side_by_side"):
+        outcomes[pyfuncitem].result()
+        return True

@@ -117,6 +117,7 @@ def test_sigterm_saves_one_commit_for_all_and_a_second_job_is_refused(launcher, 
     assert max((launcher.directory / "saved").glob("*.ckpt")).name == f"commit-{first:09}.ckpt"
 
 
+@pytest.mark.usefixtures("side_by_side")
 def test_a_warning_to_one_rank_ends_all_within_the_grace_time_though_no_commit_comes(
     launcher, python, script
 ):
@@ -219,6 +220,7 @@ def test_a_full_disk_is_an_error_that_harms_no_checkpoint(launcher, python, scri
     assert (files, data) == (["commit-000000001.ckpt", "lock"], [1] * 10)
 
 
+@pytest.mark.usefixtures("side_by_side")
 def test_a_plain_ddp_job_that_fails_and_then_hangs_is_started_again(launcher, python, script, told):
     body = """
         import torch.distributed as dist

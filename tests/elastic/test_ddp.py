@@ -168,6 +168,7 @@ SLOW = """
     ["True, {'find_unused_parameters': True}", "'PowerSGD', {'bucket_cap_mb': 25}"],
     ids=["unused parameters", "PowerSGD"],
 )
+@pytest.mark.usefixtures("side_by_side")
 def test_ddp_trains_on_while_a_new_worker_sets_up_and_then_takes_it_in(launcher, python, script, told, how):
     options = f"""
         BACKEND, HOOK, OPTIONS = "rondel", {how}
@@ -185,6 +186,7 @@ def test_ddp_trains_on_while_a_new_worker_sets_up_and_then_takes_it_in(launcher,
         assert own == [[worker, step] for step in range(5 * (worker == 2), 8)]
 
 
+@pytest.mark.usefixtures("side_by_side")
 def test_horovod_trains_on_while_a_new_worker_sets_up_and_gives_it_reshaped_buffers(
     launcher, python, script, told
 ):
@@ -216,6 +218,7 @@ def test_horovod_trains_on_while_a_new_worker_sets_up_and_gives_it_reshaped_buff
     assert models[0] == models[2] and (models[2]["0.max_val"], models[2]["seen"]) == ([5, 7, 9], [0, 1, 2, 3])
 
 
+@pytest.mark.usefixtures("side_by_side")
 def test_a_new_worker_that_could_not_set_up_alone_is_refused_and_the_job_goes_on(launcher, python, script):
     body = """
         if os.environ["RONDEL_WORKER"] == "1":

@@ -1,7 +1,6 @@
 """Elastic jobs under the real launcher."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -69,6 +68,7 @@ def check(reports):
     return [(worker, sizes) for worker, sizes, _, _ in reports]
 
 
+@pytest.mark.usefixtures("side_by_side")
 def test_survivors_of_a_killed_and_a_stopped_rank_roll_back_and_finish(launcher, python, script, told):
     faults = """
         LOADER = False
@@ -88,10 +88,11 @@ def test_survivors_of_a_killed_and_a_stopped_rank_roll_back_and_finish(launcher,
     assert "rank 1 on localhost was killed, because it held up the job." in result.stderr
 
 
-def test_hosts_join_and_leave_and_a_failed_slot_comes_back(launcher, python, script, told):
-    """Two jobs side by side: a sampler over shared memory, and a Loader over Gloo."""
+@pytest.mark.parametrize("way", ["shm", "gloo"])
+@pytest.mark.usefixtures("side_by_side")
+def test_hosts_join_and_leave_and_a_failed_slot_comes_back(launcher, python, script, told, way):
+    """With a sampler over shared memory, and with a Loader over Gloo."""
     changes = r"""
-        os.chdir(sys.argv[1])
         LOADER = sys.argv[1] == "gloo"
         def commit(step):
             state.commit()
@@ -105,20 +106,13 @@ def test_hosts_join_and_leave_and_a_failed_slot_comes_back(launcher, python, scr
             if step == 6 and hvd.rank() == 0 and once("raise"):
                 raise ValueError("bad batch")
     """
-    program = script(changes, CHANGE, TRAIN)
-
-    def run(way):
-        (launcher.directory / way).mkdir()
-        (launcher.directory / way / "hosts").write_text("localhost:2")
-        flags = "-np", 2, "--host-discovery-script", f"cat {way}/hosts", "--blacklist-cooldown-range", 1, 1
-        return launcher.run(*flags, *python, program, way, env={"RONDEL_TRANSPORT": way})
-
-    with ThreadPoolExecutor() as pool:
-        for result in pool.map(run, ["shm", "gloo"]):
-            reports = sorted(told(result))
-            assert [report[0] for report in reports] == ["1", "3"]
-            assert reports[0][1][0] == 3 and reports[0][1][-2:] == [3, 2]
-            check(reports)
+    (launcher.directory / "hosts").write_text("localhost:2")
+    flags = "-np", 2, "--host-discovery-script", "cat hosts", "--blacklist-cooldown-range", 1, 1
+    result = launcher.run(*flags, *python, script(changes, CHANGE, TRAIN), way, env={"RONDEL_TRANSPORT": way})
+    reports = sorted(told(result))
+    assert [report[0] for report in reports] == ["1", "3"]
+    assert reports[0][1][0] == 3 and reports[0][1][-2:] == [3, 2]
+    check(reports)
 
 
 def test_a_mismatch_is_a_bug_and_fails_the_job(launcher, python, script):

@@ -18,11 +18,6 @@ from rondel.elastic import CheckpointError, PerRank, TorchState, folder, load, r
 FOLDER_1 = Path(__file__).with_name("folder-1.ckpt")
 
 
-@pytest.fixture
-def ranks(warm_ranks):
-    return warm_ranks
-
-
 def network():
     """Five rows part unevenly, and one row leaves some ranks an empty shard."""
     with torch.random.fork_rng():
@@ -281,6 +276,7 @@ def test_the_command_lists_and_exports_both_kinds_of_checkpoint(tmp_path, capsys
             command(tmp_path, "--export", target)
 
 
+@pytest.mark.usefixtures("side_by_side")
 def test_an_elastic_fsdp_job_starts_again_from_disk_when_ranks_go_or_come_and_saves_on_a_signal(
     launcher, python, script
 ):

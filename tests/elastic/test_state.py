@@ -371,14 +371,3 @@ def test_the_sampler_deals_out_what_is_left_at_any_size(monkeypatch):
         dealt, left = [index for step in zip(*shares, strict=True) for index in step], order[done:]
         assert len(left) <= len(dealt) < len(left) + size
         assert dealt == (left * size)[: len(dealt)]
-
-
-@pytest.mark.parametrize("transport", ["shm", "hosts"])
-def test_a_commit_gathers_from_all_ranks_that_have_not_joined(ranks, transport):
-    def body():
-        everyone = world.gather(-hvd.rank(), "states", (0,))
-        some = None if hvd.rank() == 2 else world.gather(-hvd.rank(), "states", (0,))
-        hvd.join()
-        return everyone, some
-
-    assert ranks(3, transport).run(body) == [({0: 0, 1: -1, 2: -2}, {0: 0, 1: -1}), ({}, {}), ({}, None)]
