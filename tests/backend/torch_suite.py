@@ -72,12 +72,10 @@ def main(patterns):
     print(f"Gloo: {dict(Counter(on_gloo.values()))}", flush=True)
     passed = [name for name, outcome in on_gloo.items() if outcome == "passed"]
     assert passed
-    ways, failures = ["adopted", "named"], 0
+    names, failures = {"adopted": [name for name in passed if name not in NAME_CHECKS], "named": passed}, 0
     with ThreadPoolExecutor() as pool:  # the tests mostly sleep
-        for way, (outcomes, logs) in zip(ways, pool.map(outcomes_of, ways, [passed] * 2), strict=True):
-            for name in passed:
-                if way == "adopted" and name in NAME_CHECKS:
-                    continue
+        for way, (outcomes, logs) in zip(names, pool.map(outcomes_of, names, names.values()), strict=True):
+            for name in names[way]:
                 # Some tests run only if the backend's name is "gloo".
                 if outcomes[name] == "failed" or (outcomes[name] == "skipped" and way == "adopted"):
                     failures += 1
