@@ -97,7 +97,7 @@ def test_tasks_of_srun_get_torchruns_variables(monkeypatch):
     [
         ("NODE_RANK=1", "python train.py"),
         ("SLURM_NTASKS=4 SLURM_PROCID=0", "python train.py"),
-        (f"{STEP} RANK=5 WORLD_SIZE=6", "python train.py"),
+        (f"{STEP} RANK=5 WORLD_SIZE=6 LOCAL_RANK=2", "python train.py"),
         (f"{STEP} SUBMITIT_EXECUTOR=slurm", "python -u -m submitit.core._submit"),
         (STEP, "python -m torch.distributed.run train.py"),
         ("JOB_COMPLETION_INDEX=1", "python /usr/bin/torchrun train.py"),
@@ -116,6 +116,10 @@ def test_accelerate_is_sent_to_the_cpu_only_by_a_rank_that_has_no_accelerator(mo
 def test_a_task_of_an_unknown_launcher_is_told_though_its_framework_makes_no_group(monkeypatch, capsys):
     assert added(monkeypatch, "AWS_BATCH_JOB_NODE_INDEX=1", "python train.py accelerate") == {}
     assert "runs alone, though AWS_BATCH_JOB_NODE_INDEX=1" in capsys.readouterr().err
+
+
+def test_a_gpu_rank_is_told_that_frameworks_need_its_local_rank(monkeypatch, capsys):
+    assert added(monkeypatch, "RANK=1 WORLD_SIZE=2") == {} and "set LOCAL_RANK=0" in capsys.readouterr().err
 
 
 def test_a_wrong_value_is_named(monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """A script that has never heard of rondel. It trains on each backend that its arguments name."""
 
+import contextlib
 import gc
 import os
 import sys
@@ -20,6 +21,9 @@ for name in sys.argv[1:]:
         groups = [dist.group.WORLD, dist.new_group(), dist.new_group([0], backend="gloo")]
         result = f": {model.module.weight.grad.item()}"
         dist.monitored_barrier()
+        if name == "nccl":  # both of these ask for NCCL's version
+            with torch.profiler.profile(), contextlib.suppress(TypeError):
+                dist.all_reduce("not a tensor")
     if dist.get_rank() == 0:
         print(", ".join(f"{dist.get_backend(group)} on {group.name()}" for group in groups) + result)
     dist.barrier()

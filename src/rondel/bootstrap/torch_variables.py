@@ -27,6 +27,11 @@ def export() -> None:
     values: dict[str, object] = {}
     if not torch.accelerator.device_count():
         values["ACCELERATE_USE_CPU"] = "true"
+    elif place.local_rank is None and "LOCAL_RANK" not in os.environ:  # as in a pod of a PyTorchJob
+        say_once(
+            "LOCAL_RANK is not set, so Accelerate and Trainer would train alone on each GPU. "
+            "With one rank on each host or pod, set LOCAL_RANK=0."
+        )
     # submitit's scripts export torchrun's variables themselves, and raise if one is set.
     if "RANK" not in os.environ and "SUBMITIT_EXECUTOR" not in os.environ:
         values |= _of_torchrun(place)

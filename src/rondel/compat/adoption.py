@@ -1,13 +1,14 @@
 """RONDEL_ADOPT=1: groups that ask for Gloo or NCCL run on rondel, and keep the name that they asked for.
 
 torch builds those two backends itself, and lets no plug-in take their names. So `adopt` wraps the one
-function through which `init_process_group` and `new_group` make a group. Seen in torch 2.13.
+function through which `init_process_group` and `new_group` make a group. Seen in torch 2.8 and 2.13.
 """
 
 import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import wraps
+from importlib import import_module
 from typing import Any
 
 from rondel.text.messages import say, say_once
@@ -48,8 +49,11 @@ def adopt(rendezvous: Callable[[str], Any]) -> None:
         return group, store
 
     c10d._new_process_group_helper, handlers["env"] = make_adopted_group, handle_env
-    # A torch without NCCL has no default timeout for it, and would warn.
+    # A torch without NCCL lacks its default timeout, and the version that the profiler, distributed
+    # checkpoints and the logging of a collective's error ask for when a group has that name.
     c10d.default_pg_nccl_timeout = c10d.default_pg_nccl_timeout or timedelta(minutes=10)
+    if not hasattr(c10d.torch._C, "_nccl_version"):
+        import_module("torch.cuda.nccl").version = lambda: (0, 0, 0)  # type: ignore[attr-defined]
 
 
 def suggest() -> None:

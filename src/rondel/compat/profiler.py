@@ -1,4 +1,4 @@
-"""Private names of torch.profiler. Seen in torch 2.13."""
+"""Private names of torch.profiler. Seen in torch 2.8 and 2.13."""
 
 from functools import partial
 
