@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 from pathlib import Path
 
 import pytest
@@ -252,6 +253,22 @@ def test_a_parameter_that_sits_out_keeps_its_errors_and_no_more_memory(ranks):
             assert before.any() and after.equal(before) and after.untyped_storage().nbytes() == after.nbytes
 
     ranks(2, "hosts").run(body)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_steps_leave_no_tensors_to_the_garbage_collector(ranks, door, size):
+    def body():
+        with training(door, "cpu") as (_, forward, optimizer, _):
+            train(forward, optimizer, "cpu", 2)
+            gc.collect()
+            gc.set_debug(gc.DEBUG_SAVEALL)
+            train(forward, optimizer, "cpu", 3)
+            gc.collect()
+            gc.set_debug(0)
+            left, gc.garbage[:] = sum(type(each) is torch.Tensor for each in gc.garbage), []
+            return left
+
+    assert ranks(size, "hosts").run(body) == [0] * size
 
 
 def test_a_state_of_another_model_or_a_later_release_is_refused(ranks):

@@ -172,6 +172,7 @@ class Buckets:
         for bucket in self._offered:
             if bucket.swap:
                 bucket.swap.close()
+        self._offered.clear()  # the calls refer back, so the gradients would live until a garbage collection
 
 
 def start(gradients: Gradients) -> Buckets | None:
