@@ -40,6 +40,7 @@ bench: venv
 	python benchmarks/switches.py
 	rondel run -np 2 python benchmarks/health.py
 	python benchmarks/data.py
+	python benchmarks/data_large.py cold
 	python benchmarks/recovery.py
 	python benchmarks/commit.py
 	python benchmarks/sharded_memory.py

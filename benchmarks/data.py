@@ -147,7 +147,7 @@ class PathList(Dataset):
 
 
 class PathArray(PathList):
-    """As docs/data.md advises."""
+    """As docs/data-loader.md advises."""
 
     def __init__(self, count):
         super().__init__(count)

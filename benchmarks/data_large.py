@@ -28,6 +28,7 @@ from rondel.data import Loader, NpyDataset
 
 ROW, BATCH = 3072, 256
 FASHION = Path("/usr/share/datasets/fashion-mnist")
+PROBES = []  # the seconds spent on counting cached pages, which are no part of a timing
 
 
 def write_rows(path, count):
@@ -47,11 +48,14 @@ def evict(path):
 
 
 def in_memory(path):
+    began = time.perf_counter()
     with open(path, "rb") as file:
         pages = np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
     cached = np.zeros(-(-len(pages) // mmap.PAGESIZE), np.uint8)
     ctypes.CDLL(None).mincore(pages.ctypes, ctypes.c_size_t(len(pages)), cached.ctypes)
-    return np.count_nonzero(cached) * mmap.PAGESIZE
+    size = np.count_nonzero(cached) * mmap.PAGESIZE
+    PROBES.append(time.perf_counter() - began)
+    return size
 
 
 def fetched():
@@ -63,9 +67,10 @@ def from_disk(path, read):
     """Megabytes a second of `read()`, which returns its bytes, and the bytes fetched for each of those."""
     evict(path)
     assert in_memory(path) < 10**7, "the file cannot be evicted; is TMPDIR in memory?"
+    PROBES.clear()
     before, began = fetched(), time.perf_counter()
     size = read(path)
-    return size / (time.perf_counter() - began) / 1e6, (fetched() - before) / size
+    return size / (time.perf_counter() - began - sum(PROBES)) / 1e6, (fetched() - before) / size
 
 
 def in_order(path):

@@ -76,6 +76,11 @@ def test_a_trillion_samples_need_no_table():
     assert len(batch.unique()) == 1000 and 0 <= batch.min() < 10**11 < batch.max() < 10**12
 
 
+def test_the_largest_window_gives_each_sample_once():
+    loader = Loader(range(70_000), 10_000, "blocks", block_size=2, window=32768)
+    assert torch.cat(list(loader)).sort().values.equal(torch.arange(70_000))
+
+
 def test_reading_ahead_changes_no_batch_at_any_size():
     draw = random.Random(0)
     for _ in range(60):

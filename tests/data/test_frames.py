@@ -115,3 +115,12 @@ def test_no_folder_shifts_the_labels_in_silence(write, tmp_path, capsys):
         write.file(stray, b"junk")
     assert FrameDataset(tmp_path).classes == ["annotations", "walk"]
     assert "still count as classes: annotations" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("height", "refused"), [(16384, False), (16385, True)])
+def test_the_limit_of_pixels_is_the_stated_one(height, refused):
+    """The file is too short for its size, which is the fault that shows once the limit has let it pass."""
+    data = encoded(kind="BMP")
+    with pytest.raises(DataError) as caught:
+        decode_image(data[:18] + (16384).to_bytes(4, "little") + height.to_bytes(4, "little") + data[26:])
+    assert ("over the limit" in str(caught.value)) == refused

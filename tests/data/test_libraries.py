@@ -108,7 +108,7 @@ def test_webdataset(write, tmp_path):
 
 
 class RowGroups:
-    """As docs/data.md has it."""
+    """As docs/data-formats.md has it."""
 
     def __init__(self, file):
         self.file = file

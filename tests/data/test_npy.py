@@ -178,3 +178,8 @@ def test_the_stated_number_of_files_can_be_mapped_and_no_more(write):
     assert batch.tolist() == [7] * 50_000
     with pytest.raises(DataError, match="over the limit of 50000"):
         NpyDataset([path] * 50_001)
+
+
+def test_a_header_may_have_the_stated_size(write):
+    header = b"{'descr': '|u1', 'fortran_order': False, 'shape': (1,)}".ljust(65535) + b"\n"
+    assert NpyDataset(write.file("a.npy", b"\x93NUMPY\2\0\0\0\1\0" + header + b"\7"))[0] == 7

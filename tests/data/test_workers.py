@@ -158,7 +158,7 @@ def test_workers_outlast_the_signals_that_ask_a_job_to_save():
 
 
 class Listing:
-    """As docs/data.md advises."""
+    """As docs/data-loader.md advises."""
 
     def __init__(self, paths):
         self.paths = np.array([os.fsencode(path) for path in paths])

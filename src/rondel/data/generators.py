@@ -68,7 +68,7 @@ def _members(owner: Any) -> Iterator[Any]:
 def _variables(function: FunctionType) -> Iterator[Any]:
     """A function's defaults, the variables of its closure, and the module variables that it names.
 
-    docs/data.md promises that a generator in one of these is seeded, and users' results depend on that.
+    docs/data-loader.md promises that a generator in one of these is seeded, and results depend on that.
     Unseeded, every worker would draw the same numbers from its copy of a module's `rng`.
     """
     yield from (function.__defaults__, function.__kwdefaults__)
