@@ -124,3 +124,14 @@ def test_the_limit_of_pixels_is_the_stated_one(height, refused):
     with pytest.raises(DataError) as caught:
         decode_image(data[:18] + (16384).to_bytes(4, "little") + height.to_bytes(4, "little") + data[26:])
     assert ("over the limit" in str(caught.value)) == refused
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP", "WEBP"])
+def test_a_damaged_header_is_an_error_or_a_picture(kind, mutants):
+    refused = 0
+    for data in mutants(encoded(kind=kind), 100, within=60):
+        try:
+            assert len(decode_image(data)) == 3
+        except DataError:
+            refused += 1
+    assert refused

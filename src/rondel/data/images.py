@@ -1,4 +1,4 @@
-"""Decodes pictures: JPEG with simplejpeg; PNG, BMP and WebP with imagecodecs; rarer formats with Pillow."""
+"""Decodes pictures: JPEG with simplejpeg; PNG and WebP with imagecodecs; other formats with Pillow."""
 
 import io
 import re
@@ -63,6 +63,15 @@ def _flawed_jpeg(data: bytes) -> np.ndarray:
     return (light - (inks[..., :3] * light >> 8)).astype(np.uint8)  # rounded as simplejpeg does
 
 
+def _bmp(data: bytes) -> np.ndarray:
+    """imagecodecs crashes on a file that is shorter than its header claims."""
+    from PIL.BmpImagePlugin import BmpImageFile
+
+    picture = BmpImageFile(io.BytesIO(data))
+    _limit(picture.height, picture.width)
+    return np.array(picture.convert("RGB"))
+
+
 def _rare(data: bytes) -> np.ndarray:
     from PIL import Image, UnidentifiedImageError
 
@@ -83,8 +92,7 @@ def _other(data: bytes) -> np.ndarray:
         _limit(*struct.unpack_from(">II", data, 16)[::-1])
         pixels = imagecodecs.png_decode(data)
     elif data.startswith(b"BM"):
-        _limit(*map(abs, struct.unpack_from("<ii", data, 18)[::-1]))
-        pixels = imagecodecs.bmp_decode(data)
+        pixels = _bmp(data)
     elif data[8:12] == b"WEBP":
         pixels = imagecodecs.webp_decode(data, index=0)
     else:
