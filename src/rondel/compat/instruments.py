@@ -19,14 +19,16 @@ def time_loading(charged: Callable[[Any], Any], in_worker: Callable[..., Any]) -
     for owner, name in (DataLoader, "__iter__"), (_BaseDataLoaderIter, "__next__"):
         setattr(owner, name, charged(getattr(owner, name)))
 
-    def timed(self: Any, plain: Any, indices: Any) -> Any:
-        if isinstance(info := worker.get_worker_info(), worker.WorkerInfo):
-            return in_worker(info.id, plain, self, indices)
-        return plain(self, indices)
+    def wrap(fetcher: Any) -> None:
+        def timed(self: Any, indices: Any) -> Any:
+            if isinstance(info := worker.get_worker_info(), worker.WorkerInfo):
+                return in_worker(info.id, plain, self, indices)
+            return plain(self, indices)
 
-    fetchers: Any = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
-    for fetcher in fetchers:
-        fetcher.fetch = functools.partialmethod(timed, fetcher.fetch)
+        plain, fetcher.fetch = fetcher.fetch, timed
+
+    wrap(fetch._MapDatasetFetcher)
+    wrap(fetch._IterableDatasetFetcher)
 
 
 @functools.cache

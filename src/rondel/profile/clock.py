@@ -8,14 +8,15 @@ import contextlib
 import functools
 import os
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
 
+from rondel.profile.verdicts import COUNTED
+
 Accounts = tuple[str, ...]
-Totals = Counter[str]
+Totals = dict[str, float]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _MOST_MARKS = 1024
@@ -28,15 +29,17 @@ class Clock:
 
     def __init__(self, caller: Callable[[], int], on_step: Callable[[Totals], None]) -> None:
         self.caller, self.thread, self._on_step = caller, caller(), on_step
-        self.totals: Any = Counter()
+        self.totals: Totals = dict.fromkeys(("steps", *COUNTED), 0)
         self.accounts: Accounts = ("computing",)
         self._since = time.perf_counter()
 
-    def switch(self, accounts: Accounts) -> None:
-        now = time.perf_counter()
-        for name in self.accounts:
+    def switch(self, accounts: Accounts) -> Accounts:
+        """Returns those that were charged until now."""
+        before, now = self.accounts, time.perf_counter()
+        for name in before:
             self.totals[name] += now - self._since
         self.accounts, self._since = accounts, now
+        return before
 
     def end_step(self) -> None:
         self.switch(self.accounts)
@@ -55,13 +58,14 @@ class GpuClock(Clock):
         self._marks: list[tuple[Any, Accounts, bool]] = []
         self._earlier: list[tuple[Any, Accounts, bool]] = []
 
-    def switch(self, accounts: Accounts, ends_step: bool = False) -> None:
+    def switch(self, accounts: Accounts, ends_step: bool = False) -> Accounts:
         before, self.accounts = self.accounts, accounts
         if not torch.cuda.is_current_stream_capturing():
             event = self._stream.record_event(torch.cuda.Event(enable_timing=True))
             self._marks.append((event, before, ends_step))
             if ends_step or not len(self._marks) % _MOST_MARKS:
                 self._read()
+        return before
 
     def end_step(self) -> None:
         self.switch(self.accounts, ends_step=True)
@@ -83,8 +87,7 @@ def charge(accounts: Accounts, function: Callable[..., Any], /, *args: Any, **kw
     """Call `function`. Its time goes to `accounts`, but for what an inner `charge` takes."""
     if not (clock := current) or clock.caller() != clock.thread:
         return function(*args, **kwargs)
-    before = clock.accounts
-    clock.switch(accounts)
+    before = clock.switch(accounts)
     try:
         return function(*args, **kwargs)
     finally:

@@ -5,14 +5,14 @@ import operator
 import os
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rondel.profile import workers
-from rondel.profile.verdicts import TIMES, Summary
+from rondel.profile.verdicts import COUNTED, TIMES, Summary
 from rondel.system import machine, network
 
 _MOST_POINTS = 200
@@ -30,18 +30,18 @@ class Record:
         self._latest: dict[str, float] = {}
         self._history, self._stride = [self._latest], 1  # the totals after every so many steps
         self._first = self._sample()
-        self._samples = deque([self._first], _SAMPLES)
+        self._samples, self._due = deque([self._first], _SAMPLES), 0.0
 
-    def add(self, totals: Counter[str]) -> None:
+    def add(self, totals: dict[str, float]) -> None:
         """At the end of each step."""
-        self._latest = dict(totals)
+        self._latest = totals.copy()
         if not totals["steps"] % self._stride:
             self._history.append(self._latest)
             if len(self._history) > _MOST_POINTS:
                 self._history, self._stride = self._history[::2], 2 * self._stride
-        last = self._samples[-1]["time"]
-        if time.monotonic() - last > min(1, (last - self._first["time"]) / 4):  # more often at first
+        if (now := time.monotonic()) > self._due:
             self._samples.append(self._sample())
+            self._due = now + min(1, (now - self._first["time"]) / 4)  # more often at first
 
     def _sample(self) -> dict[str, Any]:
         schedule = machine.read(Path(f"/proc/self/task/{self._thread}/schedstat")).split()
@@ -62,8 +62,7 @@ class Record:
             name: (count - start["sent"].get(name, count)) / sampled for name, count in end["sent"].items()
         }
         link = max(sent, key=sent.__getitem__, default="")
-        counted = *TIMES, "tiny", "tiny calls", "overlapped"
-        return {name: (latest.get(name, 0) - start.get(name, 0)) / steps for name in counted} | {
+        return {name: (latest.get(name, 0) - start.get(name, 0)) / steps for name in COUNTED} | {
             "steps": steps,
             "queued": 0 if self._gpu else (end["queued"] - start["queued"]) / (end["time"] - start["time"]),
             "workers": max(map(operator.sub, end["workers"], start["workers"]), default=0) / sampled,

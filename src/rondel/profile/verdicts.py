@@ -9,6 +9,7 @@ from rondel.text.tables import who
 
 PHASES = "data", "computing", "moving", "waiting", "checkpoints"
 TIMES = *PHASES, "calls"  # see clock.py
+COUNTED = *TIMES, "tiny", "tiny calls", "overlapped"
 Summary = dict[str, Any]  # see record.py. Times, calls and bytes are for one step.
 
 _NOTABLE = 0.2  # the share of a step from which a cause is named

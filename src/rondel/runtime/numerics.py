@@ -21,7 +21,7 @@ from rondel.runtime import steps
 from rondel.runtime.group import Group
 from rondel.runtime.own_gradients import OwnGradients, total, values
 from rondel.text import tables
-from rondel.text.messages import say, say_once
+from rondel.text.messages import say
 
 EVERY = 100  # steps between two comparisons
 _PATIENCE = 10.0  # seconds for which a rank waits for the others
@@ -29,6 +29,8 @@ _MOST_MISSES = 3  # comparisons in a row that the others did not come to
 _LEAST_SCALE = 1e-3  # a GradScaler that is below this cannot be what overflows
 _ROUNDING = 1e-5  # of a parameter's norm
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Each parameter's name, digest, and sum and norm; then the optimizer's settings.
+_Description = tuple[list[tuple[str, int, tuple[float, float]]], dict[str, str]]
 
 
 @dataclass
@@ -43,11 +45,10 @@ class _Counts:
 def _look_finite(grads: list[Any]) -> bool:
     """A sum that overflows gives a false alarm. Reading each sum would make a GPU wait for each."""
     sums = [*map(total, grads)]
-    on_gpus = [each for each in sums if not each.is_cpu]
-    if on_gpus:
-        sums = [each for each in sums if each.is_cpu]
-        sums.append(torch.stack([each.to(on_gpus[0].device) for each in on_gpus]).sum())
-    return math.isfinite(sum(map(Tensor.item, sums)))
+    if tensors := [each for each in sums if type(each) is not float]:
+        sums = [each for each in sums if type(each) is float]
+        sums.append(torch.stack([each.to(tensors[0].device) for each in tensors]).sum().item())
+    return math.isfinite(sum(sums))
 
 
 def _digests(tensors: list[Any]) -> list[int]:
@@ -69,12 +70,29 @@ def _settings(optimizer: Optimizer) -> dict[str, str]:
     }
 
 
+def _difference(step: int, rank: int, odd_rank: int, usual: Any, odd: Any) -> str | None:
+    """What differs between two ranks' descriptions, and what to do. None if rounding explains it."""
+    differ = [(ours, theirs) for ours, theirs in zip(usual[0], odd[0], strict=True) if ours[1] != theirs[1]]
+    names = ", ".join(ours[0] for ours, _ in differ[:3]) + f" and {len(differ) - 3} more" * (len(differ) > 3)
+    for key, value in usual[1].items():
+        if odd[1].get(key) != value:
+            return (
+                f"{names}. The optimizer's {key} is {odd[1].get(key)} on rank {odd_rank}, and {value} on "
+                f"rank {rank}. Give all ranks the same settings and schedule."
+            )
+    if all(math.dist(ours[2], theirs[2]) <= _ROUNDING * ours[2][1] for ours, theirs in differ):
+        return None
+    if step == 1:
+        return f"{names}. Broadcast the parameters and the optimizer's state before training."
+    return f"{names}. Look for code that changes the model or the optimizer on some ranks only."
+
+
 class Checker:
     def __init__(self, info: JobInfo, everyone: Group) -> None:
         self._info, self._everyone, self._own = info, everyone, OwnGradients()
         self._counts: weakref.WeakKeyDictionary[Optimizer, _Counts] = weakref.WeakKeyDictionary()
         self._steps = self._compared = 0
-        self._stepped = self._raised = False
+        self._stepped = self._raised = self._parted = False
         self._hook = steps.after_each(self._on_step)
         self._unwrap = instruments.after_scaler_update(self._on_scaler_update)
 
@@ -97,7 +115,7 @@ class Checker:
         self._steps, self._stepped = max(self._steps, step), True
         if flawed is not None:
             self._report(step, f"has used a gradient of {self._own.name(flawed)} that is not finite")
-        if (step == 1 or not step % EVERY) and self._info.size > 1 and counts.misses < _MOST_MISSES:
+        if (step == 1 or not step % EVERY) and not self._parted and counts.misses < _MOST_MISSES:
             counts.misses = 0 if self._compare(optimizer, step, params) else counts.misses + 1
 
     def _on_scaler_update(self, scaler: Any) -> None:
@@ -141,69 +159,42 @@ class Checker:
                 replicas.setdefault(gradients, {}).setdefault(weights, []).append(rank)
         self._compared += any(sum(map(len, each.values())) > 1 for each in replicas.values())
         if parted := next((each for each in replicas.values() if len(each) > 1), None):
-            most, *others = sorted(parted.values(), key=len, reverse=True)
-            self._explain(optimizer, step, params, digests, most, [rank for each in others for rank in each])
+            most, *rest = sorted(parted.values(), key=len, reverse=True)
+            others = [rank for each in rest for rank in each]
+            own = self._describe(optimizer, params) if self._info.rank in (most[0], others[0]) else None
+            self._explain(step, most, others, own)
         return True
 
-    def _explain(
-        self,
-        optimizer: Optimizer,
-        step: int,
-        params: list[Tensor],
-        digests: list[int],
-        most: list[int],
-        others: list[int],
-    ) -> None:
-        """One rank of each side describes itself, and all ranks read both."""
-        info, keys = self._info, [f"numerics replica {step} {side[0]}" for side in (most, others)]
-        sides: list[Any] = []
+    def _describe(self, optimizer: Optimizer, params: list[Tensor]) -> _Description:
+        plain = [values(each.detach()) for each in params]
+        moments = [(each.sum(dtype=torch.float64).item(), each.double().norm().item()) for each in plain]
+        return [*zip(map(self._own.name, params), _digests(params), moments, strict=True)], _settings(
+            optimizer
+        )
+
+    def _explain(self, step: int, most: list[int], others: list[int], own: _Description | None) -> None:
+        """The first rank of each side describes itself, and all ranks read both."""
+        info, keys, found = self._info, [f"numerics of {side[0]}" for side in (most, others)], {}
         with contextlib.suppress(OSError):
-            if info.rank in (most[0], others[0]):
-                plain = [values(each.detach()) for each in params]
-                moments = [
-                    (each.sum(dtype=torch.float64).item(), each.double().norm().item()) for each in plain
-                ]
-                described = [*zip(map(self._own.name, params), digests, moments, strict=True)]
-                info.store.set(f"numerics replica {step} {info.rank}", (described, _settings(optimizer)))
+            if own:
+                info.store.set(f"numerics of {info.rank}", own)
             found = info.store.get(keys, _PATIENCE)
-            sides = [found[key] for key in keys if key in found]
-            info.store.gather(
-                f"numerics read {step}", info.rank, info.size, None, 1.0, []
-            )  # before rank 0 ends
-        few, many = (tables.who(side, info.host_names) for side in (others, most))
-        text, fix = (
-            f"after step {step}, {few} and {many} have the same gradients but different parameters",
-            "",
-        )
-        if len(sides) == 2:
-            (usual, usual_settings), (odd, odd_settings) = sides
-            differ = [(a, b) for a, b in zip(usual, odd, strict=True) if a[1] != b[1]]
-            text += f": {', '.join(a[0] for a, _ in differ[:3])}" + f" and {len(differ) - 3} more" * (
-                len(differ) > 3
-            )
-            if key := next(
-                (key for key in usual_settings if odd_settings.get(key) != usual_settings[key]), None
-            ):
-                fix = (
-                    f" The optimizer's {key} is {odd_settings.get(key)} on rank {others[0]}, and "
-                    f"{usual_settings[key]} on rank {most[0]}. Give all ranks the same settings and schedule."
-                )
-            elif all(math.dist(a[2], b[2]) <= _ROUNDING * a[2][1] for a, b in differ):
-                if info.rank == most[0]:
-                    say_once(f"{few} and {many} differ by about a rounding error, as on unlike processors.")
-                return
-        if not fix and step == 1:
-            fix = " Broadcast the parameters and the optimizer's state before training."
-        self._raised = True
-        raise NumericsError(
-            f"{text}.{fix or ' Look for code that changes the model or the optimizer on some ranks only.'}"
-        )
+            info.store.gather("numerics read", info.rank, info.size, None, 1.0, [])  # before rank 0 ends
+        self._parted = True
+        sides = " and ".join(tables.who(side, info.host_names) for side in (others, most))
+        text = f"after step {step}, {sides} have the same gradients but different parameters"
+        if len(found) < 2:
+            raise NumericsError(f"{text}.")
+        if detail := _difference(step, most[0], others[0], *map(found.get, keys)):
+            raise NumericsError(f"{text}: {detail}")
+        if info.rank == most[0]:
+            say(f"{sides} differ by about a rounding error, as on unlike processors. Comparisons end here.")
 
     def close(self, error: BaseException | None) -> None:
         self._hook.remove()
         self._own.close()
         self._unwrap()
-        if self._info.rank == 0 and not error and not self._raised:
+        if self._info.rank == 0 and not error and not (self._raised or self._parted):
             replicas = f"Replicas were compared {self._compared:,} time{'s' * (self._compared != 1)}."
             if not self._compared:
                 replicas = "No replicas were compared, since no two ranks stepped with the same gradients."

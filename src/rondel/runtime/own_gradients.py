@@ -22,10 +22,10 @@ def values(tensor: Any) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def total(grad: Tensor) -> Tensor:
-    """One number, which is not finite if any of the gradient's is not."""
-    if type(grad) is Tensor and grad.dtype is torch.float32 and not (grad.is_sparse or grad.requires_grad):
-        return grad.sum()
+def total(grad: Tensor) -> Any:
+    """One number, which is not finite if any of the gradient's is not. On a GPU it stays a tensor."""
+    if type(grad) is Tensor and grad.is_cpu and grad.dtype is torch.float32 and not grad.is_sparse:
+        return grad.sum().item()
     grad = values(grad.detach())
     return grad.sum(dtype=torch.promote_types(grad.dtype, torch.float32))
 
@@ -36,7 +36,7 @@ class OwnGradients:
     def __init__(self) -> None:
         self.names: Any = WeakIdKeyDictionary()  # of parameters and modules
         self._handles: Any = WeakIdKeyDictionary()  # by parameter
-        self._sums: dict[int, tuple[str, Tensor]] = {}  # in the order of the backward pass
+        self._sums: dict[int, tuple[str, Any]] = {}  # in the order of the backward pass
         self._stale = False
         self._looking: RemovableHandle | None = register_module_forward_pre_hook(self._on_forward)
 
