@@ -56,7 +56,7 @@ cudaError_t create(Handle* handle) {
 
 extern "C" {
 struct Counts {
-  std::atomic<int64_t> launches, waits, contexts, hung, broken;
+  std::atomic<int64_t> launches, waits, contexts, hung, broken, idle;
 } stub;
 thread_local bool stub_dry;  // while a kernel's host code runs only for its checks and its launches
 
@@ -144,6 +144,7 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
   return *blocks = 2, cudaSuccess;
 }
 void stub_run_dry(bool dry) { stub_dry = dry; }
+bool stub_is_idle() { return stub.idle; }
 int stub_success() { return 0; }
 
 // Streams and events
@@ -279,6 +280,7 @@ struct Communicator {
     }
   }
   int enqueue(cudaStream_t stream, std::function<void()> body) {
+    if (stub.idle) return 0;
     Lock lock(mutex);
     auto earlier = unfinished(stream);
     if (last.valid()) earlier.push_back(last);

@@ -9,6 +9,7 @@
 #include <set>
 
 extern "C" void stub_catch_up(void*, int), stub_run_dry(bool);
+extern "C" bool stub_is_idle();
 
 namespace {
 using at::Tensor;
@@ -57,7 +58,8 @@ c10::IValue map_tensors(const c10::IValue& value, const std::function<Tensor(con
 
 void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   keys = keys & BELOW;
-  if (nested || keys.highestPriorityTypeId() != c10::DispatchKey::CUDA) return op.redispatchBoxed(keys, stack);
+  if (nested || stub_is_idle() || keys.highestPriorityTypeId() != c10::DispatchKey::CUDA)
+    return op.redispatchBoxed(keys, stack);
   const std::string name = op.operator_name().name.substr(strlen("aten::"));
   const size_t count = op.schema().arguments().size();
   Nested inside;

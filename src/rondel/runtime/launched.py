@@ -16,6 +16,7 @@ from rondel.runtime.call import Call, keep_notes
 from rondel.runtime.lines import user_line
 
 _TIMEOUT = 1  # c10d::WorkResult, in which 0 is success
+_SWEEP_SECONDS = 0.02  # or each call would ask about the thousands that the watchdog has yet to report
 
 
 class Launched:
@@ -24,6 +25,7 @@ class Launched:
     def __init__(self, timeouts: dict[str, float]) -> None:
         self._timeouts = timeouts  # the engine's
         self._outcomes: dict[Call, Any] = {}
+        self._swept = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._outcomes)
@@ -53,6 +55,9 @@ class Launched:
 
     def sweep(self) -> str | None:
         """Forget the calls that have finished. Returns what is to be said of the first that has failed."""
+        if (now := time.monotonic()) < self._swept + _SWEEP_SECONDS:
+            return None
+        self._swept = now
         for record, outcome in self._outcomes.copy().items():
             if outcome is None or not outcome.done():
                 continue
