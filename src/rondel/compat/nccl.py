@@ -1,4 +1,4 @@
-"""Private names around ProcessGroupNCCL. Read in the source of torch 2.8 to 2.13, and not run on a GPU."""
+"""Private names around ProcessGroupNCCL. Seen in torch 2.8 to 2.14, over tests/cuda_stubs."""
 
 from datetime import timedelta
 from typing import Any
