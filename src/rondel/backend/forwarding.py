@@ -227,7 +227,7 @@ class Forwarder:
             ]
             how = nccl.options(dist.ReduceScatterOptions, op)
             if len(targets) == 1:
-                return nccl.reduce_scatter_single(group, *targets, *sources, how)
+                return nccl.reduce_scatter_single(group, targets[0], sources[0], how)
             return group.reduce_scatter_tensor_coalesced(targets, sources, how)
 
         return self._start(call, opts, outputs, enqueue)

@@ -49,8 +49,8 @@ def try_allreduce() -> dict[str, Any]:
     info = job.current.info
     device = torch.device("cuda", info.host.index(info.rank) % torch.cuda.device_count())
     card = torch.cuda.get_device_properties(device)
-    found = {"rank": info.rank, "index": device.index, "name": card.name, "uuid": str(card.uuid)}
-    found |= {"nccl": False, "network": None, "busbw": {}, "error": None}
+    found: dict[str, Any] = {"rank": info.rank, "index": device.index, "name": card.name}
+    found |= {"uuid": str(card.uuid), "nccl": False, "network": None, "busbw": {}, "error": None}
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "nccl")
         # NCCL reads these once, at its first use in the process.

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from rondel import settings
 from rondel.runtime.call import Call, keep_notes
@@ -40,7 +39,7 @@ class Launched:
         self._outcomes[record] = None
         return record
 
-    def add(self, record: Call, work: dist.Work) -> None:
+    def add(self, record: Call, work: Any) -> None:
         if torch.cuda.is_current_stream_capturing():  # nothing runs now, and the watchdog never hears of it
             self._outcomes.pop(record, None)
         else:

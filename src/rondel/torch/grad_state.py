@@ -239,9 +239,9 @@ def summary(grads: Iterable[Tensor]) -> Tensor:
         values = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
         alike.setdefault((values.device, values.dtype), []).append(values if values.numel() else values.sum())
     rows = []
-    for (_, dtype), values in alike.items():
-        norms = norm_all(values, 2, dtype=torch.promote_types(dtype, torch.float32))
-        rows += [torch.stack(norms), torch.stack(max_all(values))]
+    for (_, dtype), tensors in alike.items():
+        norms = norm_all(tensors, 2, dtype=torch.promote_types(dtype, torch.float32))
+        rows += [torch.stack(norms), torch.stack(max_all(tensors))]
     return torch.cat([row.to(rows[0].device) for row in rows]).add_(0.0)  # which turns -0.0 into 0.0
 
 

@@ -320,7 +320,7 @@ class Gradients:
 
         def allreduce(batch: Sequence[Tensor]) -> None:
             if agreed:
-                with profile.allreduce_event(batch):
+                with profile.allreduce_event([*batch]):
                     reductions.allreduce(group, op, batch, batch)
             else:
                 group.engine.run(collectives.allreduce(group, "gradients", batch, batch, op))
