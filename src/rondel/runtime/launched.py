@@ -56,7 +56,6 @@ class Launched:
         """Forget the calls that have finished. Returns what is to be said of the first that has failed."""
         if (now := time.monotonic()) < self._swept + _SWEEP_SECONDS:
             return None
-        self._swept = now
         for record, outcome in self._outcomes.copy().items():
             if outcome is None or not outcome.done():
                 continue
@@ -65,4 +64,5 @@ class Launched:
                 return f"{what} in {record.title} at {record.line}. Set NCCL_DEBUG=WARN to see why."
             record.done = True
             self._outcomes.pop(record, None)
+        self._swept = now  # only now, so that a failure is told to everyone who asks
         return None
