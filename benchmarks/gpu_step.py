@@ -87,7 +87,7 @@ def measure(args):
     torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
     dist.init_process_group("rondel")
     torch.manual_seed(0)
-    first = resnet50(args.width).cuda().to(memory_format=torch.channels_last)
+    first = resnet50(args.width).to(memory_format=torch.channels_last)
     torch.manual_seed(1 + hvd.rank())
     images = torch.randn(args.batch, 3, args.pixels, args.pixels).cuda().to(memory_format=torch.channels_last)
     labels = torch.randint(1000, (args.batch,)).cuda()
@@ -96,7 +96,7 @@ def measure(args):
         "DDP on rondel": dist.group.WORLD,
         "DistributedOptimizer": None,
     }
-    models = {name: copy.deepcopy(first) for name in groups}
+    models = {name: copy.deepcopy(first).cuda() for name in groups}
     trainers = {name: trainer(models[name], group, images, labels) for name, group in groups.items()}
     order, times = list(groups), {name: [] for name in groups}
     for _ in range(1 + args.rounds):  # the first warms up

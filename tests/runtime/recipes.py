@@ -27,7 +27,7 @@ COLLECTIVES = [
 ] + [
     ("backend", name)
     for name, method in _public(vars(ProcessGroupRondel)).items()
-    if method.__annotations__["return"] is dist.Work
+    if method.__annotations__["return"] is dist.Work and name != "end_coalescing"  # which starts no call
 ]
 
 
