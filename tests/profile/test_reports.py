@@ -98,6 +98,8 @@ def test_a_slow_rank_without_a_free_core_is_told_so():
     profile.summaries[0]["waiting"] = 0.1
     profile.summaries[1].update(computing=0.19, queued=0.5)
     assert "Rank 1 has no free core 50% of the time" in Profile(profile.summaries, "ab").verdict().text
+    profile.summaries[0]["queued"] = 0.45  # all are as crowded, so that is not why
+    assert "Look there for larger batches" in Profile(profile.summaries, "ab").verdict().text
 
 
 def test_bytes_that_bypass_the_interface_are_counted_at_the_infiniband_port(tmp_path, monkeypatch):

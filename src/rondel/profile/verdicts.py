@@ -121,7 +121,10 @@ class Profile:
         costs = {rank: (seconds - usual) / self.seconds[rank] for rank, seconds in own.items()}
         worst = max(costs, key=costs.__getitem__)
         fix = "Look there for larger batches, extra work such as validation, or slower hardware."
-        if (queued := self.summaries[worst]["queued"]) >= max(_NOTABLE, costs[worst] / 2):
+        queued = self.summaries[worst]["queued"]
+        if queued - min(each["queued"] for each in self.summaries.values()) >= max(
+            _NOTABLE, costs[worst] / 2
+        ):
             fix = f"Rank {worst} has no free core {queued:.0%} of the time: stop what else runs on its cores."
         text = f"for {duration(own[worst])} a step, not {duration(usual)}"
         verdict = self._blame("slow rank", costs, "compute", text, fix)
