@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _BATCH_BYTES = 8 << 20
 _ROUND_BYTES = 1 << 20  # so that it is still in the cache when it is reduced
-_MESSAGES_AHEAD = 3
+_MESSAGES_AHEAD = 2  # more leave the cache, which makes 100 MB a quarter slower
 
 
 class Pair:
