@@ -50,10 +50,11 @@ def measure(state: hvd.elastic.TorchState, rounds: int) -> tuple[int, dict[str, 
     ways = {
         "commit": state.commit,
         "copy": lambda: torch._foreach_copy_(buffers, tensors),
+        "state_dict": lambda: (model.state_dict(), optimizer.state_dict()),
         "deepcopy": lambda: copy.deepcopy((model.state_dict(), optimizer.state_dict())),
     }
     times: dict[str, list[float]] = {name: [] for name in ways}
-    for name in ("deepcopy", "copy", "commit", "copy"):
+    for name in ("deepcopy", "state_dict", "copy", "commit", "copy"):
         for index in range(rounds + 3):
             time.sleep(0.02)  # a training step, which leaves the caches cold
             hvd.barrier()
@@ -71,9 +72,7 @@ def main() -> None:
     options = parser.parse_args()
     hvd.init()
     show = print if hvd.rank() == 0 else lambda _: None
-    show(
-        f"{'state, with Adam':18} {'MB':>5} {'commit ms':>10} {'copy ms':>8} {'ratio':>6} {'to deepcopy':>12}"
-    )
+    show("state, with Adam      MB  commit ms  copy ms  ratio  to deepcopy  state_dict() ms")
     for name, build in MODELS.items():
         model = build()
         optimizer = torch.optim.Adam(model.parameters())
@@ -86,7 +85,7 @@ def main() -> None:
         ratio = took["commit"] / took["copy"]
         show(
             f"{name:18} {size / 1e6:5.0f} {took['commit'] * 1e3:10.2f} {took['copy'] * 1e3:8.2f} "
-            f"{ratio:6.2f} {took['commit'] / took['deepcopy']:12.2f}"
+            f"{ratio:6.2f} {took['commit'] / took['deepcopy']:12.2f} {took['state_dict'] * 1e3:16.2f}"
         )
 
 

@@ -61,7 +61,7 @@ def train(kind: str) -> None:
         if kind == "fsdp"
         else nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
     )
-    optimizer = torch.optim.Adam(model.parameters())
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)  # DTensor is slow to plan each new operation
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
 
     def begin(phase: str, step: float) -> None:
@@ -146,11 +146,9 @@ def soak(python: list[str], kind: str, kills: int, seed: int) -> int:
         right = off <= ROUNDING * (number % 2) and sum(got["samples"]) == BATCH * wanted["step"]
         wrong += not right
         sizes = ", ".join(f"{count} steps on {size} ranks" for size, count in sorted(got["sizes"].items()))
-        print(f"{kind}, seed {number}: {sizes}; off by {off:.1g}{'' if right else ', WRONG'}", flush=True)
-    print(
-        f"{kind}: {hits.total()} kills, "
-        + ", ".join(f"{count} {where}" for where, count in sorted(hits.items()))
-    )
+        print(f"{kind}, seed {number}: {sizes}; off by {off:.1g}{'' if right else ', WRONG'}")
+        places = ", ".join(f"{count} {where}" for where, count in sorted(hits.items()))
+        print(f"{kind}: {hits.total()} kills so far, {places}", flush=True)
     return wrong
 
 
