@@ -22,7 +22,7 @@ def _is_finite(tensor: Tensor) -> bool:
     if tensor.dtype not in _INFINITY or not tensor.numel():
         return True
     if not tensor.is_cpu:
-        return bool(torch.stack(tensor.aminmax()).isfinite().all())
+        return bool(torch.stack([*tensor.aminmax()]).isfinite().all())
     # In NumPy, since torch would start a second pool of threads. As integers, NaNs lie above infinity.
     data, width, limit = raw(tensor).numpy(), tensor.itemsize, _INFINITY[tensor.dtype]
     sign = 1 << 8 * width - 1
