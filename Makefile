@@ -35,6 +35,7 @@ sanitize:
 bench: venv
 	python benchmarks/run.py $(if $(HOROVOD),--horovod $(HOROVOD))
 	python benchmarks/scaling.py
+	python benchmarks/slow_links.py
 	python benchmarks/simulation.py
 	python benchmarks/cpu.py
 	python benchmarks/switches.py
