@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs the native code under sanitizers: the core with stress.cpp and int8_test.cpp, and the CPU layers with
+# Runs the native code under sanitizers: the core with stress.cpp and compression_test.cpp, and the CPU layers with
 # layers_test.cpp. CXX picks the compiler.
 set -eu
 cd "$(dirname "$0")"
@@ -25,7 +25,7 @@ for sanitizer in thread address; do
     stress.cpp collectives.cpp kernels.cpp log.cpp segment.cpp &
   jobs="$jobs $!"
 done
-check int8 address,undefined,float-cast-overflow -O0 -ffp-contract=off int8_test.cpp int8.cpp kernels.cpp &
+check compression address,undefined,float-cast-overflow -O0 -ffp-contract=off compression_test.cpp int8.cpp kernels.cpp &
 jobs="$jobs $!"
 check layers address,undefined -O0 layers_test.cpp layers.cpp &
 status=0

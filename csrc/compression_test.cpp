@@ -1,4 +1,4 @@
-// Takes random values through int8.cpp and back, at each vector width. sanitize.sh builds it.
+// Takes random values through int8.cpp, at each vector width, and through lossless.h, and back. sanitize.sh builds it.
 // Each array is an allocation of its exact size, so AddressSanitizer sees any access past an end.
 #include <cmath>
 #include <cstdio>
@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "int8.h"
+#include "lossless.h"
 
 using namespace rondel::int8;
 
@@ -42,9 +43,28 @@ bool round_trip(const char* widest) {
   return true;
 }
 
+// Whether packing keeps every bit, of words that range from all zero to all unlike.
+bool lossless_round_trip() {
+  namespace lossless = rondel::lossless;
+  const size_t count = 1 + generator() % (4 * lossless::kBlock), zeros = generator() % 5;
+  const uint32_t varying = generator() % 2 ? ~0u : 0x87ffffff;
+  std::vector<uint32_t> given(count), got(count);
+  for (uint32_t& word : given) word = generator() % 4 < zeros ? 0 : generator() & varying;
+  std::vector<uint8_t> packed(lossless::capacity(count));
+  packed.resize(lossless::pack(given.data(), count, packed.data()));
+  packed.resize(lossless::capacity(count), 0xff);  // only the packed bytes travel
+  lossless::unpack(packed.data(), count, got.data());
+  return got == given;
+}
+
 }  // namespace
 
 int main() {
+  for (int trial = 0; trial < 2000; ++trial) {
+    if (lossless_round_trip()) continue;
+    std::fprintf(stderr, "packing lost a bit in trial %d\n", trial);
+    return 1;
+  }
   for (const char* widest : {"avx512", "avx2", "portable"}) {
     for (int trial = 0; trial < 500; ++trial) {
       if (round_trip(widest)) continue;
