@@ -123,7 +123,7 @@ class Health:
         self._warning = _warning_time()
         self._blamed: tuple[int, str] | None = None
         self._gone: dict[int, str] = {}  # ranks that have ended without leaving, perhaps with status 0
-        self._left = False
+        self._left = self._lost = False
         self._synced, self._news = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="rondel-health", daemon=True)
         self._thread.start()
@@ -182,8 +182,8 @@ class Health:
 
     def _sync(self) -> None:
         """Wait until the monitor has passed everything on: a launcher may kill it once this rank ends."""
-        if self._thread.is_alive():
-            self._synced.clear()
+        self._synced.clear()  # first, since the monitor may hang up at any moment
+        if self._thread.is_alive() and not self._lost:
             self._monitor.ask(lambda _: self._synced.set())
             self._synced.wait(_NEWS_SECONDS)
 
@@ -199,6 +199,7 @@ class Health:
             if lost:
                 time.sleep(pause)
             elif lost := not self._monitor.receive(pause):
+                self._lost = True
                 self._synced.set()
                 # In shared memory the ranks can go on. A rank that uses another host's relay must not.
                 verb = "failed" if isinstance(engine.log, MonitorClient) and not self._left else "gone"
