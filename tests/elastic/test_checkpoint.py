@@ -17,7 +17,7 @@ import torch
 
 from rondel.elastic import checkpoint, directory, finite, reading, rng
 from rondel.elastic.checkpoint import Checkpoint, CheckpointError, CorruptCheckpoint
-from rondel.elastic.snapshot import DoubleBuffer, by_reference
+from rondel.elastic.snapshot import DoubleBuffer, Snapshot, by_reference
 
 FORMAT_1 = Path(__file__).with_name("format-1.ckpt")
 
@@ -126,6 +126,14 @@ def test_a_snapshot_shares_nothing_with_the_value_or_its_copies():
         for part in changed:
             part[0] = 1
     assert_same(snapshot.value(), [torch.zeros(2), np.zeros(2), [0]])
+
+
+def test_a_copy_on_one_thread_is_the_same_in_any_layout():
+    grid = torch.arange(2.0**17).view(2, 4, 128, 128)
+    value = [grid, grid.contiguous(memory_format=torch.channels_last), grid[1], grid[..., ::2], grid[0, 0, 0]]
+    value += [grid[:1].expand(3, -1, -1, -1), (grid * 1j).conj(), (grid * 1j).conj().imag, grid.bfloat16()]
+    (snapshot := Snapshot()).take(value, by_reference, one_thread=True)
+    assert_same(snapshot.value(), value)
 
 
 def test_every_changed_byte_and_every_cut_is_noticed(tmp_path):

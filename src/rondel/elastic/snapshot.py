@@ -7,6 +7,7 @@ bool, a number, a string, or a list that begins with a tag.
 import argparse
 import base64
 import copy
+import ctypes
 import pathlib
 import sys
 from collections import Counter, OrderedDict, deque
@@ -27,6 +28,7 @@ _PLAIN = frozenset((type(None), bool, int, float, str))
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+_PARALLEL_ELEMENTS = 1 << 15  # from which torch copies on several threads
 _TRAITS = attrgetter("dtype", "shape", "device")
 DTYPES = {dtype_name(kind): kind for kind in vars(torch).values() if type(kind) is torch.dtype}
 
@@ -126,7 +128,7 @@ class Snapshot:
     def sharded(self) -> bool:
         return self.placements is not None
 
-    def take(self, value: Any, keep: Callable[[Any], Any]) -> None:
+    def take(self, value: Any, keep: Callable[[Any], Any], one_thread: bool = False) -> None:
         """Copy `value` into the memory of the last copy: allocating would cost more than copying."""
         if type(value) in _PLAIN and not (self.tensors or self.opaque or self.sharded):
             self.tree = value
@@ -175,7 +177,7 @@ class Snapshot:
             if layouts != self._layouts:
                 tensors = [_buffer_for(source, next(old, None)) for source in sources]
             if sources:
-                copy_all(tensors, sources)
+                (_copy_on_one_thread if one_thread else copy_all)(tensors, sources)
             self.shards = {key: _copy_shard(shard, self.shards.get(key)) for key, shard in sharded.items()}
         self.placements = None
         if sharded or partitioned:
@@ -225,6 +227,16 @@ class Snapshot:
         return build(self.tree)
 
 
+def _copy_on_one_thread(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """While the writer has a core, torch's threads would wait a time slice for it at each tensor."""
+    for target, source in zip(targets, sources, strict=True):
+        large = source.is_cpu and source.numel() >= _PARALLEL_ELEMENTS
+        if large and source.stride() == target.stride() and not (source.is_conj() or source.is_neg()):
+            ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
+        else:
+            target.copy_(source)
+
+
 def _buffer_for(source: Tensor, old: Tensor | None) -> Tensor:
     if old is not None and _layout(old) == _layout(source):
         return old
@@ -265,7 +277,8 @@ class DoubleBuffer:
         """`spare` is not overwritten."""
         if not (free := next((each for each in self._all if not each.reserved and each is not spare), None)):
             self._all.append(free := Snapshot())
-        free.take(value, self._keep)
+        writing = torch.get_num_threads() > 1 and any(each.reserved for each in self._all)
+        free.take(value, self._keep, one_thread=writing)
         self.last = free
 
     def get(self, snapshot: Snapshot | None = None) -> Any:
