@@ -1,6 +1,7 @@
 """Finds the tensors of a state that hold NaN or infinity."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,9 +31,12 @@ def _is_finite(tensor: Tensor) -> bool:
 
 
 def flawed(values: Mapping[str, Snapshot]) -> set[Place]:
+    found: dict[Place, Any] = {}
+    for name, snapshot in values.items():
+        found.update({(name, index): each for index, each in enumerate(snapshot.tensors)})
+        found.update({(name, key): each for key, each in snapshot.shards.items()})
     return {
-        (name, key)
-        for name, snapshot in values.items()
-        for key, each in (*enumerate(snapshot.tensors), *snapshot.shards.items())
+        place
+        for place, each in found.items()
         if isinstance(each, Tensor) and not _is_finite(each.to_local() if is_dtensor(each) else each)
     }
