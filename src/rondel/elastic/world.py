@@ -83,7 +83,10 @@ def broadcast_optimizer(optimizer: Optimizer) -> None:
     objects.broadcast_optimizer(current().group(), optimizer)
 
 
-for _collective in (
+for _function in (
+    current,
+    rank,
+    size,
     broadcast_object,
     allgather_object,
     exchange,
@@ -92,4 +95,4 @@ for _collective in (
     broadcast_tensors,
     broadcast_optimizer,
 ):
-    dynamo.disable(cast(Any, _collective))  # a compiled step may commit
+    dynamo.disable(cast(Any, _function))  # a compiled step may commit

@@ -38,6 +38,7 @@ class Supervisor:
                 before = signal.signal(number, self._on_signal)
                 restore.callback(signal.signal, number, before or signal.SIG_DFL)
             reminder = threading.Timer(_FIRST_COMMIT_SECONDS, lambda: self.attempt.pool.post(self._remind))
+            reminder.name = "rondel-remind"
             reminder.start()
             restore.callback(reminder.cancel)
             while True:
