@@ -16,9 +16,9 @@ _ALSO_WITH_JOBS = (
 
 
 @pytest.fixture(scope="session")
-def ranks():
+def ranks(python):
     """`ranks(3, "shm").run(function, ...)` calls a function on running ranks and returns their results."""
-    with Pools() as pools:
+    with Pools(python) as pools:
         yield pools.get
 
 

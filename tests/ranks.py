@@ -20,12 +20,16 @@ import pytest
 from rondel.launch import mpi
 
 DEADLINE = 90
+COLD = (sys.executable,)
 
 
 class Ranks:
-    """`launch(command, env=, stdout=, stderr=)` starts a job of `size` ranks that see this machine's /tmp."""
+    """`launch(command, env=, stdout=, stderr=)` starts a job of `size` ranks that see this machine's /tmp.
 
-    def __init__(self, size, launch, env):
+    `python` is the command of their interpreter, such as one of elastic/warm.py.
+    """
+
+    def __init__(self, size, launch, env, python=COLD):
         self._folder = tempfile.TemporaryDirectory(prefix="rondel-ranks-", dir="/tmp")
         self._log = Path(self._folder.name, "output")
         address = f"{self._folder.name}/socket"
@@ -33,7 +37,7 @@ class Ranks:
             listener.bind(address)
             listener.listen(size)
             listener.settimeout(DEADLINE)
-            self._launcher = launch([sys.executable, __file__, address], env=env, stdout=log, stderr=log)
+            self._launcher = launch([*python, __file__, address], env=env, stdout=log, stderr=log)
             self._links, self._started, self.alive = [], [], True
             with self._reporting():
                 links = [Connection(listener.accept()[0].detach()) for _ in range(size)]
@@ -96,15 +100,15 @@ def _running(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
-def local(size, transport="shm", **env):
+def local(size, transport="shm", python=COLD, **env):
     def launch(command, env, **options):
         run = [sys.executable, "-m", "rondel", "run", "-np", str(size), *command]
         return subprocess.Popen(run, env={**os.environ, **env}, stdin=subprocess.DEVNULL, **options)
 
-    return Ranks(size, launch, {"RONDEL_TRANSPORT": transport, "OMP_NUM_THREADS": "1", **env})
+    return Ranks(size, launch, {"RONDEL_TRANSPORT": transport, "OMP_NUM_THREADS": "1", **env}, python)
 
 
-def on_hosts(cluster, size, engine):
+def on_hosts(cluster, size, engine, python):
     """On two hosts, the first of which gets the odd rank, with "Gloo" or "MPI" between them."""
 
     def launch(command, env, **options):
@@ -119,12 +123,12 @@ def on_hosts(cluster, size, engine):
         overlap._LEAST_BYTES = 0  # so that small models go the way of large ones
         return job.current.routes.name
 
-    pool = Ranks(size, launch, {"RONDEL_TRANSPORT": "shm", "OMP_NUM_THREADS": "1"})
+    pool = Ranks(size, launch, {"RONDEL_TRANSPORT": "shm", "OMP_NUM_THREADS": "1"}, python)
     assert set(pool.run(prepare)) == {"shared memory + " * (size > 2) + engine}
     return pool
 
 
-def on_gpus(size, how, **env):
+def on_gpus(size, how, python=COLD, **env):
     """`how` is "shared gpu" or "nccl". With too few GPUs, NCCL is told that the ranks' hosts differ.
 
     Where there is none, each rank gets a simulated one.
@@ -148,15 +152,15 @@ def on_gpus(size, how, **env):
 
     if how == "shared gpu" and not simulate:
         env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    pool = local(size, **env)
+    pool = local(size, python=python if simulate else COLD, **env)
     pool.run(prepare)
     return pool
 
 
 class Pools(contextlib.ExitStack):
-    def __init__(self):
+    def __init__(self, python):
         super().__init__()
-        self._running, self._cluster = {}, None
+        self._python, self._running, self._cluster, self._warm = python, {}, None, None
 
     def get(self, size, transport="shm"):
         key = size, transport
@@ -173,14 +177,17 @@ class Pools(contextlib.ExitStack):
         from cluster import Cluster, or_skip  # a plug-in, which pytest wants to be the first to import
 
         if transport in ("nccl", "shared gpu"):
-            return on_gpus(size, transport)
+            return on_gpus(size, transport, self._python)
         if transport not in ("hosts", "mpi"):
-            return local(size, transport)
+            return local(size, transport, self._python)
         if transport == "mpi" and (lack := mpi.missing()):
             pytest.skip(lack)
         # Not the fixture's cluster, which is swept after each test.
         self._cluster = self._cluster or self.enter_context(or_skip(Cluster(slurm=False)))
-        return on_hosts(self._cluster, size, "MPI" if transport == "mpi" else "Gloo")
+        if transport == "mpi":
+            return on_hosts(self._cluster, size, "MPI", COLD)
+        self._warm = self._warm or self.enter_context(self._cluster.warm())
+        return on_hosts(self._cluster, size, "Gloo", [*self._warm, "--hasty"])
 
 
 def _serve(address):

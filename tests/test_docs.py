@@ -50,7 +50,7 @@ def test_each_command_has_help(command):
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
+def job(tmp_path_factory, python):
     """Two ranks, in a folder with the files that the pages speak of."""
     folder = tmp_path_factory.mktemp("docs")
     for name in ("features", "labels", "train", "idx/train"):
@@ -62,7 +62,7 @@ def job(tmp_path_factory):
     writer.write({"image/encoded": (picture.getvalue(), "byte"), "image/class/label": (1, "int")})
     writer.close()
     (folder / "idx/train/0").write_text(f"0 {(folder / 'train/0').stat().st_size}\n")
-    with contextlib.closing(local(2)) as ranks:
+    with contextlib.closing(local(2, python=python)) as ranks:
         ranks.run(lambda: os.chdir(folder))
         yield ranks
 

@@ -2,9 +2,6 @@ import contextlib
 import functools
 import inspect
 import json
-import os
-import subprocess
-import sys
 import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +10,6 @@ import psutil
 import pytest
 
 from launch.conftest import Launcher, launcher  # noqa: F401
-from ranks import Pools, Ranks
 
 # Scripts report with `tell`. `once(name)` is true for the first caller of all, over all starts.
 PRELUDE = """
@@ -29,22 +25,6 @@ def once(name):
     except FileExistsError:
         return False
 """
-
-
-@pytest.fixture(scope="session")
-def ranks(python):
-    """As elsewhere, but forked from `python`: each rank would take seconds to import FSDP."""
-
-    def launch(size, command, env, **options):
-        run = [sys.executable, "-m", "rondel", "run", "-np", str(size), *python, *command[1:]]
-        return subprocess.Popen(run, env={**os.environ, **env}, stdin=subprocess.DEVNULL, **options)
-
-    class WarmPools(Pools):
-        def _start(self, size, transport):
-            return Ranks(size, functools.partial(launch, size), {"RONDEL_TRANSPORT": transport})
-
-    with WarmPools() as pools:
-        yield pools.get
 
 
 def _write(folder, *parts):
