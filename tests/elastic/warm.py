@@ -133,5 +133,6 @@ if __name__ == "__main__":
     _become(_serve(sys.argv[1]))
     if hasty := sys.argv[0] == "--hasty":
         del sys.argv[0]
+    sys.path.insert(0, os.path.dirname(os.path.abspath(sys.argv[0])))  # as Python does
     with haste if hasty else contextlib.nullcontext():
         runpy.run_path(sys.argv[0], run_name="__main__")
