@@ -117,6 +117,20 @@ def test_ddp_goes_on_without_ranks_lost_in_a_step_and_in_a_commit(launcher, pyth
     assert "survivors keep their own state.own, and new workers have the script's." in result.stderr
 
 
+def test_ddp_across_hosts_goes_on_without_the_host_of_rank_0(cluster, warm, script, told):
+    faults = """
+        BACKEND, HOOK, OPTIONS = "rondel", True, {}
+        set_up, commit = lambda: None, lambda step: state.commit()
+        def disturb(step):
+            if step == 3 and worker == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+    """
+    run = "rondel", "run", "-H", "node2:1,node1:2,node3:1", "--min-np", 2, *warm, "--hasty"
+    reports = told(cluster.run("node1", *run, script(DATA, faults, TRAIN)))
+    assert [report[1] for report in reports] == [[4] * 3 + [3] * 5] * 3
+    assert all(report[-1] == undisturbed() for report in reports)
+
+
 def test_ddp_on_gpus_goes_on_without_a_lost_rank(launcher, python, script, told):
     if not (real := torch.cuda.device_count() > 2):
         if why := simulated_gpu.obstacle():
