@@ -17,9 +17,8 @@ from torch.futures import Future
 
 from rondel.agreement import reports
 from rondel.backend import calls
-from rondel.backend.work import FINISHED, Batch
+from rondel.backend.work import FINISHED, Batch, timed_out
 from rondel.compat import nccl
-from rondel.errors import HorovodInternalError
 from rondel.runtime import direct, layouts
 from rondel.runtime.call import Call
 from rondel.runtime.engine import Engine
@@ -53,10 +52,7 @@ class Enqueued(dist.Work):
             polling.until(over, lambda _: self._engine.check_gpu())
         self._engine.check_gpu()
         if timeout and not self._work.is_completed():
-            raise HorovodInternalError(
-                f"{reports.title(self._key, self._kind)} did not finish within "
-                f"{timeout.total_seconds():g} s. It goes on, and can be waited for again."
-            )
+            raise timed_out(reports.title(self._key, self._kind), timeout)
         return bool(self._work.wait())
 
     def is_completed(self) -> bool:

@@ -17,6 +17,14 @@ from rondel.runtime.call import Call
 from rondel.runtime.engine import Engine
 
 
+def timed_out(title: str, timeout: timedelta) -> HorovodInternalError:
+    """For a `wait` with a timeout of its own."""
+    seconds = timeout.total_seconds()
+    return HorovodInternalError(
+        f"{title} did not finish within {seconds:g} s. It goes on, and can be waited for again."
+    )
+
+
 class Finished(dist.Work):
     """For blocking calls. None would do for Python's callers, but crashes those in C++."""
 
@@ -64,10 +72,7 @@ class Work(dist.Work):
             deadline = time.monotonic() + timeout.total_seconds()
             self._engine.until(call, lambda: call.done or time.monotonic() > deadline)
             if not call.done:
-                raise HorovodInternalError(
-                    f"{call.title} did not finish within "
-                    f"{timeout.total_seconds():g} s. It goes on, and can be waited for again."
-                )
+                raise timed_out(call.title, timeout)
         self._waiting = True
         try:
             if not call.done:
