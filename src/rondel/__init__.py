@@ -13,7 +13,7 @@ __all__ = [
     "PeerError",
     "__version__",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> ModuleType:
