@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 export PATH := $(abspath $(BIN)):$(PATH)
 # Python compiles a module at its first import and keeps the result. pip would compile ten times as many.
 INSTALL := $(BIN)/pip install --quiet --no-compile
-GPU_TESTS := python -m pytest -k 'cuda or nccl or gpu or steady' $$(grep -rlE '"nccl"|on_gpus' tests --include='test_*.py')
+GPU_TESTS := python -m pytest -k 'cuda or nccl or gpu or steady or pinning' $$(grep -rlE '"nccl"|on_gpus' tests --include='test_*.py')
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: openmpi4 demo test lint format installable sanitize bench soak faults gpu-check gpu-stubs frameworks torch-suite check venv

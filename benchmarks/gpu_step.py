@@ -1,7 +1,8 @@
 """Times a ResNet-50 step on every GPU of this machine, through both doors and through DDP on NCCL.
 
-It starts one rank for each GPU, or runs as a rank of a job that a launcher has started. The exit status is 1
-if a door's speed is under 0.98 of DDP's, or if its replicas differ.
+It starts one rank for each GPU, or runs as a rank of a job that a launcher has started. One rank would reduce
+nothing, so on a single GPU two take turns, and NCCL joins them by sockets. The exit status is 1 if a door's
+speed is under 0.98 of DDP's, or if its replicas differ.
 """
 
 import argparse
@@ -83,7 +84,6 @@ def replicas_agree(model):
 
 def measure(args):
     """For each way, the median seconds of a step on the slowest rank, and whether its replicas agree."""
-    hvd.init()
     torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
     dist.init_process_group("rondel")
     torch.manual_seed(0)
@@ -116,16 +116,19 @@ def main(argv):
     if not torch.cuda.is_available():
         sys.exit("torch sees no GPU. Without one, `make test` runs the CUDA tests on a simulated GPU.")
     if placement.launched().launcher == "alone":
-        run = [sys.executable, "-m", "rondel", "run", "--no-prefix", "-np", str(torch.cuda.device_count())]
+        ranks = max(2, torch.cuda.device_count())
+        run = [sys.executable, "-m", "rondel", "run", "--no-prefix", "-np", str(ranks)]
         os.execv(sys.executable, [*run, sys.executable, __file__, *argv])
+    hvd.init()
+    if sharing := hvd.local_size() > torch.cuda.device_count():  # NCCL allows that only between hosts
+        os.environ.update(NCCL_HOSTID=str(hvd.rank()), NCCL_SOCKET_IFNAME="lo")
     torch.backends.cudnn.benchmark = True
     found = measure(args)
     ratios = {name: found[PEER][0] / seconds for name, (seconds, _) in found.items()}
     if hvd.rank():
         return 0
-    print(
-        f"{hvd.size()} x {torch.cuda.get_device_name()}, torch {torch.__version__}, {args.batch} images each"
-    )
+    gpus = f"{'sharing' if sharing else 'each on'} an {torch.cuda.get_device_name()}"
+    print(f"{hvd.size()} ranks {gpus}, torch {torch.__version__}, {args.batch} images each")
     for name, (seconds, agree) in found.items():
         note = "" if agree else "  its replicas differ, or are not finite"
         print(f"{name:22}{seconds * 1e3:8.2f} ms a step  {ratios[name]:.3f} of DDP's speed{note}", flush=True)

@@ -128,11 +128,17 @@ def on_hosts(cluster, size, engine, python):
     return pool
 
 
-def on_gpus(size, how, python=COLD, **env):
-    """`how` is "shared gpu" or "nccl". With too few GPUs, NCCL is told that the ranks' hosts differ.
+def choose_gpu(rank, size):
+    """NCCL refuses two ranks on one GPU, so with too few it is told that the ranks' hosts differ."""
+    import torch
 
-    Where there is none, each rank gets a simulated one.
-    """
+    if torch.cuda.device_count() < size:
+        os.environ.update(NCCL_HOSTID=str(rank), NCCL_SOCKET_IFNAME="lo")
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+
+
+def on_gpus(size, how, python=COLD, **env):
+    """`how` is "shared gpu" or "nccl". Where there is no GPU, each rank gets a simulated one."""
     import torch
 
     import simulated_gpu
@@ -143,12 +149,10 @@ def on_gpus(size, how, python=COLD, **env):
         simulated_gpu.build()
 
     def prepare():
-        rank = int(os.environ["HOROVOD_RANK"])
         if simulate:
-            return simulated_gpu.install("shared" if how == "shared gpu" else None)
-        if how == "nccl" and torch.cuda.device_count() < size:
-            os.environ.update(NCCL_HOSTID=str(rank), NCCL_SOCKET_IFNAME="lo")
-        torch.cuda.set_device(rank % torch.cuda.device_count())
+            simulated_gpu.install("shared" if how == "shared gpu" else None)
+        elif how == "nccl":
+            choose_gpu(int(os.environ["HOROVOD_RANK"]), size)
 
     if how == "shared gpu" and not simulate:
         env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]

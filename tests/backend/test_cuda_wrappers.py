@@ -99,6 +99,21 @@ def test_a_whole_step_can_be_captured_and_ordinary_steps_can_follow(in_group, wr
     in_group(3, "nccl", body)
 
 
+@pytest.mark.skipif(bool(cuda_stubs.device), reason="the stubs' kernels run at once")
+@pytest.mark.parametrize("wrap", [horovod, ddp, fsdp2])
+def test_the_cpu_runs_whole_steps_ahead_of_a_busy_gpu(in_group, wrap):
+    def body():
+        (model, optimizer), batch = wrap(layers()), rows()[hvd.rank()]
+        train(model, optimizer, batch, 12)  # DDP times its first ten
+        torch.cuda._sleep(4_000_000_000)  # clock cycles
+        awake = torch.cuda.current_stream().record_event()
+        train(model, optimizer, batch, 2)
+        assert not awake.query()
+        assert_trained(model, 14)
+
+    in_group(3, "nccl", body)
+
+
 @stubs
 def test_a_rank_uses_no_gpu_but_its_own_even_if_it_never_chooses_one():
     def body():

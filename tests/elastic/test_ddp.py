@@ -132,15 +132,19 @@ def test_ddp_across_hosts_goes_on_without_the_host_of_rank_0(cluster, warm, scri
 
 
 def test_ddp_on_gpus_goes_on_without_a_lost_rank(launcher, python, script, told):
-    if not (real := torch.cuda.device_count() > 2):
+    if not (real := torch.cuda.is_available()):
         if why := simulated_gpu.obstacle():
-            pytest.skip(f"there are fewer than three GPUs, and {why}")
+            pytest.skip(f"there is no GPU, and {why}")
         simulated_gpu.build()
     faults = f"""
         sys.path.append({str(Path(__file__).parents[1])!r})
         import simulated_gpu
         from rondel.runtime import job
-        torch.cuda.set_device(int(os.environ["RONDEL_WORKER"])) if {real} else simulated_gpu.install()
+        if {real}:
+            from ranks import choose_gpu
+            choose_gpu(int(os.environ["RONDEL_WORKER"]), 3)
+        else:
+            simulated_gpu.install()
         BACKEND, HOOK, OPTIONS, DEVICE = "rondel", False, {{}}, "cuda"
         set_up, commit = lambda: None, lambda step: state.commit()
         def disturb(step):
