@@ -1,6 +1,5 @@
 """Turns SIGTERM and Slurm's warning signals into a request to save and exit, with a deadline."""
 
-import _signal
 import contextlib
 import math
 import os
@@ -56,8 +55,6 @@ class GracefulStop:
 
     def install_handlers(self) -> None:
         """Called again at each commit: the script may have set a handler of its own since."""
-        if all(_signal.getsignal(number) is self for number in _SIGNALS):  # `signal` takes 30 µs for each
-            return
         if threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:
                 if (handler := signal.getsignal(number)) not in (self, signal.SIG_IGN, None):
