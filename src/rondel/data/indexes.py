@@ -46,6 +46,13 @@ def read_index(path: str) -> np.ndarray:
     return np.array(ends, np.int64)
 
 
+def misfit(shard: str, index: str | None, how: str) -> DataError:
+    """The error for a shard that does not match its index file, or without one, its first scan."""
+    if index is None:
+        return DataError(f"{shard} has changed since the dataset was built: {how}.")
+    return DataError(f"{index} does not fit {shard}: {how}. Write it again with `rondel index`.")
+
+
 def match_indexes(shards: list[str], source: Source) -> list[str]:
     """Return each shard's index: the one with its name, or else the one at its place in the order."""
     found, named = find(source)

@@ -12,7 +12,7 @@ import numpy as np
 from rondel.data import tar_index
 from rondel.data.dataset import FileDataset, Transform
 from rondel.data.files import DataError, Source, find_ending
-from rondel.data.indexes import match_indexes
+from rondel.data.indexes import match_indexes, misfit
 from rondel.data.mapped_files import MappedFiles
 from rondel.data.tar_index import BLOCK, HEAD
 
@@ -61,12 +61,7 @@ class TarDataset(FileDataset):
     def _misfit(self, number: int, how: str) -> DataError:
         """The error for a shard that does not match its index. If the shard is damaged, the scan raises."""
         tar_index.build(self._files, number)
-        path = self._files.paths[number]
-        if not self._stored:
-            return DataError(f"{path} has changed since the dataset was built: {how}.")
-        return DataError(
-            f"{self._stored.paths[number]} does not fit {path}: {how}. Write it again with `rondel index`."
-        )
+        return misfit(self._files.paths[number], self._stored.paths[number] if self._stored else None, how)
 
     def __len__(self) -> int:
         return int(self._ends[-1])

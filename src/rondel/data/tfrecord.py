@@ -13,7 +13,7 @@ from rondel.compat.dataloader import default_collate_fn_map
 from rondel.data import example, records
 from rondel.data.dataset import FileDataset, Transform
 from rondel.data.files import DataError, Source, find
-from rondel.data.indexes import match_indexes, read_index
+from rondel.data.indexes import match_indexes, misfit, read_index
 from rondel.data.mapped_files import MappedFiles
 from rondel.data.records import FOOTER, HEADER
 
@@ -74,12 +74,7 @@ class TFRecordDataset(FileDataset):
     def _bounds_error(self, number: int, how: str) -> DataError:
         """The error for a shard that does not match its bounds. If the shard is damaged, the scan raises."""
         records.scan(self._files, number)
-        path = self._files.paths[number]
-        if self._indexes is None:
-            return DataError(f"{path} has changed since the dataset was built: {how}.")
-        return DataError(
-            f"{self._indexes[number]} does not fit {path}: {how}. Write it again with `rondel index`."
-        )
+        return misfit(self._files.paths[number], self._indexes[number] if self._indexes else None, how)
 
     def __len__(self) -> int:
         return int(self._ends[-1])
