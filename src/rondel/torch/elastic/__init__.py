@@ -3,22 +3,13 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from rondel.elastic import CheckpointError, ObjectState, PerRank, State, load, loop, run
+from rondel.elastic import *  # noqa: F403
+from rondel.elastic import __all__ as __all__
+from rondel.elastic import loop
 from rondel.runtime import doors
 from rondel.torch import backward_hook, basics, gradients, process_sets
-from rondel.torch.elastic.sampler import ElasticSampler
-from rondel.torch.elastic.state import TorchState
-
-__all__ = [
-    "CheckpointError",
-    "ElasticSampler",
-    "ObjectState",
-    "PerRank",
-    "State",
-    "TorchState",
-    "load",
-    "run",
-]
+from rondel.torch.elastic import sampler as sampler
+from rondel.torch.elastic import state as state
 
 _Train = TypeVar("_Train", bound=Callable[..., Any])
 
