@@ -7,32 +7,43 @@ with several worker counts, and its best one counts.
 """
 
 import argparse
-import atexit
 import io
 import multiprocessing
 import os
-import shutil
-import struct
-import tarfile
 import tempfile
 import time
 import timeit
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 
-import google_crc32c
 import numpy as np
 import psutil
 import torch
 import webdataset
-from PIL import Image
-from tfrecord import example_pb2
-from tfrecord.torch.dataset import TFRecordDataset as PeerShard
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset
 
+from data_files import (
+    SHARDS,
+    encoded_pictures,
+    rows_folder,
+    write_frames,
+    write_records,
+    write_tars,
+    write_tokens,
+)
+from data_peers import (
+    MappedRows,
+    MappedWindows,
+    PathArray,
+    PathList,
+    PeerRecords,
+    PillowClips,
+    PillowPictures,
+    TunedRows,
+    with_pillow,
+)
 from rondel.cli import index
 from rondel.data import (
     FrameDataset,
@@ -47,7 +58,6 @@ from rondel.data import (
 
 CORES = min(len(os.sched_getaffinity(0)), 8)
 SCALES = (1, 10)
-SHARDS = 8
 BATCH = 256
 
 
@@ -103,70 +113,6 @@ def best(make, seconds=0.15, workers=(0, CORES)):
 
 
 # Rows of .npy files
-
-
-class MappedRows(Dataset):
-    """The class that users write."""
-
-    def __init__(self, folder):
-        self.arrays = [np.load(path, mmap_mode="r") for path in sorted(Path(folder).glob("*.npy"))]
-        self.rows = len(self.arrays[0])
-
-    def __len__(self):
-        return self.rows * len(self.arrays)
-
-    def __getitem__(self, index):
-        return torch.from_numpy(np.array(self.arrays[index // self.rows][index % self.rows]))
-
-
-class TunedRows(MappedRows):
-    """The same without np.memmap's slow indexing, and with its pages mapped before the clock starts."""
-
-    def __init__(self, folder):
-        super().__init__(folder)
-        self.arrays = [np.asarray(array) for array in self.arrays]
-        self.touch()
-
-    def touch(self, _worker=None):
-        for array in self.arrays:
-            array.ravel()[::1024].sum()
-
-    def __getitem__(self, index):
-        return torch.from_numpy(self.arrays[index // self.rows][index % self.rows].copy())
-
-
-class PathList(Dataset):
-    def __init__(self, count):
-        self.paths = [f"/data/train/class{number % 1000}/picture{number}.jpg" for number in range(count)]
-
-    def __len__(self):
-        return len(self.paths)
-
-    def __getitem__(self, index):
-        return len(self.paths[index])
-
-
-class PathArray(PathList):
-    """As docs/data-loader.md advises."""
-
-    def __init__(self, count):
-        super().__init__(count)
-        self.paths = np.array(self.paths, np.bytes_)
-
-
-@cache
-def rows_folder(row_bytes, scale):
-    """50 MB of rows times `scale`, kept until exit."""
-    folder = tempfile.mkdtemp()
-    atexit.register(shutil.rmtree, folder)
-    rows = 50 * 10**6 * scale // SHARDS // row_bytes
-    shard = np.random.default_rng(0).random((rows, row_bytes // 4), np.float32)
-    for number in range(SHARDS):
-        with open(f"{folder}/{number}.npy", "wb") as file:
-            np.save(file, shard)
-            file.flush()
-            os.fsync(file.fileno())  # so that no write-back runs during a timing
-    return folder
 
 
 def copy_rate(row_bytes):
@@ -271,46 +217,6 @@ def start():
 # TFRecord
 
 
-class PeerRecords(IterableDataset):
-    """The `tfrecord` package. Each worker streams whole shards through a small shuffle buffer."""
-
-    def __init__(self, paths):
-        self.paths = paths
-
-    def __iter__(self):
-        worker = get_worker_info()
-        while True:
-            for path in self.paths[worker.id :: worker.num_workers] if worker else self.paths:
-                yield from PeerShard(path, None, shuffle_queue_size=256)
-
-
-def framed(payload):
-    def checked(data):
-        crc = google_crc32c.value(data)
-        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
-
-    return checked(struct.pack("<Q", len(payload))) + checked(payload)
-
-
-def write_records(folder, record_bytes, count):
-    random, block = np.random.default_rng(0), []
-    for _ in range(min(count // SHARDS, 5000)):
-        example = example_pb2.Example()
-        features = example.features.feature
-        length = int((record_bytes - 70) * random.uniform(0.8, 1.2))
-        features["image"].bytes_list.value.append(random.bytes(length))
-        features["label"].int64_list.value.append(int(random.integers(1000)))
-        features["box"].float_list.value.extend(random.random(4))
-        block.append(framed(example.SerializeToString()))
-    paths = [f"{folder}/train-{number}-of-{SHARDS}" for number in range(SHARDS)]
-    shard = b"".join(block) * (count // SHARDS // len(block))
-    for path in paths:
-        with open(path, "wb") as file:
-            file.write(shard)
-            os.fsync(file.fileno())
-    return paths
-
-
 def tfrecord():
     columns = "rondel (workers)", "tfrecord (workers)", "Ratio"
     table("TFRecord records a second; only rondel shuffles fully and verifies checksums", "Records", *columns)
@@ -326,37 +232,6 @@ def tfrecord():
 # Frames
 
 
-class PillowClips(Dataset):
-    def __init__(self, root):
-        videos = [sorted(map(str, video.iterdir())) for video in sorted(Path(root).glob("*/*"))]
-        self.clips = [frames[at : at + 4] for frames in videos for at in range(0, len(frames), 4)]
-
-    def __len__(self):
-        return len(self.clips)
-
-    def __getitem__(self, index):
-        frames = np.stack([np.asarray(Image.open(path)) for path in self.clips[index]])
-        return torch.from_numpy(frames).permute(0, 3, 1, 2), 0
-
-
-def encoded_pictures(suffix):
-    random, frames = np.random.default_rng(0), []
-    for _ in range(16):  # smooth shapes with grain compress about as photographs do
-        smooth = Image.fromarray(random.integers(0, 256, (30, 40, 3), np.uint8)).resize((320, 240))
-        pixels = (np.asarray(smooth) + random.normal(0, 4, (240, 320, 3))).clip(0, 255).astype(np.uint8)
-        Image.fromarray(pixels).save(encoded := io.BytesIO(), suffix, quality=85)
-        frames.append(encoded.getvalue())
-    return frames
-
-
-def write_frames(root, suffix, videos):
-    frames = encoded_pictures(suffix)
-    for video in range(videos):
-        (folder := Path(root, f"class{video % 4}", f"video{video}")).mkdir(parents=True)
-        for number, frame in enumerate(frames):
-            (folder / f"{number:03}.{suffix}").write_bytes(frame)
-
-
 def frames():
     columns = "rondel (workers)", "Pillow under DataLoader (workers)", "Ratio"
     table("Clips a second: 4 frames of 320x240, batches of 4", "Frames", *columns)
@@ -370,34 +245,6 @@ def frames():
 
 
 # Pictures, in folders and in tar shards
-
-
-class PillowPictures(Dataset):
-    def __init__(self, root):
-        self.paths = sorted(map(str, Path(root).glob("*/*/*")))
-
-    def __len__(self):
-        return len(self.paths)
-
-    def __getitem__(self, index):
-        return with_pillow(self.paths[index]), 0
-
-
-def with_pillow(file):
-    """With no conversion to RGB, and no copy into channels-first order."""
-    return torch.from_numpy(np.asarray(Image.open(file))).permute(2, 0, 1)
-
-
-def write_tars(folder, payloads, count):
-    paths = [f"{folder}/{number}.tar" for number in range(SHARDS)]
-    with tarfile.open(paths[0], "w", format=tarfile.USTAR_FORMAT) as archive:
-        for number in range(count // SHARDS):
-            for suffix, data in ("jpg", payloads[number % len(payloads)]), ("cls", b"7"):
-                (info := tarfile.TarInfo(f"{number:07}.{suffix}")).size = len(data)
-                archive.addfile(info, io.BytesIO(data))
-    for path in paths[1:]:
-        shutil.copy(paths[0], path)
-    return paths
 
 
 def pictures():
@@ -435,23 +282,6 @@ def pictures():
 
 
 # Tokens
-
-
-class MappedWindows(Dataset):
-    def __init__(self, path, length):
-        self.tokens, self.length = np.asarray(np.memmap(path, np.uint16, "r")), length
-        self.tokens[::2048].sum()
-
-    def __len__(self):
-        return len(self.tokens) // self.length
-
-    def __getitem__(self, index):
-        return torch.from_numpy(self.tokens[index * self.length : (index + 1) * self.length].astype(np.int64))
-
-
-def write_tokens(path, megabytes):
-    Path(path).write_bytes(np.random.default_rng(0).bytes(10**6) * megabytes)
-    return path
 
 
 def tokens():
