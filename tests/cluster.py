@@ -163,10 +163,10 @@ class Cluster:
                 self._ip(host, "neighbour flush all")
 
     @contextlib.contextmanager
-    def shaped(self, host, interface=None, *, rate, delay=None):
-        """Limit what `host` sends, in tc's words: "1gbit", "200us". Unavailable if the kernel cannot."""
-        device = ["dev", interface or self.ethernet[host], "root"]
-        rule = f"netem delay {delay} rate {rate}" if delay else f"tbf rate {rate} burst 256kb latency 100ms"
+    def shaped(self, host, *, rate):
+        """Limit what `host` sends, in tc's words: "1gbit". Unavailable if the kernel cannot."""
+        device = ["dev", self.ethernet[host], "root"]
+        rule = f"tbf rate {rate} burst 256kb latency 100ms"
         added = self.run(host, "tc", "qdisc", "add", *device, *rule.split())
         if added.returncode:
             raise Unavailable(f"tc cannot add '{rule}': {added.stderr.strip()}")
