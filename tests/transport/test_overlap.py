@@ -26,7 +26,7 @@ def chain(count=3):
 
 def settle(_=None):
     deadline = time.monotonic() + 60
-    while job.current.engine._pending and time.monotonic() < deadline:
+    while job.current.engine.pending.calls and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
@@ -87,7 +87,7 @@ def test_a_pass_that_raises_on_one_rank_and_is_repeated_leaves_no_trace(ranks, c
                 optimizer.zero_grad()
         backward(hvd.rank())
         optimizer.step()
-        return gradients(params), len(job.current.engine._pending)
+        return gradients(params), len(job.current.engine.pending.calls)
 
     assert ranks(3, "hosts").run(body) == [([1, 1, 1], 0)] * 3
 

@@ -1,6 +1,7 @@
 """Announces this rank's calls, and runs them in the order in which they are agreed.
 
 A thread that waits for a call also makes progress. A progress thread does so for asynchronous calls.
+pending.py carries out the verdicts.
 """
 
 import contextlib
@@ -12,18 +13,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from rondel.agreement import decisions, events, matcher, notes, reports
+from rondel.agreement import decisions, events
 from rondel.agreement.client import PATIENCE, Agreement, MonitorClient
 from rondel.agreement.decisions import Decision
-from rondel.agreement.events import Key, Spec
-from rondel.agreement.notes import Notes
-from rondel.compat import autograd, profiler
-from rondel.errors import DeadlockError, HorovodInternalError, MismatchError, PeerError
+from rondel.compat import profiler
+from rondel.errors import HorovodInternalError, MismatchError, PeerError
 from rondel.runtime import autograd_thread, profile
 from rondel.runtime.call import Call, keep_notes
+from rondel.runtime.callers import Callers
 from rondel.runtime.launched import Launched
 from rondel.runtime.lines import user_line
-from rondel.runtime.timeline import Timeline
+from rondel.runtime.pending import Pending
 from rondel.text.messages import say
 from rondel.text.tables import who
 from rondel.transport import streams
@@ -40,10 +40,6 @@ _ANSWER_SECONDS = 1.0
 _AGREED = 2  # Log::Agreement; 1 if the entry was only appended, and 0 if not even that
 
 
-def _on_gpu(call: Call) -> bool:
-    return bool(tensors := call.spec[2]) and tensors[0][1] == "cuda"
-
-
 def _not_cached(*_: object) -> bool:
     return False
 
@@ -55,15 +51,11 @@ class Engine:
         """`blame(rank, text)` is told of each rank, this one too, that ends the job's communication."""
         self.rank, self.hosts, self.log, self._blame = rank, hosts, agreement.log, blame
         self._agreement, self._everyone = agreement, range(len(hosts))
-        self.stand_in: Callable[[Key, Spec, Notes], None] = lambda key, spec, notes: None
         # Given a rank whose connection has closed and a description of that, finds the root cause.
         self.inquire: Callable[[int, str], tuple[int, str]] = lambda rank, text: (rank, text)
         self.timeouts: dict[str, float] = {}  # seconds, by the name of a torch.distributed group
-        self.timeline: Timeline | None = None
-        self.launched, self.checked = (
-            Launched(self.timeouts),
-            False,
-        )  # checked: see settings.checked_cuda_calls
+        self.launched = Launched(self.timeouts)
+        self.checked = False  # see settings.checked_cuda_calls
         self.failure: HorovodInternalError | None = None
         # `lock` guards the agreement and the queues. While `idle`, no call is pending, and a blocking
         # call may take the fast path.
@@ -73,26 +65,21 @@ class Engine:
         self.fast_path = _core.FastPath(self) if NATIVE else None  # see csrc/fast_path.h
         self.run_cached: Callable[..., bool] = self.fast_path.run_cached if self.fast_path else _not_cached
         self._running = threading.RLock()  # held while running matched calls, which must happen in order
-        self._pending: set[Call] = set()
-        self._waiting: dict[int, Call] = {}  # by the thread that is blocked in it
-        self._performing: Call | None = None
+        self.pending = Pending(hosts, self.lock, self.submit, self._orphan)
         self._deferred: Call | None = None
-        self._names: set[Key] = set()
-        self._undecided: dict[int, Call] = {}  # by serial
         self._ready: deque[Decision] = deque()
         self._missing: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
         self._serial = 0
-        self._callers: set[int] = set()
-        self._closed = self._raised = self._left = False
-        self._peer_errors: deque[BaseException] = deque(maxlen=256)
+        self._closed = self._raised = False
         autograd_thread.trainer = threading.get_ident()
         self._progress = threading.Thread(target=self._make_progress, name="rondel-progress", daemon=True)
+        self._callers = Callers(self._progress)
         self._progress.start()
 
     @property
     def current(self) -> Call | None:
         """The call that is on the fast path, or is moving its data."""
-        return self._performing or (path.current if (path := self.fast_path) else None)
+        return self.pending.performing or (path.current if (path := self.fast_path) else None)
 
     def run(self, call: Call) -> Any:
         """Make a call and wait for its result."""
@@ -143,7 +130,7 @@ class Engine:
 
     def await_checks(self, space: str | None = None) -> None:
         """For all that were announced, or those of one group."""
-        for call in sorted(self._pending.copy(), key=lambda call: call.serial):
+        for call in sorted(self.pending.calls.copy(), key=lambda call: call.serial):
             if call.on_done == self._conclude and space in (None, call.key[1]):
                 self.wait(call)
 
@@ -219,11 +206,8 @@ class Engine:
         """Track a call whose entry is in the log. The lock has been held since before it was appended."""
         call.serial = self._serial = self._agreement.count()
         call.posted, call.line = time.monotonic(), call.line or user_line()
-        self._callers.add(threading.get_native_id())  # Python soon reuses its own ids
-        self._undecided[call.serial] = call
-        self._pending.add(call)
-        if call.key[2] is not None:
-            self._names.add(call.key)
+        self._callers.seen.add(threading.get_native_id())
+        self.pending.add(call)
         self.idle = False
         if call.spec[0] == events.P2P and not isinstance(self.log, MonitorClient):
             for peer in call.key[0] or self._everyone:  # one may have deferred its half
@@ -237,7 +221,7 @@ class Engine:
 
     def missing(self, call: Call) -> list[int]:
         """The ranks that have yet to make a call; none if that is not known in time. For one other thread."""
-        if call.serial not in self._undecided or not self.lock.acquire(timeout=_TICK):
+        if call.serial not in self.pending.undecided or not self.lock.acquire(timeout=_TICK):
             return []
         try:
             self._missing = queue.SimpleQueue()  # without a late answer to an earlier question
@@ -271,7 +255,7 @@ class Engine:
             call.done = True
             return call.result
         call.thread, thread = autograd_thread.caller(), threading.get_ident()
-        self._waiting[thread] = call
+        self._callers.blocked[thread] = call
         try:
             if call.thread == thread or call.done:
                 self._block(call)
@@ -293,7 +277,7 @@ class Engine:
 
     def until(self, call: Call, condition: Callable[[], bool]) -> None:
         """Make progress until `condition` holds. Reports show the thread as being in `call`."""
-        self._waiting[thread := threading.get_ident()] = call
+        self._callers.blocked[thread := threading.get_ident()] = call
         try:
             position = self._advance()
             while not condition():
@@ -305,22 +289,23 @@ class Engine:
 
     def _stop_waiting(self, thread: int) -> None:
         """The progress thread rests while another thread waits, and now has to take over."""
-        self._waiting.pop(thread, None)
-        if self._pending and not all(each.passive for each in self._pending.copy()):
+        self._callers.blocked.pop(thread, None)
+        if self.pending.calls and not all(each.passive for each in self.pending.calls.copy()):
             self.log.wake(self.rank)
 
     def calls(self) -> list[Call]:
         """The calls that have been made and have not finished. Any thread may ask, without the lock."""
-        calls = [self.current, *self._waiting.copy().values(), *self._pending.copy(), *self.launched.calls()]
+        blocked = self._callers.blocked.copy().values()
+        calls = [self.current, *blocked, *self.pending.calls.copy(), *self.launched.calls()]
         return [call for call in dict.fromkeys(calls) if call and not call.done]
 
     def blocked(self) -> bool:
         """Whether a thread of the script is inside a call."""
-        return bool(self._waiting or (self.current and not self._pending))
+        return bool(self._callers.blocked or (self.current and not self.pending.calls))
 
     def has_raised(self) -> bool:
         """Whether the script has been given a PeerError."""
-        return self._raised or any(error.__traceback__ for error in list(self._peer_errors))
+        return self._raised or self.pending.has_raised()
 
     def tick(self, awaited: int | None = None) -> None:
         """Every wait calls this ten times a second, with the rank that it waits for if that is known."""
@@ -331,7 +316,7 @@ class Engine:
             autograd_thread.check()
         if call := self.current:
             call.awaited = call.awaited if awaited is None else awaited
-            if not self._pending and threading.current_thread() is not self._progress:
+            if not self.pending.calls and threading.current_thread() is not self._progress:
                 call.thread = autograd_thread.caller()
         if awaited is not None and self.lock.acquire(blocking=False):
             try:
@@ -371,9 +356,8 @@ class Engine:
             with self.lock:
                 self._start_deferred()
                 self._append(events.encode(events.LEAVE, note=why))
-            self.until(
-                Call((None, "shutdown", None), ("shutdown", {}, ()), None, keep_notes), lambda: self._left
-            )
+            record = Call((None, "shutdown", None), ("shutdown", {}, ()), None, keep_notes)
+            self.until(record, lambda: self.pending.left)
 
     def close(self) -> None:
         self.failure = HorovodInternalError("rondel has been shut down. Call init() first.")
@@ -388,7 +372,8 @@ class Engine:
         self.failure = HorovodInternalError(
             "a forked process, such as a loader worker, cannot make collective calls."
         )
-        self.lock, self.idle, self.fast_path, self.run_cached = threading.RLock(), False, None, _not_cached
+        self.lock = self.pending.lock = threading.RLock()
+        self.idle, self.fast_path, self.run_cached = False, None, _not_cached
 
     def _encode(self, call: Call) -> tuple[int, bytes]:
         """The length of the entry's head, and the entry."""
@@ -401,16 +386,13 @@ class Engine:
         return len(head), entry
 
     def _post(self, call: Call, entry: bytes) -> None:
-        if call.key in self._names:
-            raise ValueError(
-                f"{call.title} is still pending on this rank. Wait for it first, or use another name."
-            )
+        self.pending.check_name(call)
         self._start_deferred()
-        self._pending.add(call)  # already, so that a report shows it while the log is full
+        self.pending.calls.add(call)  # already, so that a report shows it while the log is full
         try:
             self._append(entry)
         except BaseException:
-            self._pending.remove(call)
+            self.pending.calls.remove(call)
             raise
         self.adopt(call)
 
@@ -434,7 +416,8 @@ class Engine:
                 call.limit = math.inf
                 self.cancel(call)
             with self.lock:
-                state = self._serial - call.serial, self._only_caller(now - began), user_line()
+                alone = self._callers.alone(daemons_count=now - began < DAEMON_THREAD_SECONDS)
+                state = self._serial - call.serial, alone, user_line()
                 if state != logged and not call.done:
                     self._append(events.encode(events.WAIT, note=(logged := state)))
                 cycle = self._agreement.cycle()
@@ -442,21 +425,6 @@ class Engine:
             if now - cycle_began > DEADLOCK_WARNING_SECONDS and not warned:
                 warned = True
                 say(f"warning: {cycle}\nThey go on waiting, as another thread may yet make a call.")
-
-    def _only_caller(self, waited: float) -> bool:
-        """Whether no other thread can be expected to make the call that the other ranks wait for."""
-        for thread in threading.enumerate():
-            if thread in (threading.current_thread(), self._progress) or not thread.is_alive():
-                continue
-            if thread.ident in autograd_thread.seen and autograd.graph_task_id() < 0:  # no backward pass runs
-                continue
-            # A thread that waits in `backward` for this one may still run the pass's CPU part: like a daemon.
-            in_backward = thread.ident == autograd_thread.caller() and thread.ident not in self._waiting
-            if not in_backward and (not thread.daemon or thread.native_id in self._callers):
-                return False
-            if waited < DAEMON_THREAD_SECONDS and not thread.name.startswith("rondel-"):
-                return False
-        return True
 
     def _await_entry(self, position: int, limit: float, spin: bool) -> bool:
         try:
@@ -477,7 +445,7 @@ class Engine:
                 self._ready.append(decision)
 
     def _occupied(self, members: Sequence[int]) -> bool:
-        own = self._pending or self._deferred or self._ready or self.failure or self.timeline
+        own = self.pending.calls or self._deferred or self._ready or self.failure or self.pending.timeline
         return bool(own) or self._agreement.busy(members)
 
     def _update_idle(self) -> None:
@@ -495,81 +463,31 @@ class Engine:
                         if not self._ready:
                             self._update_idle()
                             return None if call and call.done else self.log.position()
-                    self._carry_out(*self._ready.popleft())
+                    self.pending.carry_out(*self._ready.popleft())
             except BaseException as error:
                 self.abandon(error)
 
-    def _carry_out(self, verb: str, serial: int, detail: Any) -> None:
-        if verb == decisions.LEFT:
-            self._left = True
-            return
-        if verb == decisions.STAND_IN:
-            key, spec, packed = detail
-            with contextlib.suppress(MismatchError):
-                self.stand_in(key, spec, notes.unpack(packed, ()))
-            return
-        call = self._undecided.pop(serial)
-        if verb == matcher.RUN:
-            self._perform(call, notes.unpack(detail, call.key[0] or self._everyone))
-        elif verb == matcher.MISMATCH:
-            self._raise_mismatch(call, *detail)
-        elif verb == matcher.DEADLOCK:
-            self._finish(call, DeadlockError(detail))
-        elif verb == matcher.ORPHANED:
-            rank, why = self._cause(*detail)
-            text = f"{why}\nIt is needed for {call.title} at {call.line}."
-            if rank != self.rank:
-                self._blame(rank, text)
-            self._finish(call, error := PeerError(f"{who([rank], self.hosts)} {text}"))
-            if self.launched:  # a kernel may wait for that rank too
-                self.fail_alone(error)
-        else:
-            self._finish(call)
-
-    def _perform(self, call: Call, found: Notes) -> None:
-        started, error, self._performing = time.monotonic(), None, call
-        try:
-            call.result = call.perform(found)
-        except MismatchError as refusal:
-            error = refusal
-        finally:
-            self._performing = None
-        if timeline := self.timeline:
-            timeline.record(call.spec[0], call.key[2], call.posted, started, time.monotonic())
-        self._finish(call, error)
-
-    def _raise_mismatch(self, call: Call, key: Key, specs: dict[int, Spec], found: dict[int, bytes]) -> None:
-        # Entries carry no source line, which costs time to find. So the ranks exchange theirs only now.
-        def conclude(lines: Call) -> None:
-            text = reports.mismatch(key, specs, found, lines.result or {}, self.hosts)
-            self._finish(call, MismatchError(text))
-
-        self.submit(Call((key[0], "lines", None), ("lines", {}, ()), call.line, keep_notes, on_done=conclude))
-
-    def _finish(self, call: Call, error: BaseException | None = None) -> None:
-        with self.lock:
-            if call not in self._pending:
-                return
-            self._pending.remove(call)
-            self._names.discard(call.key)
-            call.error, call.done = error, True
-            if isinstance(error, PeerError):
-                self._peer_errors.append(error)
-        if call.on_done:
-            call.on_done(call)
+    def _orphan(self, call: Call, leaver: int, why: str) -> None:
+        rank, why = self._cause(leaver, why)
+        text = f"{why}\nIt is needed for {call.title} at {call.line}."
+        if rank != self.rank:
+            self._blame(rank, text)
+        self.pending.finish(call, error := PeerError(f"{who([rank], self.hosts)} {text}"))
+        if self.launched:  # a kernel may wait for that rank too
+            self.fail_alone(error)
 
     def _make_progress(self) -> None:
         with contextlib.suppress(HorovodInternalError):
             while not self._closed:
                 woken = self.log.await_wakeup(1)
-                if woken and self._waiting:  # two threads would only pass the GIL back and forth
+                if woken and self._callers.blocked:  # two threads would only pass the GIL back and forth
                     continue
                 if woken or not self.idle or self._await_entry(self.log.position(), 0, False):
                     position = self._advance()
-                    while self._pending and not self._waiting:
+                    while self.pending.calls and not self._callers.blocked:
                         if not self._await_entry(position or 0, _TICK, False):
                             self.tick()
                         position = self._advance()
                 self.tick()
-        for call in list(self._pending):
-            self._finish(call, PeerError(str(self.failure)))
+        for call in list(self.pending.calls):
+            self.pending.finish(call, PeerError(str(self.failure)))

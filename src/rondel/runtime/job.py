@@ -43,7 +43,7 @@ class Job:
             agreement = self._client = MonitorClient(self.rank, relay[0], lambda: self.engine.tick())
         kind = TimedEngine if settings.profile() else Engine
         self.engine: Engine = kind(self.rank, info.host_names, agreement, self._blame)
-        self.engine.stand_in = lambda key, spec, notes: collectives.stand_in(self.group(key[0]), spec, notes)
+        self.engine.pending.stand_in = lambda key, *call: collectives.stand_in(self.group(key[0]), *call)
         self.engine.checked = self.routes.checked
         self._profiler = Profiler(info, self.engine) if isinstance(self.engine, TimedEngine) else None
         self._checker = Checker(info, self.group()) if settings.check_numerics() else None
@@ -61,12 +61,13 @@ class Job:
 
     def record(self, path: str | os.PathLike[str] | None, mark_cycles: bool = False) -> None:
         """Have rank 0 write a timeline to `path`, or stop if that is None."""
+        pending = self.engine.pending
         with self.engine.lock:
-            if self.engine.timeline:
-                self.engine.timeline.close()
-                self.engine.timeline = None
+            if pending.timeline:
+                pending.timeline.close()
+                pending.timeline = None
             if path and self.rank == 0:
-                self.engine.timeline, self.engine.idle = Timeline(path, mark_cycles), False
+                pending.timeline, self.engine.idle = Timeline(path, mark_cycles), False
 
     def _blame(self, rank: int, text: str) -> None:
         self.health.blame(rank, text)

@@ -174,9 +174,11 @@ class Gradients:
     def outline(self) -> int | None:
         """A digest of types, shapes and strides. If all ranks have it, `reduce` needs no call of its own."""
         group = self.options.process_set._group
-        # A timeline shows gradients in a row of their own, so there they move in a call of their own.
         cast = cast_of(self.options.compression)
-        if group and (not (cast or self.compression(group) is Compression.none) or group.engine.timeline):
+        if group and not (cast or self.compression(group) is Compression.none):
+            return None
+        # A timeline shows gradients in a row of their own, so there they move in a call of their own.
+        if group and group.engine.pending.timeline:
             return None
         traits = [None if (grad := param.grad) is None else layouts.traits(grad) for param in self.params]
         if traits != self._outlined[0]:
