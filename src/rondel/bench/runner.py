@@ -11,9 +11,10 @@ import torch.distributed as dist
 import rondel.backend
 from rondel.bench import timing
 from rondel.bench.libraries import mpi_variants, torch_variants
-from rondel.bench.workloads import BUS_FACTORS, Workload, aligned_size
+from rondel.bench.workloads import Workload, aligned_size
 from rondel.errors import StartError
 from rondel.runtime import job
+from rondel.transport.bandwidth import BUS_FACTORS
 
 
 def gather(value: Any) -> list[Any]:
@@ -50,16 +51,16 @@ class Runner:
             "collectives": [],
         }
         if device == "cuda":
-            self._use_gpus(info.host.index(info.rank))
+            self._use_gpus()
         elif isinstance(mpi := mpi_variants(info), str):
             self.report["absent"]["MPI"] = mpi
         else:
             self.libraries[mpi[0]] = mpi[1]
 
-    def _use_gpus(self, local_rank: int) -> None:
-        torch.cuda.set_device(local_rank % torch.cuda.device_count())
-        dist.all_reduce(torch.zeros(1, device="cuda"))  # which chooses the route
+    def _use_gpus(self) -> None:
         assert job.current
+        torch.cuda.set_device(job.current.usual_gpu())
+        dist.all_reduce(torch.zeros(1, device="cuda"))  # which chooses the route
         del self.libraries["Gloo"]
         if job.current.routes.nccl:
             self.report["transport"] = "NCCL"

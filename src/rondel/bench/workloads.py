@@ -10,15 +10,6 @@ from rondel.bench.timing import Timer, WrongResult
 
 Bind = Callable[[Tensor, Tensor], Callable[[], object]]  # binds a collective to its source and target
 
-# Bus bandwidth over algorithm bandwidth among n ranks, as nccl-tests defines it.
-BUS_FACTORS: dict[str, Callable[[int], float]] = {
-    "allreduce": lambda n: 2 * (n - 1) / n,
-    "broadcast": lambda n: 1,
-    "allgather": lambda n: (n - 1) / n,
-    "reducescatter": lambda n: (n - 1) / n,
-    "alltoall": lambda n: (n - 1) / n,
-    "send/recv": lambda n: 1,
-}
 _SPLIT = ("allgather", "reducescatter", "alltoall")
 _BATCH_BYTES, _ROUND_BYTES = 1 << 20, 48 << 20
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 import rondel.backend  # noqa: F401
 from rondel.errors import HorovodInternalError
 from rondel.runtime import job
+from rondel.transport.bandwidth import BUS_FACTORS
 
 BYTES = 64 << 20
 _ROUNDS = 5
@@ -28,7 +29,7 @@ def network(log: str) -> str | None:
 
 
 def _bus_bandwidth(group: Any, device: torch.device) -> float:
-    """In GB/s, as nccl-tests defines it."""
+    """In GB/s."""
     size, times = dist.get_world_size(), []
     for _ in range(1 + _ROUNDS):
         array = torch.ones(BYTES // 4, device=device)
@@ -40,16 +41,15 @@ def _bus_bandwidth(group: Any, device: torch.device) -> float:
         times.append(time.perf_counter() - start)
         if not (array == size).all():
             raise HorovodInternalError("the sum is wrong")
-    return BYTES / statistics.median(times[1:]) / 1e9 * 2 * (size - 1) / size
+    return BYTES / statistics.median(times[1:]) / 1e9 * BUS_FACTORS["allreduce"](size)
 
 
 def try_allreduce() -> dict[str, Any]:
-    """Collective, within a job. This rank takes the GPU of its local rank, as a script does."""
+    """Collective, within a job."""
     assert job.current
-    info = job.current.info
-    device = torch.device("cuda", info.host.index(info.rank) % torch.cuda.device_count())
+    device = job.current.usual_gpu()
     card = torch.cuda.get_device_properties(device)
-    found: dict[str, Any] = {"rank": info.rank, "index": device.index, "name": card.name}
+    found: dict[str, Any] = {"rank": job.current.rank, "index": device.index, "name": card.name}
     found |= {"uuid": str(card.uuid), "nccl": False, "network": None, "busbw": {}, "error": None}
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "nccl")

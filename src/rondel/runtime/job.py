@@ -8,6 +8,8 @@ import sys
 import threading
 from typing import Any
 
+import torch
+
 from rondel import settings
 from rondel.agreement.client import Agreement, MonitorClient
 from rondel.agreement.replay import Replay
@@ -58,6 +60,10 @@ class Job:
     def group(self, members: tuple[int, ...] | None = None, space: str | None = None) -> Group:
         """Needs no communication. Calls with a `space` match by order alone, as torch.distributed's do."""
         return Group(self.engine, self.routes, members or tuple(range(self.size)), space)
+
+    def usual_gpu(self) -> torch.device:
+        """The one that a script would take: that of this rank's place on its host."""
+        return torch.device("cuda", self.info.host.index(self.rank) % torch.cuda.device_count())
 
     def record(self, path: str | os.PathLike[str] | None, mark_cycles: bool = False) -> None:
         """Have rank 0 write a timeline to `path`, or stop if that is None."""
