@@ -30,7 +30,7 @@ def test_the_demo_runs_alone_on_digits_when_nothing_can_be_downloaded(tmp_path):
 
 
 @pytest.mark.skipif(not DEBIAN.exists(), reason="needs Debian's dataset-fashion-mnist")
-def test_the_demo_downloads_its_data_and_counts_each_test_image_once(tmp_path):
+def test_the_demo_downloads_its_data_and_counts_each_test_image_once(python, tmp_path):
     for path in DEBIAN.glob("*.gz"):  # the first 3001 items of each file
         with gzip.open(path) as file:
             data = file.read(16 + 3001 * 784 if "images" in path.name else 8 + 3001)
@@ -40,7 +40,7 @@ def test_the_demo_downloads_its_data_and_counts_each_test_image_once(tmp_path):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         options = ["--data-dir", tmp_path / "cache", "--source", f"http://127.0.0.1:{server.server_port}"]
-        run = [sys.executable, "-m", "rondel", "run", "-np", "2", sys.executable, EXAMPLE, "--fp16-allreduce"]
+        run = [sys.executable, "-m", "rondel", "run", "-np", "2", *python, EXAMPLE, "--fp16-allreduce"]
         right, total = accuracy([*run, *options], "Fashion-MNIST")
         server.shutdown()
     assert total == 3001 and right > 2100

@@ -312,13 +312,13 @@ def test_it_loads_lazily_and_keeping_memory_ends_page_faults():
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
-def test_the_examples_learn_alike_and_the_second_follows_the_saved_choice(tmp_path):
+def test_the_examples_learn_alike_and_the_second_follows_the_saved_choice(python, tmp_path):
     losses = []
     for name, words in [
         ("autoencoder.py", "tuned for this CPU"),
         ("autoencoder_ddp.py", "CPU choice pinned"),
     ]:
-        script = [sys.executable, EXAMPLES / name, "--steps", "30", "--choice", tmp_path / "cpu.json"]
+        script = [*python, EXAMPLES / name, "--steps", "30", "--choice", tmp_path / "cpu.json"]
         command = [sys.executable, "-m", "rondel", "run", "-np", "2", *script]
         job = subprocess.run(command, capture_output=True, text=True, timeout=200)
         assert job.returncode == 0 and job.stderr.count(words) == 1, job.stdout + job.stderr

@@ -42,7 +42,7 @@ def test_a_plain_process_is_a_job_of_one_rank():
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
-def test_jobs_end_and_start_again_in_other_shapes(transport):
+def test_jobs_end_and_start_again_in_other_shapes(python, transport):
     def after_rank_1_left():
         if hvd.rank() != 1:
             for _ in range(2):
@@ -58,11 +58,11 @@ def test_jobs_end_and_start_again_in_other_shapes(transport):
         hvd.init(comm=[2, 0] if rank != 1 else [1])
         return total, hvd.rank(), hvd.allgather_object(rank)
 
-    with contextlib.closing(real.local(3, transport)) as job:
+    with contextlib.closing(real.local(3, transport, python)) as job:
         assert job.run(after_rank_1_left) == [(4, 1, [2, 0]), (False, 0, [1]), (4, 0, [2, 0])]
 
 
-def test_a_rank_that_cannot_map_shared_memory_takes_all_to_gloo_and_they_say_so():
+def test_a_rank_that_cannot_map_shared_memory_takes_all_to_gloo_and_they_say_so(python):
     def body():
         from rondel.transport import shm
 
@@ -74,7 +74,7 @@ def test_a_rank_that_cannot_map_shared_memory_takes_all_to_gloo_and_they_say_so(
         hvd.init()
         return hvd.allreduce(torch.tensor(1), op=hvd.Sum).item()
 
-    with contextlib.closing(real.local(2, "auto")) as job:
+    with contextlib.closing(real.local(2, "auto", python)) as job:
         assert job.run(body) == [2, 2]
         while "transport Gloo" not in job.output():
             time.sleep(0.05)

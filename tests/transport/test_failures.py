@@ -55,8 +55,8 @@ def mpirun(cluster, tmp_path):
 
 
 @pytest.mark.parametrize(("size", "late"), [(2, "swap(zeros, None)"), (3, "broadcast(zeros, 1)")])
-def test_a_gloo_call_that_is_given_up_touches_nothing_and_holds_nothing_up(script, size, late):
-    command = script(f"""
+def test_a_gloo_call_that_is_given_up_touches_nothing_and_holds_nothing_up(python, script, size, late):
+    _, path = script(f"""
         for again in (True, False):
             hvd.init()
             total()
@@ -81,7 +81,8 @@ def test_a_gloo_call_that_is_given_up_touches_nothing_and_holds_nothing_up(scrip
             if again:
                 hvd.shutdown()
     """)
-    line = [sys.executable, "-m", "rondel", "run", "-np", str(size), *command]
+    unhurried = [word for word in python if word != "--hasty"]  # Python's last clearing up must not hang
+    line = [sys.executable, "-m", "rondel", "run", "-np", str(size), *unhurried, path]
     env = {**os.environ, "RONDEL_TRANSPORT": "gloo"}
     done = subprocess.run(line, env=env, capture_output=True, text=True, timeout=100)
     assert done.returncode == 0 and done.stdout.count("[0]<stdout>:(True, True)") == 2, done
