@@ -14,7 +14,7 @@ _COMMANDS = {
     "doctor": "check the hosts and the network of a job",
     "status": "show what each rank of a running job is doing",
     "checkpoint": "list checkpoints, or export one for torch.load",
-    "index": "write index files for TFRecord shards",
+    "index": "write index files for TFRecord and tar shards",
 }
 
 
