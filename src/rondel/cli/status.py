@@ -36,13 +36,13 @@ def _profile(job: dict[str, Any]) -> Profile | None:
 def _as_json(job: dict[str, Any]) -> dict[str, Any]:
     verdict = profile.verdict() if (profile := _profile(job)) else None
     return {name: job.get(name) for name in ("id", "command", "launcher", "started")} | {
-        "ranks": _ranks(job),
+        "ranks": _ranks(job, profile),
         "verdict": verdict and {"cause": verdict.cause, "ranks": verdict.ranks, "text": verdict.text},
     }
 
 
-def _ranks(job: dict[str, Any]) -> list[dict[str, Any]]:
-    statuses, hosts, profile = job["ranks"], job["hosts"], _profile(job)
+def _ranks(job: dict[str, Any], profile: Profile | None) -> list[dict[str, Any]]:
+    statuses, hosts = job["ranks"], job["hosts"]
     slow = set(rank_status.stragglers(statuses, hosts, profile.verdict().ranks if profile else None))
     waits = rank_status.awaited(statuses, hosts, 0)
     rows = []
@@ -68,7 +68,8 @@ def _doing(row: dict[str, Any], missing: str) -> str:
 
 
 def describe(job: dict[str, Any], now: float, stacks: bool, every: bool) -> str:
-    hosts, rows = job["hosts"], _ranks(job)
+    hosts, profile = job["hosts"], _profile(job)
+    rows = _ranks(job, profile)
     waits = rank_status.awaited(job["ranks"], hosts, 0)
     names = {key: tables.who(ranks, hosts) for key, ranks in rank_status.by_call(waits).items()}
     missing = {rank: names[call["key"]] for rank, (call, _) in waits.items()}
@@ -97,7 +98,7 @@ def describe(job: dict[str, Any], now: float, stacks: bool, every: bool) -> str:
         lines += [f"  and {more} more variants; --all lists every rank"] * bool(more)
         if slow := [row["rank"] for row in rows if row["straggler"]]:
             lines.append(f"The others wait for {tables.who(slow, hosts)}.")
-    if profile := _profile(job):
+    if profile:
         lines += ["The last 30 s:", *tables.align(profile.rows(every)), profile.verdict().text]
     elif any(row["straggler"] for row in rows):
         lines.append(
