@@ -102,6 +102,15 @@ def test_a_slow_rank_without_a_free_core_is_told_so():
     assert "Look there for larger batches" in Profile(profile.summaries, "ab").verdict().text
 
 
+def test_waits_for_a_core_pass_neither_for_computing_nor_for_uneven_work():
+    profile, _ = made_up(2)
+    for waiting in 0, 0.1:
+        for each in profile.summaries.values():
+            each.update(waiting=waiting, queued=0.4)
+        text = Profile(profile.summaries, "aa").verdict().text
+        assert text.startswith("The cores of a are busy: a rank waits for one 40% of the time.")
+
+
 def test_bytes_that_bypass_the_interface_are_counted_at_the_infiniband_port(tmp_path, monkeypatch):
     (port := tmp_path / "infiniband/mlx5_0/ports/1/counters").mkdir(parents=True)
     (port / "port_xmit_data").write_text("25\n")
@@ -110,7 +119,7 @@ def test_bytes_that_bypass_the_interface_are_counted_at_the_infiniband_port(tmp_
     assert (network.bytes_sent("lo")["mlx5_0:1"], network.nominal_rates("lo")["mlx5_0:1"]) == (100, 1e11)
 
 
-@pytest.mark.parametrize("name", ["", "missing/report.html"])
+@pytest.mark.parametrize("name", ["", "missing/report.html", f"{__file__}/report.html"], ids=range(3))
 def test_a_page_that_cannot_be_written_is_refused_at_once(tmp_path, name):
     with pytest.raises(ValueError, match="cannot write the profile to"):
         page.check(str(tmp_path / name))

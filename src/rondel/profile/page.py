@@ -31,7 +31,8 @@ def check(path: str) -> None:
     """Raises ValueError now, and not after the run."""
     if not find_spec("matplotlib"):
         raise ValueError("the profile's page needs matplotlib. Install it with: pip install matplotlib")
-    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK):
+    folder = os.path.join(os.path.dirname(path), "")  # with a slash, a file does not pass for it
+    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else folder, os.W_OK):
         raise ValueError(
             f"cannot write the profile to {path}. Name a file in a folder that you may write to."
         )

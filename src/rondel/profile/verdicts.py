@@ -54,7 +54,7 @@ class Profile:
         largest = max(
             causes if causes[-1].share >= _NOTABLE else (*causes, self._link()), key=lambda v: v.share
         )
-        for verdict in self._crowded(), largest, self._uneven():
+        for verdict in self._crowded(), largest, self._busy_cores(), self._uneven():
             if verdict.share >= _NOTABLE:
                 return verdict
         share = self._mean("computing")
@@ -144,6 +144,16 @@ class Profile:
                 text += f"{'s' * (cores > 1)}, and wait for one {each['queued']:.0%} of the time. {fix}"
                 worst = Verdict("threads", each["queued"], text)
         return worst
+
+    def _busy_cores(self) -> Verdict:
+        """Time without a core would else pass for computing, or for uneven work."""
+        rank = max(self.summaries, key=lambda rank: self.summaries[rank]["queued"])
+        share = self.summaries[rank]["queued"]
+        text = (
+            f"The cores of {self.hosts[rank]} are busy: a rank waits for one {share:.0%} of the time. "
+            "Stop what else runs there, or start fewer loader workers."
+        )
+        return Verdict("busy cores", share, text)
 
     def _tiny_calls(self) -> Verdict:
         """Judged on the rank that spends least in them, since the others also wait for that one."""

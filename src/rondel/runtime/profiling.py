@@ -76,7 +76,8 @@ class Profiler:
         if not (summaries := {rank: summary for rank, (summary, _) in found.items() if summary}):
             return say("there is no profile: it needs two steps of a torch.optim optimizer.")
         profile = Profile(summaries, self._info.host_names)
-        title = f"profile of {max(each['steps'] for each in summaries.values()):,} steps"
+        count = max(each["steps"] for each in summaries.values())
+        title = f"profile of {count:,} step{'s' * (count > 1)}"
         if absent := set(range(self._info.size)) - set(summaries):
             title += f", without {name_ranks(absent)}, which took no steps or had not finished"
         say("\n".join([f"{title}:", *tables.align(profile.rows()), profile.verdict().text]))
