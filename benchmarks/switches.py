@@ -93,12 +93,13 @@ def cost(args):
 
 
 def memory(args):
-    model, inputs = torch.nn.Linear(1, 1, bias=False), torch.ones(1)
-    hvd.broadcast_parameters(model.state_dict(), 0)
-    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters()))
+    """The least step that reaches all that the switches keep: a gradient, a call, and an optimizer's step."""
+    weight = torch.ones((), requires_grad=True)
+    optimizer = torch.optim.SGD([weight], foreach=False)
     for step in range(1, args.memory + 1):
-        optimizer.zero_grad()
-        model(inputs).backward()
+        weight.grad = None
+        weight.backward()
+        hvd.allreduce_(weight.grad)
         optimizer.step()
         if hvd.rank() == 0 and not step % (args.memory // 10):
             print(f"{step:,} steps: {psutil.Process().memory_info().rss / 1e6:.1f} MB", flush=True)
