@@ -65,6 +65,9 @@ NB_MODULE(_core, module) {
     for (const Span& span : spans(given)) result = fingerprint(span.data, span.bytes, result);
     return result;
   }, Released());
+  module.def("all_finite", [](Address values, size_t count) {
+    return all_finite(reinterpret_cast<uint32_t*>(values), count);
+  });
   module.def("int8_encode", [](Address values, Address blocks, size_t count, std::string_view widest) {
     int8::encode(reinterpret_cast<float*>(values), reinterpret_cast<int8::Block*>(blocks), count, widest);
   }, Released());

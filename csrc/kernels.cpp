@@ -206,4 +206,11 @@ uint64_t fingerprint(const char* data, size_t bytes, uint64_t seed) {
   return seed;
 }
 
+bool all_finite(const uint32_t* values, size_t count) {
+  constexpr uint32_t kExponent = 0xFF << 23;
+  uint32_t flaws = 0;  // no early exit, so that the loop is vectorised
+  for (size_t i = 0; i < count; ++i) flaws |= (values[i] & kExponent) == kExponent;
+  return !flaws;
+}
+
 }  // namespace rondel

@@ -29,4 +29,7 @@ std::string_view instructions(std::string_view widest);
 // A quick, position-dependent checksum, to tell whether ranks hold the same bytes.
 uint64_t fingerprint(const char* data, size_t bytes, uint64_t seed);
 
+// Whether none of the float32 values, given as bits, is a NaN or an infinity.
+bool all_finite(const uint32_t* values, size_t count);
+
 }  // namespace rondel

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import math
 import re
 
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 import horovod.torch as hvd
 import rondel.cpu
 from profile_jobs import switched, through
+from rondel.runtime.finite import look_finite
 
 ON = {"RONDEL_CHECK_NUMERICS": "1"}
 DOORS = pytest.mark.parametrize("door", ["horovod", "ddp"])
@@ -83,7 +85,8 @@ def scaled(door, fused=False, broken=False):
 
 @pytest.mark.parametrize(("door", "fused"), [("horovod", False), ("ddp", False), ("ddp", True)])
 def test_the_overflows_of_gradscaler_do_not_count_but_a_nan_at_any_scale_does(ranks, door, fused):
-    assert re.search("all gradients of [89] steps were finite", said(ranks(3), scaled, door, fused)[0])
+    text = said(ranks(3), scaled, door, fused)[0]
+    assert re.search("all gradients of (8 steps .* skipped 2|9 steps .* skipped 1) more", text)
     assert re.match(r"step 1 has no finite .* began on rank 1 ", error(ranks(3), scaled, door, fused, True))
 
 
@@ -95,6 +98,34 @@ def test_a_nan_that_autograd_did_not_make_blames_no_rank(ranks):
         optimizer.step()
 
     assert re.match(r"step 1 .* of 2\.bias that .* finite on ranks 0-2\.", error(ranks(3), by_hand))
+
+
+def test_a_gradient_that_was_not_watched_is_not_called_finite(ranks):
+    def bare():
+        (weight := torch.zeros(3, requires_grad=True)).sqrt().sum().backward()
+        torch.optim.SGD([weight]).step()
+
+    assert "of a parameter of shape [3] that is not finite. Where it began is unk" in error(ranks(3), bare)
+
+
+def test_a_name_that_repeats_gets_its_shape(ranks):
+    def past_the_model():
+        optimizer = torch.optim.SGD((model := network()).parameters())
+        (model.forward(batch(0)).sum() + (0 * model[2].bias).sqrt().sum()).backward()
+        optimizer.step()
+
+    assert "in the gradient of bias of shape [2]." in error(ranks(3), past_the_model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
+@pytest.mark.parametrize("count", [1, 7, 67, 40_000])
+def test_one_bad_value_is_seen_wherever_it_lies(dtype, count):
+    good = torch.full((2 * count,), 6e4, dtype=dtype)
+    assert look_finite([good, good[::2], good[:0]])
+    for index, bad in itertools.product({0, count // 2, count - 1}, [math.nan, math.inf, -math.inf]):
+        (spoilt := good.clone())[2 * index] = bad
+        assert not any(look_finite([good, each]) for each in (spoilt, spoilt[::2], spoilt[: 2 * index + 1]))
+        assert look_finite([spoilt[1::2], spoilt[: 2 * index], spoilt[2 * index + 1 :]])
 
 
 def test_a_forgotten_broadcast_is_found(ranks):
@@ -173,6 +204,13 @@ def unusual_parameters():
     copy.deepcopy(model)
 
 
+def gradients_without_memory():
+    optimizer = torch.optim.SGD((model := network()).parameters())
+    torch.autograd.grad(model(batch(0)).sum(0), model[0].weight, torch.eye(2), is_grads_batched=True)
+    model[0].weight.sgn().sum().backward()  # zeros that torch does not allocate
+    optimizer.step()
+
+
 @pytest.mark.parametrize(
     ("function", "compared"),
     [
@@ -182,6 +220,7 @@ def unusual_parameters():
         (subsets, True),
         (tuned_before_the_broadcast, True),
         (unusual_parameters, True),
+        (gradients_without_memory, False),
     ],
 )
 def test_ranks_that_rightly_differ_neither_hang_nor_raise(ranks, function, compared):

@@ -13,6 +13,7 @@ add_all = torch._foreach_add_  # (targets, sources)
 multiply_all = torch._foreach_mul_  # (targets, factor)
 max_all = torch._foreach_max  # (tensors)
 norm_all = torch._foreach_norm  # (tensors, order, dtype)
+has_storage = torch._C._has_storage  # (tensor)
 ignore_default_device = torch._C.DisableTorchFunction  # a context; the default device is a function mode
 
 

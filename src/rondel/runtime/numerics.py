@@ -18,8 +18,9 @@ from rondel.bootstrap.rendezvous import JobInfo
 from rondel.compat import instruments
 from rondel.errors import NumericsError
 from rondel.runtime import steps
+from rondel.runtime.finite import look_finite, values
 from rondel.runtime.group import Group
-from rondel.runtime.own_gradients import OwnGradients, total, values
+from rondel.runtime.own_gradients import OwnGradients
 from rondel.text import tables
 from rondel.text.messages import say
 
@@ -40,15 +41,6 @@ class _Counts:
     steps: int = 0
     misses: int = 0
     gradients: int = 0
-
-
-def _look_finite(grads: list[Any]) -> bool:
-    """A sum that overflows gives a false alarm. Reading each sum would make a GPU wait for each."""
-    sums = [*map(total, grads)]
-    if tensors := [each for each in sums if type(each) is not float]:
-        sums = [each for each in sums if type(each) is float]
-        sums.append(torch.stack([each.to(tensors[0].device) for each in tensors]).sum().item())
-    return math.isfinite(sum(sums))
 
 
 def _digests(tensors: list[Any]) -> list[int]:
@@ -91,7 +83,7 @@ class Checker:
     def __init__(self, info: JobInfo, everyone: Group) -> None:
         self._info, self._everyone, self._own = info, everyone, OwnGradients()
         self._counts: weakref.WeakKeyDictionary[Optimizer, _Counts] = weakref.WeakKeyDictionary()
-        self._steps = self._compared = 0
+        self._steps = self._skipped = self._compared = 0
         self._stepped = self._raised = self._parted = False
         self._hook = steps.after_each(self._on_step)
         self._unwrap = instruments.after_scaler_update(self._on_scaler_update)
@@ -107,30 +99,37 @@ class Checker:
             for param in params:
                 self._own.watch(param)
         flawed = None
-        if not _look_finite([param.grad for param in params]):
+        if not look_finite([param.grad for param in params]):
             if vars(optimizer).get("found_inf"):  # a fused optimizer has skipped the step itself
                 return
             flawed = next((param for param in params if not values(param.grad).isfinite().all()), None)
         counts.steps = step = counts.steps + 1
         self._steps, self._stepped = max(self._steps, step), True
         if flawed is not None:
-            self._report(step, f"has used a gradient of {self._own.name(flawed)} that is not finite")
+            what = f"has used a gradient of {self._own.name(flawed)} that is not finite"
+            self._report(step, what, self._own.has_seen(flawed))
         if (step == 1 or not step % EVERY) and not self._parted and counts.misses < _MOST_MISSES:
             counts.misses = 0 if self._compare(optimizer, step, params) else counts.misses + 1
 
     def _on_scaler_update(self, scaler: Any) -> None:
         skipped, self._stepped = not self._stepped, False
+        self._skipped += skipped
         if skipped and (scale := scaler.get_scale()) < _LEAST_SCALE:
             self._report(self._steps + 1, f"has no finite gradients even at a scale of {scale:.2g}")
         self._own.forget()
 
-    def _report(self, step: int, what: str) -> None:
+    def _report(self, step: int, what: str, seen: bool = True) -> None:
         info, text = self._info, f"step {step} {what}."
         found = {info.rank: self._own.first_flaw()}
         with contextlib.suppress(OSError):  # rank 0 has gone, and the store with it
             found = info.store.gather(f"numerics {step}", info.rank, info.size, found[info.rank], _PATIENCE)
         flaws = {rank: name for rank, name in found.items() if name}
-        if not flaws:
+        if not flaws and not seen:
+            text += (
+                " Where it began is unknown: the script has set it, or this is the first step of a parameter "
+                "that is compiled or added late. Look at each rank's batch and loss."
+            )
+        elif not flaws:
             text += (
                 f" Autograd's were finite on {tables.who(found, info.host_names)}. Look at what changes them "
                 "afterwards: clipping, compression, or a sum that overflows."
@@ -198,4 +197,6 @@ class Checker:
             replicas = f"Replicas were compared {self._compared:,} time{'s' * (self._compared != 1)}."
             if not self._compared:
                 replicas = "No replicas were compared, since no two ranks stepped with the same gradients."
-            say(f"all gradients of {self._steps:,} steps were finite. {replicas}")
+            skipped = f"GradScaler skipped {self._skipped:,} more. " * bool(self._skipped)
+            taken = f"{self._steps:,} step{'s' * (self._steps != 1)}"
+            say(f"all gradients of {taken} were finite. {skipped}{replicas}")

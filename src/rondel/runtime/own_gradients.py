@@ -1,4 +1,4 @@
-"""Sums each gradient as autograd produces it, to know afterwards whether this rank's own was finite."""
+"""Looks at each gradient as autograd produces it, to know afterwards whether this rank's own was finite."""
 
 import functools
 import math
@@ -10,24 +10,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from rondel.compat.serialization import sparse_parts
-
-
-def values(tensor: Any) -> Tensor:
-    """The real numbers that this rank holds of a tensor, which may be sparse, complex or sharded."""
-    if hasattr(tensor, "to_local"):
-        tensor = tensor.to_local()
-    if tensor.is_sparse:
-        tensor = sparse_parts(tensor)[1]
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def total(grad: Tensor) -> Any:
-    """One number, which is not finite if any of the gradient's is not. On a GPU it stays a tensor."""
-    if type(grad) is Tensor and grad.is_cpu and grad.dtype is torch.float32 and not grad.is_sparse:
-        return grad.sum().item()
-    grad = values(grad.detach())
-    return grad.sum(dtype=torch.promote_types(grad.dtype, torch.float32))
+from rondel.runtime.finite import witness
 
 
 class OwnGradients:
@@ -36,7 +19,7 @@ class OwnGradients:
     def __init__(self) -> None:
         self.names: Any = WeakIdKeyDictionary()  # of parameters and modules
         self._handles: Any = WeakIdKeyDictionary()  # by parameter
-        self._sums: dict[int, tuple[str, Any]] = {}  # in the order of the backward pass
+        self._seen: dict[int, Any] = {}  # witnesses by parameter, in the order of the backward pass
         self._stale = False
         self._looking: RemovableHandle | None = register_module_forward_pre_hook(self._on_forward)
 
@@ -54,24 +37,31 @@ class OwnGradients:
 
     def watch(self, param: Tensor) -> None:
         if param.requires_grad and param not in self._handles:
-            hook = functools.partial(self._on_gradient, id(param), self.name(param))
+            hook = functools.partial(self._on_gradient, id(param))
             self._handles[param] = param.register_hook(unserializable_hook(hook))
 
     def name(self, param: Tensor) -> str:
-        return self.names.get(param) or f"a parameter of shape {list(param.shape)}"
+        """Names repeat if there are several models, or if the script calls a model's `forward` itself."""
+        name = self.names.get(param, "a parameter")
+        return name if [*self.names.values()].count(name) == 1 else f"{name} of shape {list(param.shape)}"
 
-    def _on_gradient(self, key: int, name: str, grad: Tensor | None) -> None:
+    def _on_gradient(self, key: int, grad: Tensor | None) -> None:
         if self._stale:
-            self._sums, self._stale = {}, False
+            self._seen, self._stale = {}, False
         if grad is not None:
-            self._sums[key] = name, total(grad) + self._sums[key][1] if key in self._sums else total(grad)
+            self._seen[key] = witness(grad) + self._seen[key] if key in self._seen else witness(grad)
 
     def first_flaw(self) -> str | None:
         """The first parameter whose gradient was not finite. On a GPU, this waits."""
-        return next((name for name, each in self._sums.values() if not math.isfinite(each)), None)
+        params = {id(param): param for param in self._handles}
+        flawed = (key for key, each in self._seen.items() if key in params and not math.isfinite(each))
+        return next((self.name(params[key]) for key in flawed), None)
+
+    def has_seen(self, param: Tensor) -> bool:
+        return id(param) in self._seen
 
     def forget(self) -> None:
-        """The sums stay until the next pass, since another optimizer may yet step."""
+        """What was seen stays until the next pass, since another optimizer may yet step."""
         self._stale = True
 
     def end_step(self) -> None:
