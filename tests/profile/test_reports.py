@@ -104,11 +104,11 @@ def test_a_slow_rank_without_a_free_core_is_told_so():
 
 def test_waits_for_a_core_pass_neither_for_computing_nor_for_uneven_work():
     profile, _ = made_up(2)
-    for waiting in 0, 0.1:
+    busy = "The cores of a are busy: a rank waits for one 40% of the time."
+    for waiting, start in (0, busy), (0.04, busy), (0.2, "The ranks wait for each other"):
         for each in profile.summaries.values():
             each.update(waiting=waiting, queued=0.4)
-        text = Profile(profile.summaries, "aa").verdict().text
-        assert text.startswith("The cores of a are busy: a rank waits for one 40% of the time.")
+        assert Profile(profile.summaries, "aa").verdict().text.startswith(start)
 
 
 def test_bytes_that_bypass_the_interface_are_counted_at_the_infiniband_port(tmp_path, monkeypatch):

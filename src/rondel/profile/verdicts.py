@@ -54,7 +54,8 @@ class Profile:
         largest = max(
             causes if causes[-1].share >= _NOTABLE else (*causes, self._link()), key=lambda v: v.share
         )
-        for verdict in self._crowded(), largest, self._busy_cores(), self._uneven():
+        vague = max(self._busy_cores(), self._uneven(), key=lambda v: v.share)
+        for verdict in self._crowded(), largest, vague:
             if verdict.share >= _NOTABLE:
                 return verdict
         share = self._mean("computing")
