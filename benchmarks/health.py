@@ -23,7 +23,7 @@ IDLE_SECONDS = 20
 
 def switch():
     """An event without which the rank's health thread stands still."""
-    activity, on = job.current.health._activity, threading.Event()
+    activity, on = job.current.health.activity, threading.Event()
     sample = activity.sample
     activity.sample = lambda elapsed: on.wait() and sample(elapsed)
     on.set()

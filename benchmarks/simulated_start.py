@@ -11,6 +11,7 @@ import gc
 import json
 import os
 import queue
+import random
 import sys
 import tempfile
 import threading
@@ -55,6 +56,9 @@ def difference(after, before, times=1):
 
 def run_rank(counts, init, folder, barrier):
     """What one rank, real or simulated, spends on `init`, which returns its job, and on one commit."""
+    import numpy as np
+    import torch
+
     from rondel.elastic.checkpointer import Checkpointer
     from rondel.elastic.signals import GracefulStop
     from rondel.elastic.torch_state import TorchState
@@ -67,11 +71,12 @@ def run_rank(counts, init, folder, barrier):
         costs["store"] = difference(spent(counts, server._thread), Counter())
     barrier(job)
     state = TorchState(step=0)
-    state._job_checkpointer = checkpointer = Checkpointer(Path(folder), GracefulStop(), state._snapshots)
+    state._job_checkpointer = checkpointer = Checkpointer(Path(folder), GracefulStop(), state)
     checkpointer.open()
     state.commit()
     before = spent(counts, *threads)
     for _ in range(COMMITS):
+        random.random(), np.random.random(), torch.rand(1)  # the worst case: only changed generators are sent
         state.commit()
     costs["commit"] = difference(spent(counts, *threads), before, COMMITS)
     checkpointer.close()
@@ -106,7 +111,7 @@ class _Here(threading.local):
 
 
 class _NoHealth:
-    def __init__(self, link, engine):
+    def __init__(self, link, engine, nccl):
         self.inquire = engine.inquire
 
 
@@ -124,10 +129,11 @@ def _stand_ins(here, relays):
     )
 
     def hand_over(channel, config, links, relayed):
-        server = Server(config.hosts, config.names, config.first, relayed)
-        thread = threading.Thread(target=server.run, daemon=True)
-        relays.append((server, thread))
-        thread.start()
+        if relayed:  # a host of one rank uses the first host's relay
+            server = Server(config.hosts, config.names, config.first, relayed)
+            thread = threading.Thread(target=server.run, daemon=True)
+            relays.append((server, thread))
+            thread.start()
         for link in links.values():
             link.close()
 
