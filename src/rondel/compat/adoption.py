@@ -1,7 +1,7 @@
 """RONDEL_ADOPT=1: groups that ask for Gloo or NCCL run on rondel, and keep the name that they asked for.
 
 torch builds those two backends itself, and lets no plug-in take their names. So `adopt` wraps the one
-function through which `init_process_group` and `new_group` make a group. Seen in torch 2.8 and 2.13.
+function through which `init_process_group` and `new_group` make a group. Seen in torch 2.8 to 2.14.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Private names of torch.profiler. Seen in torch 2.8 and 2.13."""
+"""Private names of torch.profiler. Seen in torch 2.8 to 2.14."""
 
 from functools import partial
 

@@ -1,7 +1,7 @@
 """Gets the Python stack of a rank that cannot answer, because it holds the GIL or is stopped.
 
 The rank registers faulthandler on two signals, each with a pipe. The monitor signals the training thread, and
-reads the pipe through /proc. This relies on the text of faulthandler's dump, seen in Python 3.11 and 3.13.
+reads the pipe through /proc. This relies on the text of faulthandler's dump, seen in Python 3.10 to 3.13.
 
 A stopped process handles no signal, so it is continued for a moment. Nothing else gives its stack: SIGSTOP
 cannot be caught, and reading its memory, as py-spy does, needs ptrace, which Yama denies to non-ancestors.
