@@ -57,8 +57,15 @@ def own_status():
 def observe(door, peer, seen, returned):
     """Runs beside rank 0's call, and ends that: by the group's timeout, or by continuing the peer."""
     start = log.stat().st_size
-    if poll(lambda: b"goes on waiting" in log.read_bytes()[start:], returned.is_set):
-        seen["report"], seen["status"] = log.read_bytes()[start:].decode(), own_status()
+
+    def reported():
+        """On a busy machine, a report on the last case may come this late."""
+        text = log.read_bytes()[start:].decode().rpartition("goes on waiting")[0]
+        if text and (call := (ranks := own_status())[0].get("call")) and f" {call['line']} " in text:
+            return text, ranks
+
+    if found := poll(reported, returned.is_set):
+        seen["report"], seen["status"] = found
         seen["fast path"] = bool((call := job.current.engine.current) and not call.line)
         if door == "backend":
             dist.group.WORLD.set_timeout(timedelta(seconds=0.1))
