@@ -2,15 +2,19 @@ import copy
 import itertools
 import math
 import re
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
 
 import horovod.torch as hvd
 import rondel.cpu
+import simulated_gpu
 from profile_jobs import switched, through
+from rondel.runtime import numerics
 from rondel.runtime.finite import look_finite
 
 ON = {"RONDEL_CHECK_NUMERICS": "1"}
@@ -88,6 +92,68 @@ def test_the_overflows_of_gradscaler_do_not_count_but_a_nan_at_any_scale_does(ra
     text = said(ranks(3), scaled, door, fused)[0]
     assert re.search("all gradients of (8 steps .* skipped 2|9 steps .* skipped 1) more", text)
     assert re.match(r"step 1 has no finite .* began on rank 1 ", error(ranks(3), scaled, door, fused, True))
+
+
+def test_two_scalers_skip_no_step_of_a_healthy_job(ranks):
+    def body():
+        optimizer = torch.optim.SGD((model := network()).parameters())
+        scalers = [torch.amp.GradScaler("cpu", 2.0) for _ in range(2)]
+        for step in range(3):
+            for scaler in scalers:
+                scaler.scale(model(batch(step)).sum()).backward()
+                scaler.step(optimizer)
+            for scaler in scalers:
+                scaler.update()
+
+    assert "all gradients of 6 steps were finite. No replicas" in said(ranks(3), body)[0]
+
+
+def test_a_nan_in_one_shard_is_traced_to_the_rank_that_made_it(ranks):
+    def body():
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        dist.init_process_group("rondel")
+        model, mesh = network(), init_device_mesh("cpu", (3,))
+        for module in model[0], model:
+            fully_shard(module, mesh=mesh)
+        optimizer = torch.optim.SGD(model.parameters())
+        flaw = torch.tensor([math.nan if hvd.rank() == 2 else 1] + [1] * 7)  # in rank 0's rows
+
+        def spoil(_, __, output):
+            output.register_hook(lambda grad: grad * flaw)
+
+        model[0].register_forward_hook(spoil)
+        model(batch(0)).sum().backward()
+        try:
+            with mock.patch.object(numerics, "_PATIENCE", 1.0):
+                optimizer.step()
+        finally:
+            model.to("cpu")  # which refuses parameters that have weak references
+            dist.destroy_process_group()
+
+    first, *others = said(ranks(3), body)
+    assert re.search(r"step 1 .* of 0\.weight that .* began on rank 2 \(\S+\), in the gradient of 0\.", first)
+    assert not any("NumericsError" in text for text in others)
+
+
+def test_a_step_on_a_gpu_can_be_captured(ranks):
+    def body():
+        optimizer = torch.optim.SGD([weight := torch.zeros(2, device="cuda", requires_grad=True)], 1)
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+        if simulated_gpu.installed():
+            simulated_gpu.reset()
+            with mock.patch.object(simulated_gpu.device, "capturing", True):
+                optimizer.step()
+            assert not simulated_gpu.counts().waits
+        else:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                optimizer.step()
+            graph.replay()
+        assert weight.tolist() == [-2, -2]
+
+    assert "does not check the steps of a CUDA graph" in said(ranks(3, "nccl"), body)[0]
 
 
 def test_a_nan_that_autograd_did_not_make_blames_no_rank(ranks):
@@ -231,9 +297,8 @@ def test_ranks_that_rightly_differ_neither_hang_nor_raise(ranks, function, compa
 
 def test_the_end_of_the_job_removes_the_hooks(ranks):
     def hooks():
-        return len(
-            nn.modules.module._global_forward_pre_hooks
-        ), torch.amp.GradScaler.update.__code__.co_filename
+        count = len(nn.modules.module._global_forward_pre_hooks | nn.modules.module._global_forward_hooks)
+        return count, torch.amp.GradScaler.update.__code__.co_filename
 
     before = ranks(3).run(hooks)
     assert ranks(3).run(switched, ON, hooks)[0][1] != before[0]

@@ -4,6 +4,7 @@ import gc
 import io
 import os
 import re
+import subprocess
 import time
 import tracemalloc
 
@@ -149,6 +150,36 @@ def test_too_many_threads_are_named(ranks):
     if not os.path.exists("/proc/self/schedstat"):
         pytest.skip("this kernel does not count waits for a core")
     assert re.match(r"4 threads on \S+ share 1 core, and wait for one", report(ranks(2), crowded)[1])
+
+
+@pytest.mark.parametrize(
+    ("hogs", "timer", "words"),
+    [
+        ((2, 2), time.monotonic, r"The cores of \S+ are busy"),
+        ((0, 5), time.thread_time, "Rank 1 has no free"),
+    ],
+)
+def test_other_programs_on_the_cores_are_named(ranks, hogs, timer, words):
+    def work(_):
+        end = timer() + (LONG if all(hogs) else LONG / 4)
+        while timer() < end:
+            pass
+
+    def crowded():
+        own, rank = os.sched_getaffinity(0), hvd.rank()
+        os.sched_setaffinity(0, [cpus[rank]])
+        others = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(hogs[rank])]
+        try:
+            train(also=work)
+        finally:
+            os.sched_setaffinity(0, own)
+            for other in others:
+                other.kill()
+                other.wait()
+
+    if len(cpus := sorted(os.sched_getaffinity(0))) < 2 or not os.path.exists("/proc/self/schedstat"):
+        pytest.skip("needs two cores, and a kernel that counts waits for one")
+    assert re.search(words, report(ranks(2), crowded)[1])
 
 
 @pytest.mark.parametrize("door", ["horovod", "ddp"])

@@ -8,12 +8,13 @@ import subprocess
 import sys
 import time
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import pytest
 
 from rondel.cli import status
 from rondel.health import rank_status
-from rondel.profile import page
+from rondel.profile import page, record
 from rondel.profile.verdicts import TIMES, Profile
 from rondel.system import network
 
@@ -109,6 +110,23 @@ def test_waits_for_a_core_pass_neither_for_computing_nor_for_uneven_work():
         for each in profile.summaries.values():
             each.update(waiting=waiting, queued=0.4)
         assert Profile(profile.summaries, "aa").verdict().text.startswith(start)
+
+
+def test_on_gpus_a_slow_link_may_be_uneven_work():
+    profile, _ = made_up(2)
+    for each in profile.summaries.values():
+        each.update(calls=0.1, gpu=True)
+    assert "or waiting for ranks that are late in turn" in Profile(profile.summaries, "aa").verdict().text
+
+
+@pytest.mark.parametrize(("seconds", "steps"), [(2, 16), (20, 2), (100, 1)])
+def test_the_recent_steps_are_those_of_30_s_however_long_each_is(monkeypatch, seconds, steps):
+    monkeypatch.setattr(record, "time", clock := SimpleNamespace(monotonic=lambda: 0))
+    kept = record.Record(None, gpu=False)
+    for step in range(1, 50):
+        clock.monotonic = lambda now=step * seconds: now
+        kept.add({"steps": step})
+    assert (kept.summary(recent=True)["steps"], kept.summary()["steps"]) == (steps, 49)
 
 
 def test_bytes_that_bypass_the_interface_are_counted_at_the_infiniband_port(tmp_path, monkeypatch):

@@ -41,6 +41,8 @@ class Record:
                 self._history, self._stride = self._history[::2], 2 * self._stride
         if (now := time.monotonic()) > self._due:
             self._samples.append(self._sample())
+            while self._samples[1]["time"] < now - _SAMPLES:  # steps are longer than a second
+                self._samples.popleft()
             self._due = now + min(1, (now - self._first["time"]) / 4)  # more often at first
 
     def _sample(self) -> dict[str, Any]:
@@ -64,6 +66,7 @@ class Record:
         link = max(sent, key=sent.__getitem__, default="")
         return {name: (latest.get(name, 0) - start.get(name, 0)) / steps for name in COUNTED} | {
             "steps": steps,
+            "gpu": self._gpu,
             "queued": 0 if self._gpu else (end["queued"] - start["queued"]) / (end["time"] - start["time"]),
             "workers": max(map(operator.sub, end["workers"], start["workers"]), default=0) / sampled,
             "threads": end["threads"],

@@ -171,6 +171,8 @@ class Profile:
     def _link(self) -> Verdict:
         share, fewer = self._mean("moving"), "take larger batches, or accumulate gradients"
         text = f"Moving bytes takes {share:.0%} of each step"
+        if any(each.get("gpu") for each in self.summaries.values()):  # NCCL does not tell the two apart
+            text = f"Moving bytes, or waiting for ranks that are late in turn, takes {share:.0%} of each step"
         senders = [rank for rank, each in self.summaries.items() if each["sent"]]
         if not senders:
             return Verdict("link", share, f"{text}. To move fewer, {fewer}.")

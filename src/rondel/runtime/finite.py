@@ -16,9 +16,13 @@ if NATIVE:
 _MOST_NATIVE = 32768 if NATIVE else -1
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")  # importing DTensor would take a second
+
+
 def values(tensor: Any) -> Tensor:
     """The real numbers that this rank holds of a tensor, which may be sparse, complex or sharded."""
-    if hasattr(tensor, "to_local"):
+    if is_sharded(tensor):
         tensor = tensor.to_local()
     if tensor.is_sparse:
         tensor = sparse_parts(tensor)[1]

@@ -18,11 +18,11 @@ from rondel.bootstrap.rendezvous import JobInfo
 from rondel.compat import instruments
 from rondel.errors import NumericsError
 from rondel.runtime import steps
-from rondel.runtime.finite import look_finite, values
+from rondel.runtime.finite import is_sharded, look_finite, values
 from rondel.runtime.group import Group
 from rondel.runtime.own_gradients import OwnGradients
 from rondel.text import tables
-from rondel.text.messages import say
+from rondel.text.messages import say, say_once
 
 EVERY = 100  # steps between two comparisons
 _PATIENCE = 10.0  # seconds for which a rank waits for the others
@@ -83,8 +83,10 @@ class Checker:
     def __init__(self, info: JobInfo, everyone: Group) -> None:
         self._info, self._everyone, self._own = info, everyone, OwnGradients()
         self._counts: weakref.WeakKeyDictionary[Optimizer, _Counts] = weakref.WeakKeyDictionary()
+        self._updates: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # see `_taken`
+        self._taken = 0  # steps of all optimizers. If a scaler's last update saw as many, it has skipped one.
         self._steps = self._skipped = self._compared = 0
-        self._stepped = self._raised = self._parted = False
+        self._raised = self._parted = False
         self._hook = steps.after_each(self._on_step)
         self._unwrap = instruments.after_scaler_update(self._on_scaler_update)
 
@@ -94,6 +96,9 @@ class Checker:
             each for group in optimizer.param_groups for each in group["params"] if each.grad is not None
         ]
         self._own.end_step()
+        if params and params[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            self._taken += 1
+            return say_once("--check-numerics does not check the steps of a CUDA graph.")
         if counts.gradients != len(params):  # some may have been unfrozen or added
             counts.gradients = len(params)
             for param in params:
@@ -104,30 +109,37 @@ class Checker:
                 return
             flawed = next((param for param in params if not values(param.grad).isfinite().all()), None)
         counts.steps = step = counts.steps + 1
-        self._steps, self._stepped = max(self._steps, step), True
+        self._steps, self._taken = max(self._steps, step), self._taken + 1
         if flawed is not None:
             what = f"has used a gradient of {self._own.name(flawed)} that is not finite"
             self._report(step, what, self._own.has_seen(flawed))
+        if params and is_sharded(params[0]) and (own := self._own.first_flaw()):
+            self._exchange(step, own, 0)  # it has gone to another rank's shard, and that rank will ask
         if (step == 1 or not step % EVERY) and not self._parted and counts.misses < _MOST_MISSES:
             counts.misses = 0 if self._compare(optimizer, step, params) else counts.misses + 1
 
     def _on_scaler_update(self, scaler: Any) -> None:
-        skipped, self._stepped = not self._stepped, False
+        skipped, self._updates[scaler] = self._updates.get(scaler, 0) == self._taken, self._taken
         self._skipped += skipped
         if skipped and (scale := scaler.get_scale()) < _LEAST_SCALE:
             self._report(self._steps + 1, f"has no finite gradients even at a scale of {scale:.2g}")
         self._own.forget()
 
+    def _exchange(self, step: int, own: str | None, seconds: float) -> dict[int, str | None]:
+        """Each rank's first parameter with a bad gradient, as far as the ranks tell it in time."""
+        info = self._info
+        with contextlib.suppress(OSError):  # rank 0 has gone, and the store with it
+            return info.store.gather(f"numerics {step}", info.rank, info.size, own, seconds)
+        return {info.rank: own}
+
     def _report(self, step: int, what: str, seen: bool = True) -> None:
         info, text = self._info, f"step {step} {what}."
-        found = {info.rank: self._own.first_flaw()}
-        with contextlib.suppress(OSError):  # rank 0 has gone, and the store with it
-            found = info.store.gather(f"numerics {step}", info.rank, info.size, found[info.rank], _PATIENCE)
+        found = self._exchange(step, self._own.first_flaw(), _PATIENCE)
         flaws = {rank: name for rank, name in found.items() if name}
         if not flaws and not seen:
             text += (
-                " Where it began is unknown: the script has set it, or this is the first step of a parameter "
-                "that is compiled or added late. Look at each rank's batch and loss."
+                " Where it began is unknown: the script or FSDP has set it, or this is the first step of a "
+                "parameter that is compiled or added late. Look at each rank's batch and loss."
             )
         elif not flaws:
             text += (

@@ -6,42 +6,50 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from rondel.runtime.finite import witness
+from rondel.runtime.finite import is_sharded, witness
 
 
 class OwnGradients:
-    """Finds parameters and their names in the modules that run, until the first step."""
+    """Finds parameters and their names in the modules that run, until the first step.
+
+    It keeps no sharded one: autograd does not reach those, and a weak reference makes `model.to()` fail.
+    """
 
     def __init__(self) -> None:
         self.names: Any = WeakIdKeyDictionary()  # of parameters and modules
         self._handles: Any = WeakIdKeyDictionary()  # by parameter
         self._seen: dict[int, Any] = {}  # witnesses by parameter, in the order of the backward pass
         self._stale = False
-        self._looking: RemovableHandle | None = register_module_forward_pre_hook(self._on_forward)
+        # Names come from the outermost module, and FSDP's whole parameters exist only while theirs runs.
+        registers = register_module_forward_pre_hook, register_module_forward_hook
+        self._looking = [register(self._on_forward) for register in registers]
 
-    def _on_forward(self, module: nn.Module, _: Any) -> None:
+    def _on_forward(self, module: nn.Module, *_: Any) -> None:
         if torch.compiler.is_compiling():
             return
         if new := module not in self.names:
             for name, each in module.named_modules():
                 self.names.setdefault(each, name)
-        # A known module may have other parameters by now, as under FSDP.
         for name, param in module.named_parameters(self.names[module], recurse=new):
-            if isinstance(param, nn.Parameter) and not nn.parameter.is_lazy(param):
+            if isinstance(param, nn.Parameter) and not nn.parameter.is_lazy(param) and not is_sharded(param):
                 self.names.setdefault(param, name)
                 self.watch(param)
 
     def watch(self, param: Tensor) -> None:
-        if param.requires_grad and param not in self._handles:
+        if param.requires_grad and not is_sharded(param) and param not in self._handles:
             hook = functools.partial(self._on_gradient, id(param))
             self._handles[param] = param.register_hook(unserializable_hook(hook))
 
     def name(self, param: Tensor) -> str:
         """Names repeat if there are several models, or if the script calls a model's `forward` itself."""
+        for module, prefix in self.names.items() if is_sharded(param) else ():
+            for name, each in module.named_parameters(prefix) if isinstance(module, nn.Module) else ():
+                if each is param:
+                    return name
         name = self.names.get(param, "a parameter")
         return name if [*self.names.values()].count(name) == 1 else f"{name} of shape {list(param.shape)}"
 
@@ -66,9 +74,8 @@ class OwnGradients:
 
     def end_step(self) -> None:
         self.forget()
-        if self._looking:
-            self._looking.remove()
-            self._looking = None
+        while self._looking:
+            self._looking.pop().remove()
 
     def close(self) -> None:
         self.end_step()
