@@ -41,6 +41,14 @@ def test_a_plain_process_is_a_job_of_one_rank():
     assert not hvd.is_initialized() and hvd.shutdown() is None
 
 
+def test_no_thread_runs_on_into_pythons_end_where_freeing_a_tensor_would_abort():
+    script = (
+        "import atexit, threading; atexit.register(lambda: print(*[t.name for t in threading.enumerate()]))\n"
+        "import torch, horovod.torch as hvd; hvd.init(); hvd.allreduce(torch.ones(1))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "MainThread\n"
+
+
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
 def test_jobs_end_and_start_again_in_other_shapes(python, transport):
     def after_rank_1_left():

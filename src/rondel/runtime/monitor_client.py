@@ -53,6 +53,13 @@ def _forget() -> None:
 os.register_at_fork(after_in_child=_forget)
 
 
+@atexit.register  # now, so that it runs after all that a job registers
+def _stop_watching() -> None:
+    """The thread may hold a call's tensors. Freeing one while Python ends would abort the process."""
+    if _watched:
+        _watched.stop()
+
+
 def _warning_time() -> float:
     return max(_LEAST_WARNING, settings.stall_warning_time())
 
@@ -123,7 +130,7 @@ class Health:
         self._warning = _warning_time()
         self._blamed: tuple[int, str] | None = None
         self._gone: dict[int, str] = {}  # ranks that have ended without leaving, perhaps with status 0
-        self._left = self._lost = False
+        self._left = self._lost = self._stopped = False
         self._synced, self._news = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="rondel-health", daemon=True)
         self._thread.start()
@@ -154,6 +161,11 @@ class Health:
             atexit.register(self._at_exit)
         else:
             self._release()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._monitor.ask(lambda _: None)  # the reply wakes the thread
+        self._thread.join(_NEWS_SECONDS)
 
     def _release(self) -> None:
         atexit.unregister(self._at_exit)
@@ -194,7 +206,7 @@ class Health:
         aware = lost = False
         raised, raised_at, failed_at = None, math.inf, math.inf
         beat, transfer = settings.heartbeat_timeout() / BEATS or math.inf, list[int]()
-        while not (lost and (self._left or engine.failure)):
+        while not self._stopped and not (lost and (self._left or engine.failure)):
             pause = SAMPLE_SECONDS * (0.5 + jitter.random())  # or samples could keep time with steps
             if lost:
                 time.sleep(pause)
