@@ -88,6 +88,7 @@ def plot(report, path):
     for index, (draw, results) in enumerate(panels):
         draw(figure.add_subplot(1, len(panels), index + 1), results)
     note = "{ranks} ranks on {cpu}, one thread each, torch {torch}; medians, with the libraries taking turns"
+    note += "" if "Horovod" in report["absent"] else "; Horovod on the torch that it was built for"
     figure.supxlabel(note.format(**report), fontsize=9, color="0.4")
     figure.savefig(path, dpi=130)
 
