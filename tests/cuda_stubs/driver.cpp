@@ -323,7 +323,8 @@ int ncclCommCount(Communicator* comm, int* size) { return *size = comm->size, 0;
 int ncclCommUserRank(Communicator* comm, int* rank) { return *rank = comm->rank, 0; }
 int ncclCommGetAsyncError(Communicator*, int* error) { return *error = stub.broken ? 6 : 0, 0; }
 int ncclCommFinalize(Communicator* comm) { return comm->last.valid() ? comm->last.wait() : void(), 0; }
-int ncclCommAbort(Communicator* comm) { return comm->aborted = true, ncclCommFinalize(comm); }
+// A minute after an error torch's watchdog aborts again, with a null communicator, which NCCL ignores.
+int ncclCommAbort(Communicator* comm) { return comm ? (comm->aborted = true, ncclCommFinalize(comm)) : 0; }
 int ncclGroupStart() { return ++depth, 0; }
 int ncclGroupEnd() {
   if (!--depth)
