@@ -203,14 +203,14 @@ class Health:
         engine, jitter = self._engine, random.Random()
         sampled = reported = active_at = time.monotonic()
         active_interval, position = stalls.idle_interval(self._warning) / 2, -1
-        aware = lost = False
+        aware = False
         raised, raised_at, failed_at = None, math.inf, math.inf
         beat, transfer = settings.heartbeat_timeout() / BEATS or math.inf, list[int]()
-        while not self._stopped and not (lost and (self._left or engine.failure)):
+        while not self._stopped and not (self._lost and (self._left or engine.failure)):
             pause = SAMPLE_SECONDS * (0.5 + jitter.random())  # or samples could keep time with steps
-            if lost:
+            if self._lost:
                 time.sleep(pause)
-            elif lost := not self._monitor.receive(pause):
+            elif not self._monitor.receive(pause):
                 self._lost = True
                 self._synced.set()
                 # In shared memory the ranks can go on. A rank that uses another host's relay must not.

@@ -46,10 +46,12 @@ class OwnGradients:
 
     def name(self, param: Tensor) -> str:
         """Names repeat if there are several models, or if the script calls a model's `forward` itself."""
-        for module, prefix in self.names.items() if is_sharded(param) else ():
-            for name, each in module.named_parameters(prefix) if isinstance(module, nn.Module) else ():
-                if each is param:
-                    return name
+        if is_sharded(param):  # only its module is known
+            modules = [each for each in self.names if isinstance(each, nn.Module)]
+            for module in modules:
+                for name, each in module.named_parameters(self.names[module]):
+                    if each is param:
+                        return name
         name = self.names.get(param, "a parameter")
         return name if [*self.names.values()].count(name) == 1 else f"{name} of shape {list(param.shape)}"
 
