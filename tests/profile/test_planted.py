@@ -160,7 +160,11 @@ def test_too_many_threads_are_named(ranks):
     ],
 )
 def test_other_programs_on_the_cores_are_named(ranks, hogs, timer, words):
+    """A rank on a free core sleeps, since the hogs drive the machine's other load onto that core."""
+
     def work(_):
+        if not hogs[hvd.rank()]:
+            return time.sleep(LONG / 4)
         end = timer() + (LONG if all(hogs) else LONG / 4)
         while timer() < end:
             pass
