@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import link_bytes
 from cluster import or_skip
 
 
@@ -30,9 +31,13 @@ def test_leftovers_are_listed_and_signals_reach_the_command(cluster):
 
 
 def test_links_count_bytes_and_can_be_cut(cluster):
-    before = cluster.traffic("node2")[0]
+    def received():
+        resent = link_bytes.resent(cluster.run("node1", "cat", "/proc/net/snmp", check=True).stdout)
+        return cluster.traffic("node2")[0] - resent
+
+    before = received()
     cluster.run("node1", "sh", "-c", "head -c 1000000 /dev/zero | ssh node2 wc -c", check=True)
-    assert 1e6 < cluster.traffic("node2")[0] - before < 1.2e6
+    assert 1e6 < received() - before < 1.2e6
     with cluster.link_down("node2"):
         assert cluster.run("node1", "ssh", "-oConnectTimeout=1", "node2", "true").returncode == 255
     cluster.run("node1", "ssh", "node2", "true", check=True)

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import gc
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,10 +11,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import horovod.torch as hvd
+import link_bytes
 from host_layout import spread_over
 from rondel import MismatchError
 from rondel.backend.hooks import Int8State, int8_hook
-from rondel.runtime import job
 
 INT8 = hvd.Compression.int8
 APART = [[0], [1], [2]]
@@ -129,12 +128,11 @@ def test_a_value_leaves_a_host_as_one_byte(ranks, size, hosts, share):
     """Taken as four hosts, a real one's two ranks send two quarters each to be summed, then their sums."""
 
     def body():
-        counter = Path("/sys/class/net", job.current.info.interface, "statistics/tx_bytes")
-        tensor, before = torch.ones(4_000_000), int(counter.read_text())
+        tensor, before = torch.ones(4_000_000), link_bytes.sent()
         with spread_over(hosts):
             hvd.allreduce(tensor, compression=INT8)
         hvd.barrier()
-        return (int(counter.read_text()) - before) / tensor.numel()
+        return (link_bytes.sent() - before) / tensor.numel()
 
     assert ranks(size, "hosts").run(body) == pytest.approx([share] * size, rel=0.1)
 

@@ -10,9 +10,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import horovod.torch as hvd
+import link_bytes
 from host_layout import spread_over
 from rondel import MismatchError
-from rondel.runtime import job
 
 STEPS = 4
 INT8 = hvd.Compression.int8
@@ -168,18 +168,17 @@ def test_compressed_changes_give_nearly_the_same_weights(ranks, compression, ove
 
 def test_only_what_has_changed_crosses_hosts_once_a_round(ranks):
     def body():
-        counter = Path("/sys/class/net", job.current.info.interface, "statistics/tx_bytes")
         trained, frozen = (nn.Parameter(torch.full((1_000_000,), 0.1)) for _ in range(2))
         model = nn.Module()
         model.mask = nn.Buffer(torch.full((1_000_000,), -torch.inf))
-        plain, before = torch.optim.SGD([trained, frozen], 0.1), int(counter.read_text())
+        plain, before = torch.optim.SGD([trained, frozen], 0.1), link_bytes.sent()
         optimizer = hvd.LocalStepsOptimizer(plain, STEPS, model=model, compression=INT8)
         for _ in range(2 * STEPS):
             optimizer.zero_grad()
             trained.sum().backward()
             optimizer.step()
         hvd.barrier()
-        return (int(counter.read_text()) - before) / trained.numel()
+        return (link_bytes.sent() - before) / trained.numel()
 
     assert ranks(4, "hosts").run(body) == pytest.approx([2] * 4, rel=0.15)
 

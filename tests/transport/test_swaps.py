@@ -4,12 +4,12 @@ import contextlib
 import math
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import horovod.torch as hvd
+import link_bytes
 from rondel import _core
 from rondel.runtime import job
 
@@ -27,7 +27,7 @@ def link_that_seems(slow):
 
 def bytes_sent():
     hvd.barrier()
-    return int(Path("/sys/class/net", job.current.info.interface, "statistics/tx_bytes").read_text())
+    return link_bytes.sent()
 
 
 @pytest.mark.parametrize("packing", [(), (1,), (0, 1)])

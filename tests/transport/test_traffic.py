@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import horovod.torch as hvd
-from rondel.runtime import job
+import link_bytes
 
 
 def test_gloos_socket_thread_yields_to_training_and_the_script_keeps_its_priority(ranks):
@@ -37,12 +36,11 @@ def test_gloos_socket_thread_yields_to_training_and_the_script_keeps_its_priorit
 )
 def test_an_allreduce_leaves_each_host_once(ranks, size, dtype, share):
     def body():
-        counter = Path("/sys/class/net", job.current.info.interface, "statistics/tx_bytes")
-        tensor, before = torch.ones(5_000_000, dtype=getattr(torch, dtype)), int(counter.read_text())
+        tensor, before = torch.ones(5_000_000, dtype=getattr(torch, dtype)), link_bytes.sent()
         hvd.allreduce_(tensor, op=hvd.Sum)
         hvd.barrier()
         assert (tensor == size).all()
-        return (int(counter.read_text()) - before) / tensor.nbytes
+        return (link_bytes.sent() - before) / tensor.nbytes
 
     assert ranks(size, "hosts").run(body) == pytest.approx([share] * size, rel=0.1)
 
@@ -51,9 +49,8 @@ def test_an_allreduce_leaves_each_host_once(ranks, size, dtype, share):
 @pytest.mark.parametrize("compression", ["fp16", "bf16"])
 def test_16_bit_compression_halves_the_bytes_however_many_ranks_a_host_has(ranks, size, compression):
     def body():
-        counter = Path("/sys/class/net", job.current.info.interface, "statistics/tx_bytes")
         params = [torch.zeros(count, requires_grad=True) for count in (3, 700_001, 1_300_000, 5)]
-        chosen, before = getattr(hvd.Compression, compression), int(counter.read_text())
+        chosen, before = getattr(hvd.Compression, compression), link_bytes.sent()
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params), None, chosen)
         values = torch.arange(2_000_009) % 8 * 4096.0  # so that a host's sum is too large for float16
         own = values + 4096 * hvd.rank()
@@ -62,7 +59,7 @@ def test_16_bit_compression_halves_the_bytes_however_many_ranks_a_host_has(ranks
         for got in torch.cat([param.grad for param in params]), hvd.allreduce(own, compression=chosen):
             assert torch.equal(got, values + 2048 * (size - 1))
         hvd.barrier()
-        return (int(counter.read_text()) - before) / (2 * values.nbytes)
+        return (link_bytes.sent() - before) / (2 * values.nbytes)
 
     assert ranks(size, "hosts").run(body) == pytest.approx([0.5] * size, rel=0.1)
 
@@ -72,11 +69,10 @@ def test_a_reduce_between_two_hosts_travels_one_way(ranks):
         import rondel.backend  # noqa: F401
 
         dist.init_process_group("rondel")
-        counter = Path("/sys/class/net", job.current.info.interface, "statistics/tx_bytes")
-        tensor, before = torch.ones(1_000_000), int(counter.read_text())
+        tensor, before = torch.ones(1_000_000), link_bytes.sent()
         dist.reduce(tensor, 1)
         dist.barrier()
         dist.destroy_process_group()
-        return (int(counter.read_text()) - before) / tensor.nbytes
+        return (link_bytes.sent() - before) / tensor.nbytes
 
     assert ranks(2, "hosts").run(body) == pytest.approx([1, 0], abs=0.1)
