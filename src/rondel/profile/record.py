@@ -17,6 +17,7 @@ from rondel.system import machine, network
 
 _MOST_POINTS = 200
 _SAMPLES = 30  # of the system's counters, a second apart
+_RECENT_SECONDS = 30
 
 
 class Record:
@@ -41,7 +42,7 @@ class Record:
                 self._history, self._stride = self._history[::2], 2 * self._stride
         if (now := time.monotonic()) > self._due:
             self._samples.append(self._sample())
-            while self._samples[1]["time"] < now - _SAMPLES:  # steps are longer than a second
+            while self._samples[1]["time"] < now - _RECENT_SECONDS:  # steps are longer than a second
                 self._samples.popleft()
             self._due = now + min(1, (now - self._first["time"]) / 4)  # more often at first
 
