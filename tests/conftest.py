@@ -11,6 +11,7 @@ _ALSO_WITH_JOBS = (
     "test_cluster.py",
     "test_docs.py",
     "test_examples.py",
+    "test_failures.py",
     "test_surface.py",
 )
 
@@ -41,9 +42,13 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` runs the tests that start jobs and wait beside those that share ranks."""
+    """`make test` runs the tests that start jobs and wait beside those that share ranks.
+
+    The two groups should take equally long on a fresh machine, where the second compiles the simulated GPU.
+    """
     gc.freeze()  # or each full collection would walk all that the test modules have imported
     for item in items:
         starts_jobs = item.path.parent.name in ("bootstrap", "data", "doctor", "elastic", "health", "launch")
         starts_jobs |= item.path.name in _ALSO_WITH_JOBS
+        starts_jobs |= item.path.name == "test_start.py" and "ranks" not in item.fixturenames
         item.add_marker(pytest.mark.xdist_group("jobs" if starts_jobs else "calls"))
