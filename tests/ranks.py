@@ -38,10 +38,16 @@ class Ranks:
             listener.listen(size)
             listener.settimeout(DEADLINE)
             self._launcher = launch([*python, __file__, address], env=env, stdout=log, stderr=log)
-            self._links, self._started, self.alive = [], [], True
+            self._links, self._started, self.alive = [], set(), True
             with self._reporting():
                 links = [Connection(listener.accept()[0].detach()) for _ in range(size)]
                 self._links = sorted(links, key=Connection.recv)
+            self._note_processes()
+
+    def _note_processes(self):
+        """Those that `close` expects to be gone. A job that has ended already has none to add."""
+        if self._launcher.poll() is None:
+            self._started.update(psutil.Process(self._launcher.pid).children(recursive=True))
 
     @contextlib.contextmanager
     def _reporting(self):
@@ -74,10 +80,9 @@ class Ranks:
             return [results[link] for link in self._links]
 
     def hang_up(self):
-        if self.alive and not self._started:
-            self._started = psutil.Process(self._launcher.pid).children(recursive=True)
-            for link in self._links:
-                link.close()
+        self._note_processes()
+        for link in self._links:
+            link.close()
 
     def close(self):
         if not self.alive:
