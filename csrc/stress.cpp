@@ -196,21 +196,25 @@ void agree(Log& log, int rank) {
   }
 }
 
-// Two ranks fill the ring twice over. The others skip most of their calls, and get both entries of the rest.
-void subgroup(Log& log, int rank) {
-  constexpr int kCalls = kLogSlots;
+// Two ranks fill the ring twice over. The others start late, so they must skip the first calls. Of each later
+// call they get both entries or none, as the scheduler has it.
+void subgroup(Log& log, int rank, std::atomic<bool>& ahead) {
+  constexpr int kCalls = kLogSlots, kFirstCalls = kCalls / 4;
   for (int step = 0; rank < 2 && step < kCalls; ++step) {
     Log::Agreement met;
     while ((met = log.agree(std::to_string(100000 + step), 6, 2, kLimit, nullptr)) == Log::kNotAppended) yield();
     CHECK(met == Log::kAgreed);
+    if (step + 1 == kFirstCalls) ahead = true;
   }
   while (rank == 0 && !log.append("end")) yield();
+  while (!ahead) std::this_thread::sleep_for(std::chrono::microseconds(200));
   std::vector<std::string> read;
   while (read.empty() || read.back() != "end") {
     if (const auto found = log.read()) read.push_back(found->text);
     else if (rank >= 2) std::this_thread::sleep_for(std::chrono::microseconds(200));
   }
-  CHECK(read.size() % 2 == 1 && read.size() < kCalls);
+  CHECK(read.size() % 2 == 1);
+  CHECK(read[0] == "end" || std::stoi(read[0]) >= 100000 + kFirstCalls);
   for (size_t i = 1; i < read.size(); i += 2) CHECK(read[i - 1] == read[i]);
 }
 
@@ -232,6 +236,7 @@ void run(double spin) {
   block = std::aligned_alloc(kLine, Segment::bytes(kRanks));
   std::memset(block, 0, Segment::bytes(kRanks));
   std::atomic<int> refusals{0}, summonses{0};
+  std::atomic<bool> ahead{false};
   uint64_t orders[kRanks];
   std::vector<std::thread> ranks;
   for (int rank = 0; rank < kRanks; ++rank) {
@@ -246,7 +251,7 @@ void run(double spin) {
       agree(log, rank);
       dictate(log, rank);
       collectives(segment, log, kGroups);
-      if (!spin) subgroup(log, rank);
+      if (!spin) subgroup(log, rank, ahead);
       log.leave();
       over = true;
       log.wake(rank);
